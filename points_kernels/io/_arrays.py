@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ._scan import AXES, Columns, default_names, numeric_columns
+from ._scan import AXES, Columns, numeric_columns
 
 FARTHEST_RETURN = 1e9  # other data read as float32 soon passes this; no sensor does
 WIDEST_POINT = 16  # more columns than this, and than rows, suggests [C,N]
@@ -48,4 +48,5 @@ def read_npy(path: Path) -> Columns:
         raise ValueError(f"expected points as [N,3] or wider, found {array.dtype} {list(array.shape)}")
     if array.shape[1] > max(len(array), WIDEST_POINT):
         raise ValueError(f"shape {list(array.shape)} looks transposed; save one row per point")
-    return list(zip(default_names(array.shape[1]), array.T, strict=True))
+    names = [*AXES, *(f"column_{index}" for index in range(3, array.shape[1]))]
+    return list(zip(names, array.T, strict=True))

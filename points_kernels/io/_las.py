@@ -2,6 +2,7 @@
 
 import io
 import logging
+import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,12 +12,18 @@ import numpy as np
 
 from ._scan import AXES, Columns, check_count
 
+RECORD_COUNT_AT = 100  # in the header of every LAS version
+
 
 def read_las(path: Path) -> Columns:
     import laspy
 
-    stream = io.BytesIO(path.read_bytes())
-    size = len(stream.getvalue())
+    content = path.read_bytes()
+    stream, size = io.BytesIO(content), len(content)
+    if not content.startswith(b"LASF"):
+        raise ValueError("not a LAS or LAZ file: it does not start with 'LASF'")
+    if struct.unpack_from("<I", content, RECORD_COUNT_AT)[0] > size:  # laspy would build every one
+        raise ValueError("damaged: the header declares more records than the file holds")
     # The parallel decoder's thread pool would hang in a forked DataLoader worker.
     with (
         silenced("laspy"),
@@ -40,13 +47,18 @@ def confine_to_chunks(stream: io.BytesIO, reader: Any) -> None:
     """Check the count against LAZ's chunk table, then cut the table off, or it would decode as points."""
     import lazrs
 
-    header = reader.header
+    header, content = reader.header, stream.getvalue()
+    (table_start,) = struct.unpack_from("<q", content, header.offset_to_point_data)
+    if table_start == -1:  # a writer that could not seek puts it last
+        (table_start,) = struct.unpack("<q", content[-8:])
+    # lazrs aborts the process if it cannot allocate as many entries as the table declares.
+    if table_start + 8 > len(content) or struct.unpack_from("<I", content, table_start + 4)[0] > len(content):
+        raise ValueError("truncated or damaged: the table of compressed chunks cannot be read")
     chunks = lazrs.read_chunk_table(stream, lazrs.LazVlr(header.vlrs.get("LasZipVlr")[0].record_data))
-    end = stream.tell() + sum(byte_count for _, byte_count in chunks)
     check_count(header.point_count, sum(point_count for point_count, _ in chunks))
     stream.seek(header.offset_to_point_data)
     reader.read_points(0)  # starts the decoder, which reads the table for itself
-    stream.truncate(end)
+    stream.truncate(table_start)
 
 
 @contextmanager

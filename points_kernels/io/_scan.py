@@ -49,10 +49,6 @@ def numeric_columns(records: np.ndarray) -> Columns:
     return [(name, records[name]) for name in records.dtype.names or () if records[name].dtype.kind in "biuf"]
 
 
-def default_names(count: int) -> list[str]:
-    return [*AXES, *(f"column_{index}" for index in range(3, count))]
-
-
 def check_count(declared: int, room: int) -> None:
     if declared > room:
         raise ValueError(f"truncated: the header declares {declared:,} points, more than the file holds")

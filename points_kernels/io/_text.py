@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from ._rows import narrow_together, parse_rows
-from ._scan import AXES, Columns, default_names
-from ._text_layout import COMMENT_MARK, MISSING, NUMBER, Layout, find_layout
+from ._scan import AXES, Columns
+from ._text_layout import COMMENT, MISSING, NUMBER, Layout, find_layout
 
 CELL_START, CELL_END = r'(?<![^\s;|"])', r'(?![^\s;|"])'
 QUOTED_COMMA = r'"([-+]?\d*),(\d+(?:[eE][-+]?\d+)?)"'
@@ -22,7 +22,7 @@ def read_text(path: Path) -> Columns:
     layout = find_layout(lines)
     body = "\n".join(lines[layout.start :])
     if any(mark in body for mark in ("#", "//", "%")):
-        body = re.sub(rf"(?m)(^|[ \t]){COMMENT_MARK}.*", "", body)
+        body = COMMENT.sub("", body)
     columns = parse_columns(use_decimal_points(body, layout.delimiter), layout)
     if layout.point_count not in (None, found := len(columns[0][1])):
         raise ValueError(
@@ -59,45 +59,40 @@ def use_decimal_points(body: str, delimiter: str | None) -> str:
 
 
 def parse_columns(body: str, layout: Layout) -> Columns:
-    first_row, delimiter = layout.first_row, layout.delimiter
-    names = layout.names or default_names(len(first_row))
+    first_row, delimiter, first_line = layout.first_row, layout.delimiter, layout.start + 1
+    if len(first_row) < 3:
+        raise ValueError(f"line {first_line}: expected x, y and z, found {' '.join(first_row)[:80]!r}")
     if delimiter and first_row[-1] and body.endswith(delimiter):
         raise ValueError("truncated: the last line stops before its last value")
-    # Words are only passed over where a header vouches that they are not damaged coordinates.
-    is_words = [
-        bool(
-            layout.names
-            and name not in AXES
-            and cell
-            and not re.fullmatch(MISSING, cell)
-            and not NUMBER.fullmatch(cell)
-        )
-        for name, cell in zip(names, first_row, strict=False)
-    ]
-    if len(first_row) < 3:
-        raise ValueError(f"line {layout.start + 1}: expected x, y and z, found {' '.join(first_row)[:80]!r}")
-    dtype = np.dtype([("", "U1" if words else np.float64) for words in is_words])
+    names = layout.names or [*AXES, *[""] * (len(first_row) - 3)]
+    first_cells = list(zip(names, first_row, strict=True))
+    # Words are passed over only where a header vouches that they are not damaged numbers.
+    holds_words = [bool(layout.names) and name not in AXES and is_word(cell) for name, cell in first_cells]
+    dtype = np.dtype([("", "U1" if words else np.float64) for words in holds_words])
     try:
-        rows = parse_rows(lines := body.split("\n"), dtype, layout.start + 1, delimiter)
+        rows = parse_rows(lines := body.split("\n"), dtype, first_line, delimiter)
     except ValueError:  # filling gaps is slow, so only files that need it pay
-        rows = parse_rows(lines := fill_gaps(body, delimiter).split("\n"), dtype, layout.start + 1, delimiter)
+        rows = parse_rows(lines := fill_gaps(body, delimiter).split("\n"), dtype, first_line, delimiter)
 
     columns: Columns = []
-    for index, (name, cell) in enumerate(zip(names, first_row, strict=True)):
+    for index, (name, cell) in enumerate(first_cells):
         values = rows[f"f{index}"]
-        is_spare = not cell and name not in AXES and not (layout.names and name)
-        if is_words[index] or (is_spare and np.isnan(values).all()):
+        if holds_words[index] or (not name and not cell and np.isnan(values).all()):  # a spare separator
             continue
         name = name or f"column_{index}"
         if name in AXES:
             columns.append((name, values))
-        elif re.fullmatch(r"[-+]?\d+", cell) and ((values % 1 == 0) & (np.abs(values) < 2**63)).all():
+        elif cell.lstrip("-+").isdigit() and ((values % 1 == 0) & (np.abs(values) < 2**63)).all():
             if np.abs(values).max() >= 2**53:  # float64 has rounded these, as it does nanosecond times
                 values = np.loadtxt(lines, np.int64, None, delimiter, usecols=index, quotechar='"', ndmin=1)
             columns.append((name, values.astype(np.int64)))
         else:
             columns += narrow_together([(name, values)], [name])
     return narrow_together(columns, AXES)
+
+
+def is_word(cell: str) -> bool:
+    return bool(cell) and not NUMBER.fullmatch(cell) and not re.fullmatch(MISSING, cell)
 
 
 def fill_gaps(body: str, delimiter: str | None) -> str:

@@ -10,6 +10,8 @@ DELIMITERS = (";", "|", "\t", ",", None)  # None is any run of white space; the 
 NUMBER = re.compile(r"[-+]?((\d+([.,]\d+|\.)?|[.,]\d+)(e[-+]?\d+)?|nan|inf(inity)?)", re.IGNORECASE)
 MISSING = r"#?N/A|n/a|NA|NULL|null|None"
 COMMENT_MARK = r"(?:#(?!N/A|[A-Z/0]+[!?])|//|%)"  # a spreadsheet's #N/A or #REF! is a cell
+# After a value, a mark with a quote to come is inside a quoted cell.
+COMMENT = re.compile(rf'^[ \t]*{COMMENT_MARK}.*|[ \t]{COMMENT_MARK}[^"\n]*$', re.MULTILINE)
 ALL_MISSING = re.compile(rf"([,;|\s]|{MISSING})+")
 UNIT = re.compile(r" *(\(.*?\)|\[.*?\])")
 ALIASES = {
@@ -38,7 +40,7 @@ def find_layout(lines: list[str]) -> Layout:
         elif re.match(COMMENT_MARK, line):
             preamble.append(line)
         elif line:
-            row = re.split(rf"\s{COMMENT_MARK}", lines[start])[0]
+            row = COMMENT.sub("", lines[start])
             delimiter = max(DELIMITERS, key=lambda candidate: count_numbers(split(row, candidate)))
             if is_point(split(row, delimiter)):
                 break

@@ -191,6 +191,17 @@ def test_las_applies_scale_and_offset(tmp_path):
     assert fields["classification"].tolist() == [index % 7 for index in range(40)]
 
 
+@pytest.mark.parametrize("count", ["records", "chunks"])
+def test_laz_with_a_damaged_count(tmp_path, count):
+    path = sample(tmp_path, "old.laz")
+    content = bytearray(path.read_bytes())
+    (points_start,) = struct.unpack_from("<I", content, 96)
+    (table_start,) = struct.unpack_from("<q", content, points_start)
+    struct.pack_into("<I", content, 100 if count == "records" else table_start + 4, 2**32 - 1)
+    path.write_bytes(content)
+    assert_refused(path, count)
+
+
 def test_ply_with_accented_comment(tmp_path):
     path = sample(tmp_path, "little.ply")
     path.write_bytes(path.read_bytes().replace(b"element vertex", "comment Zürich\nelement vertex".encode()))

@@ -40,6 +40,7 @@ def read(tmp_path):
         "Survey 7,,\n,,\nZ,X,Y\nm,m,m\n3,1.5,-2.25\n6.75,4,5.5\n",
         "X (m) Y (m) Z [m]\n1.5 -2.25 3\n4 5.5 6.75\n",
         "Northing,Easting,Elevation\n-2.25,1.5,3\n5.5,4,6.75\n",
+        'x,y,z,note\n1.5,-2.25,3,"pole #1"\n4,5.5,6.75,"pole #2"\n',
         "x,y,z\n1.5,-2.25,3,\n4,5.5,6.75,\n",
         'name,x,y,z\n"oak, old",1.5,-2.25,3\nash,4,5.5,6.75\n',
     ],
