@@ -1,0 +1,189 @@
+// Sparse convolution: gather, multiply and scatter in one pass. On the reversed map it is the input gradient.
+//
+// A task owns a tile of outputs, consecutive in key order, and sums them in a buffer that stays in cache. For
+// each tap it visits only real pairs: a register-blocked micro-kernel reads their input rows through
+// pointers, against weights packed in the order that it consumes them. Every output adds its taps in
+// ascending order.
+#include "support/convert.h"
+#include "support/memory.h"
+#include "support/pairs.h"
+
+PK_ISA_BEGIN
+namespace {
+
+constexpr int64_t kTileBytes =
+    128 << 10;  // of sums: a share of the L2 cache that leaves room for inputs and weights
+constexpr int64_t kMinTileRows = 256;  // fewer leave rare taps too few pairs to pay for reading their weights
+constexpr int kPairsPerBatch = 48;     // a multiple of every kBlockRows, whose inputs fit the L1 cache
+
+// sums[r][column...] += inputs[r][channel...] x panel, for one block of rows.
+template <int Vectors, class S>
+PK_INLINE void multiply_block(const S* const* inputs, int64_t channel, int64_t depth, const S* panel,
+                              S* const* sums, int64_t column) {
+  constexpr int kRows = kBlockRows<Vectors>;
+  Vec<S> block[kRows][Vectors] = {};
+  const S* input[kRows];
+  PK_UNROLL for (int r = 0; r < kRows; ++r) input[r] = inputs[r] + channel;
+  for (int64_t k = 0; k < depth; ++k, panel += Vectors * kLanes<S>) {
+    Vec<S> weights[Vectors];
+    PK_UNROLL for (int v = 0; v < Vectors; ++v) weights[v] = load(panel + v * kLanes<S>);
+    PK_UNROLL for (int r = 0; r < kRows; ++r) {
+      const Vec<S> value = splat(input[r][k]);
+      PK_UNROLL for (int v = 0; v < Vectors; ++v) block[r][v] = multiply_add(value, weights[v], block[r][v]);
+    }
+  }
+  // Rows are added one after another, since duplicate coordinates can send two to the same sum.
+  PK_UNROLL for (int r = 0; r < kRows; ++r) {
+    S* sum = sums[r] + column;
+    PK_UNROLL for (int v = 0; v < Vectors; ++v)
+        store(sum + v * kLanes<S>, load(sum + v * kLanes<S>) + block[r][v]);
+  }
+}
+
+template <class T>
+class Convolution {
+ public:
+  explicit Convolution(const ConvArgs<T>& args)
+      : args_(args),
+        channels_(args.channels),
+        pairs_(args.op, args.map),
+        runs_(channels_.depthwise() ? 1 : channels_.groups),
+        run_length_(channels_.out / runs_),
+        run_pitch_(round_up(run_length_, kLanes<S>)),
+        pitch_(runs_ * run_pitch_),
+        panels_(args.map.taps * channels_.group_in * pitch_),
+        bias_(pitch_),
+        out_(writable(args.out)) {
+    std::fill_n(bias_.get(), pitch_, S{0});
+    for (int64_t run = 0; args.bias && run < runs_; ++run) {
+      widen_row(args.bias.host() + run * run_length_, run_length_, &bias_[run * run_pitch_]);
+    }
+    parallel_ranges(args.map.taps, grain_for(channels_.group_in * pitch_),
+                    [this](int64_t first, int64_t last) {
+                      for (int64_t tap = first; tap < last; ++tap) pack_weights(tap);
+                    });
+  }
+
+  void run() const {
+    // Equal tiles, in a number that the threads share evenly.
+    const int64_t rows = args_.map.outputs, threads = available_threads();
+    const int64_t most = max(kMinTileRows, kTileBytes / (pitch_ * int64_t{sizeof(S)}));
+    const int64_t tile =
+        ceil_divide(rows, round_up(ceil_divide(rows, most), rows > kPairsPerBatch ? threads : 1));
+    parallel_ranges(rows, tile, [this](int64_t first, int64_t last) { run_tile(first, last); });
+  }
+
+ private:
+  using S = Sum<T>;
+
+  S* panel(int64_t tap, int64_t column) const {
+    return &panels_[(tap * pitch_ + column) * channels_.group_in];
+  }
+
+  // A panel holds one block of columns for every input channel in turn.
+  void pack_weights(int64_t tap) const {
+    const S* weight = args_.weight.host() + tap * channels_.group_in * channels_.out;
+    for (int64_t run = 0; run < runs_; ++run) {
+      for_each_block(run_pitch_ / kLanes<S>, [&]<int Vectors>(int64_t vector) {
+        const int64_t column = vector * kLanes<S>, width = Vectors * kLanes<S>;
+        for (int64_t k = 0; k < channels_.group_in; ++k) {
+          widen_row(weight + k * channels_.out + run * run_length_ + column, min(width, run_length_ - column),
+                    panel(tap, run * run_pitch_ + column) + k * width);
+        }
+      });
+    }
+  }
+
+  void run_tile(int64_t first, int64_t last) const {
+    const int64_t rows = last - first;
+    const Buffer<S> sums((rows + 1) * pitch_);  // the extra row takes what padding computes
+    for (int64_t row = 0; row <= rows; ++row) {
+      for (int64_t c = 0; c < pitch_; c += kLanes<S>) store(&sums[row * pitch_ + c], load(&bias_[c]));
+    }
+    const Buffer<S> widened(std::is_same_v<T, S> ? 0 : kPairsPerBatch * round_up(channels_.in, kLanes<S>));
+    for (int64_t tap = 0; tap < args_.map.taps; ++tap) {
+      const auto [begin, end] = pairs_.into(tap, first, last);
+      if (channels_.depthwise()) {
+        for (int64_t pair = begin; pair < end; ++pair)
+          scale_row(tap, pair, &sums[(pairs_.target_rank(pair) - first) * pitch_]);
+        continue;
+      }
+      for (int64_t batch = begin; batch < end; batch += kPairsPerBatch) {
+        const S* inputs[kPairsPerBatch];
+        S* targets[kPairsPerBatch];
+        const int count = static_cast<int>(min<int64_t>(kPairsPerBatch, end - batch));
+        for (int at = 0; at < count; ++at) {
+          inputs[at] = input_row(batch + at, widened.get(), at);
+          targets[at] = &sums[(pairs_.target_rank(batch + at) - first) * pitch_];
+        }
+        std::fill(inputs + count, inputs + kPairsPerBatch, inputs[0]);
+        std::fill(targets + count, targets + kPairsPerBatch, &sums[rows * pitch_]);
+        multiply_batch(tap, inputs, targets, count);
+      }
+    }
+    for (int64_t row = 0; row < rows; ++row) {
+      T* out = out_ + pairs_.row_of_target(first + row) * channels_.out;
+      for (int64_t run = 0; run < runs_; ++run)
+        narrow_row(&sums[row * pitch_ + run * run_pitch_], run_length_, out + run * run_length_);
+    }
+  }
+
+  // The row itself, or a widened copy of it.
+  PK_INLINE const S* input_row(int64_t pair, S* widened, int slot) const {
+    const T* row = args_.features.host() + pairs_.source_row(pair) * channels_.in;
+    if constexpr (std::is_same_v<T, S>) {
+      prefetch_row(row, channels_.in);
+      return row;
+    } else {
+      S* copy = widened + slot * round_up(channels_.in, kLanes<S>);
+      widen_row(row, channels_.in, copy);
+      return copy;
+    }
+  }
+
+  void multiply_batch(int64_t tap, const S* const* inputs, S* const* sums, int count) const {
+    const int64_t depth = channels_.group_in;
+    for (int64_t group = 0; group < channels_.groups; ++group) {
+      for_each_block(run_pitch_ / kLanes<S>, [&]<int Vectors>(int64_t vector) {
+        static_assert(kPairsPerBatch % kBlockRows<Vectors> == 0);
+        const int64_t column = group * run_pitch_ + vector * kLanes<S>;
+        for (int at = 0; at < count; at += kBlockRows<Vectors>) {
+          multiply_block<Vectors>(inputs + at, group * depth, depth, panel(tap, column), sums + at, column);
+        }
+      });
+    }
+  }
+
+  PK_INLINE void scale_row(int64_t tap, int64_t pair, S* sum) const {
+    const int64_t channels = channels_.in;
+    const T* row = args_.features.host() + pairs_.source_row(pair) * channels;
+    const S* weight = panel(tap, 0);
+    for (int64_t c = 0; c < channels; c += kLanes<S>) {
+      store(sum + c, multiply_add(load_wide(row + c, channels - c), load(weight + c), load(sum + c)));
+    }
+  }
+
+  const ConvArgs<T>& args_;
+  Channels channels_;
+  Pairs pairs_;
+  // A row of sums is made of runs of channels, each padded to whole vectors: one per group, or one if
+  // depthwise.
+  int64_t runs_, run_length_, run_pitch_, pitch_;
+  Buffer<S> panels_, bias_;
+  T* out_;
+};
+
+Tensor sparse_conv(Tensor features, Tensor weight, OptionalTensor bias, Tensor sources, Tensor targets,
+                   Tensor tap_starts, Tensor source_rows, Tensor target_rows, int64_t groups) {
+  return dispatch_features("sparse_conv", features, [&]<class T>() {
+    const ConvArgs<T> args(features, weight, bias, {sources, targets, tap_starts, source_rows, target_rows},
+                           groups);
+    if (args.out.numel() > 0) Convolution<T>(args).run();
+    return args.out.tensor();
+  });
+}
+
+}  // namespace
+PK_ISA_END
+
+PK_REGISTER_CPU_OPS { PK_CPU_OP(sparse_conv); }

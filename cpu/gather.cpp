@@ -1,0 +1,75 @@
+// Gathering and grouping: plain copies, so one kernel serves every dtype of a width.
+#include <cstring>
+
+#include "args/features.h"
+#include "support/indices.h"
+#include "support/simd.h"
+
+PK_ISA_BEGIN
+namespace {
+
+// A few channels share each index load, while their rows still fit the L1 cache together.
+constexpr int kChannelsAtOnce = 2;
+constexpr int64_t kIndicesPerTask = 1 << 15;
+
+template <int Channels, class T>
+void gather_channels(const T* features, int64_t points, const int64_t* idx, int64_t count, T* out,
+                     int64_t pitch) {
+  for (int64_t at = 0; at < count; ++at) {
+    const int64_t row = max<int64_t>(idx[at], 0);
+    const T keep = idx[at] < 0 ? T{0} : static_cast<T>(-1);
+    PK_UNROLL for (int c = 0; c < Channels; ++c) out[c * pitch + at] = features[c * points + row] & keep;
+  }
+}
+
+template <class T>
+void gather_dense(const GatherArgs& args, const T* features, T* out) {
+  const int64_t count = args.queries * args.neighbours;
+  const int64_t blocks = ceil_divide(args.channels, kChannelsAtOnce),
+                stretches = ceil_divide(count, kIndicesPerTask);
+  parallel_ranges(args.clouds * blocks * stretches, grain_for(count), [&](int64_t begin, int64_t end) {
+    for (int64_t task = begin; task < end; ++task) {
+      const int64_t first = task % stretches * kIndicesPerTask, cloud = task / stretches / blocks;
+      const int64_t channel = task / stretches % blocks * kChannelsAtOnce,
+                    plane = cloud * args.channels + channel;
+      const auto kernel =
+          channel + 1 < args.channels ? gather_channels<kChannelsAtOnce, T> : gather_channels<1, T>;
+      kernel(features + plane * args.points, args.points, args.idx.host() + cloud * count + first,
+             min(kIndicesPerTask, count - first), out + plane * count + first, count);
+    }
+  });
+}
+
+template <class T>
+void gather_packed(const GatherArgs& args, const T* features, T* out) {
+  const int64_t *idx = args.idx.host(), channels = args.channels;
+  parallel_ranges(args.idx.numel(), grain_for(channels), [=](int64_t begin, int64_t end) {
+    for (int64_t at = begin; at < end; ++at) {
+      if (idx[at] < 0) {
+        std::fill_n(out + at * channels, channels, T{0});
+      } else {
+        std::copy_n(features + idx[at] * channels, channels, out + at * channels);
+      }
+    }
+  });
+}
+
+Tensor gather(Tensor features, Tensor idx, std::string caller) {
+  const GatherArgs args(caller.c_str(), features, idx);
+  check_indices(args.op, "idx", args.idx.host(), args.idx.numel(), args.points);
+  dispatch_width(args.op, features, [&]<class T>() {
+    T* out = static_cast<T*>(writable(args.out));
+    if (args.points == 0) {
+      std::fill_n(out, args.out.numel(), T{0});
+    } else {
+      (args.dense ? gather_dense<T> : gather_packed<T>)(args, static_cast<const T*>(args.features.host()),
+                                                        out);
+    }
+  });
+  return args.out.tensor();
+}
+
+}  // namespace
+PK_ISA_END
+
+PK_REGISTER_CPU_OPS { PK_CPU_OP(gather); }

@@ -1,0 +1,227 @@
+// Exact farthest point sampling.
+//
+// Points lie in curve order, in leaves of 64, under a tree with one child per lane. Each child records its
+// box and its farthest point: the one at the greatest distance from all picks, the lowest id among equals. A
+// pick can only change children whose box is nearer to it than that distance, so it visits those alone.
+#include "args/sampling.h"
+
+#include "support/curve.h"
+#include "support/indices.h"
+
+PK_ISA_BEGIN
+namespace {
+
+template <class T>
+class Sampler {
+ public:
+  Sampler(const T* xyz, int64_t rows) : curve_(xyz, rows) {
+    curve_.sort(kLeafSize / 4);
+    const int64_t leaf_count = ceil_divide(curve_.size(), kLeafSize);
+    leaves_ = Buffer<Leaf>(leaf_count);
+    for (int64_t children = leaf_count; levels_.empty() || children > 1;) {
+      children = ceil_divide(children, kFanOut);
+      levels_.emplace_back(children);
+      std::fill_n(levels_.back().get(), children, Node::empty());
+    }
+    for (int64_t leaf = 0; leaf < leaf_count; ++leaf) add_leaf(leaf);
+  }
+
+  // Writes up to `count` ids and returns how many. A non-finite `start` gives way to the first finite point.
+  int64_t sample(int64_t start, int64_t count, int64_t* ids) {
+    count = min(count, curve_.size());
+    int64_t position = 0;
+    for (int64_t at = 0; at < curve_.size() && id(position) != start; ++at) {
+      if (id(at) == start || id(at) < id(position)) position = at;
+    }
+    for (int64_t pick = 0; pick < count; ++pick) {
+      ids[pick] = id(position);
+      picked_ = position;
+      pick_ = Points<T>::splat(curve_.points()[position].at);
+      position = update_node(levels_.size() - 1, 0).position;
+    }
+    return count;
+  }
+
+ private:
+  static constexpr int kLeafSize = 64, kFanOut = kLanes<T>;
+  static constexpr T kSpent = -1;  // the distance of a picked point, and of padding
+  using Position = IntLike<T>;
+
+  struct Leaf {
+    T planes[3][kLeafSize], distance[kLeafSize];
+  };
+
+  struct Node {
+    T lo[3][kFanOut], hi[3][kFanOut], distance[kFanOut];
+    Position farthest[kFanOut];
+
+    static Node empty() {
+      Node node = {};
+      std::fill_n(node.distance, kFanOut, kSpent);
+      return node;
+    }
+  };
+
+  struct Farthest {
+    Vec<T> distance;  // in every lane
+    Position position;
+  };
+
+  int64_t id(int64_t position) const { return curve_.points()[position].id; }
+
+  void add_leaf(int64_t index) {
+    const int64_t first = index * kLeafSize, count = min<int64_t>(kLeafSize, curve_.size() - first);
+    const Point<T>* points = curve_.points() + first;
+    Leaf& leaf = leaves_[index];
+    for (int at = 0; at < kLeafSize; ++at) {
+      for (int axis = 0; axis < 3; ++axis) leaf.planes[axis][at] = at < count ? points[at].at[axis] : 0;
+      leaf.distance[at] = at < count ? kInfinity<T> : kSpent;
+    }
+    Position lowest = first;
+    for (int at = 1; at < count; ++at) lowest = points[at].id < id(lowest) ? first + at : lowest;
+
+    const Box<T> box = Box<T>::around(points, points + count);
+    for (const Buffer<Node>& level : levels_) {
+      const int child = index % kFanOut;
+      Node& node = level[index /= kFanOut];
+      const bool fresh = node.distance[child] == kSpent;
+      for (int axis = 0; axis < 3; ++axis) {
+        node.lo[axis][child] = fresh ? box.lo[axis] : min(node.lo[axis][child], box.lo[axis]);
+        node.hi[axis][child] = fresh ? box.hi[axis] : max(node.hi[axis][child], box.hi[axis]);
+      }
+      node.distance[child] = kInfinity<T>;
+      if (fresh || id(lowest) < id(node.farthest[child])) node.farthest[child] = lowest;
+    }
+  }
+
+  // Among the tied candidates, which are nearly always one.
+  template <class PositionOf>
+  PK_INLINE Position lowest_id(uint64_t tied, Vec<T> distance, const PositionOf& position_of) const {
+    Position best = position_of(std::countr_zero(tied));
+    while ((tied &= tied - 1) && distance[0] != kSpent) [[unlikely]] {
+      const Position rival = position_of(std::countr_zero(tied));
+      if (id(rival) < id(best)) best = rival;
+    }
+    return best;
+  }
+
+  PK_INLINE Farthest update_leaf(int64_t index) {
+    constexpr int kVectors = kLeafSize / kLanes<T>;
+    Leaf& leaf = leaves_[index];
+    const auto picked_at = splat<Position>(picked_ - index * kLeafSize);
+    Vec<T> distance[kVectors], largest = splat(kSpent);
+    PK_UNROLL for (int v = 0; v < kVectors; ++v) {
+      const int at = v * kLanes<T>;
+      const Vec<T> before =
+          lane_numbers<Position>() + at == picked_at ? splat(kSpent) : load(leaf.distance + at);
+      distance[v] = min(before, pick_.distance_to(Points<T>::load(&leaf.planes[0][at], kLeafSize)));
+      store(leaf.distance + at, distance[v]);
+      largest = max(largest, distance[v]);
+    }
+    largest = max_of_lanes(largest);
+    uint64_t tied = 0;
+    PK_UNROLL for (int v = 0; v < kVectors; ++v) tied |= uint64_t{bits(distance[v] == largest)}
+                                                         << (v * kLanes<T>);
+    return {largest, lowest_id(tied, largest, [=](int at) { return index * kLeafSize + at; })};
+  }
+
+  Farthest update_node(int64_t level, int64_t index) {
+    Node& node = levels_[level][index];
+    Vec<T> distance = load(node.distance);
+    const Vec<T> gap =
+        pick_.distance_to(Points<T>::load(node.lo[0], kFanOut), Points<T>::load(node.hi[0], kFanOut));
+    // The child that holds the pick must retire it, even if all its distances are already zero.
+    constexpr int kLeafBits = std::countr_zero(unsigned{kLeafSize}),
+                  kLevelBits = std::countr_zero(unsigned{kFanOut});
+    const uint64_t holder = (picked_ >> (kLeafBits + level * kLevelBits)) - index * kFanOut;
+    for (uint32_t stale = bits(gap < distance) | uint32_t{holder < kFanOut} << holder % kFanOut; stale;
+         stale &= stale - 1) {
+      const int child = std::countr_zero(stale);
+      const int64_t below = index * kFanOut + child;
+      const Farthest farthest = level == 0 ? update_leaf(below) : update_node(level - 1, below);
+      distance = lane_numbers<Position>() == child ? farthest.distance : distance;
+      node.farthest[child] = farthest.position;
+    }
+    store(node.distance, distance);
+    const Vec<T> largest = max_of_lanes(distance);
+    return {largest,
+            lowest_id(bits(distance == largest), largest, [&](int child) { return node.farthest[child]; })};
+  }
+
+  Curve<T> curve_;
+  Buffer<Leaf> leaves_;
+  std::vector<Buffer<Node>> levels_;  // the leaves' parents first, the root last
+  Points<T> pick_;
+  int64_t picked_;
+};
+
+struct Job {
+  int64_t first_row, rows, start, first_pick, picks;
+};
+
+template <class T>
+std::vector<Job> plan(const SamplingArgs<T>& args) {
+  std::vector<Job> jobs;
+  const int64_t* offsets = args.offsets.host();
+  for (int64_t cloud = 0, first_pick = 0; cloud < args.clouds; ++cloud) {
+    require(!offsets || (0 <= offsets[cloud] && offsets[cloud] <= offsets[cloud + 1] &&
+                         offsets[cloud + 1] <= args.rows),
+            args.op, "offsets must ascend within xyz");
+    const int64_t rows = offsets ? offsets[cloud + 1] - offsets[cloud] : args.rows,
+                  start = args.start.host()[cloud];
+    const int64_t picks = args.ratio ? picks_at_ratio(*args.ratio, rows) : args.npoint;
+    require(rows == 0 || picks <= rows, args.op, "npoint must be at most the ", rows, " points of cloud ",
+            cloud, ", got ", picks);
+    require(rows == 0 || (0 <= start && start < rows), args.op, "start must be one of the ", rows,
+            " points of cloud ", cloud, ", got ", start);
+    jobs.push_back({offsets ? offsets[cloud] : cloud * rows, rows, start, first_pick, picks});
+    first_pick += picks;
+  }
+  return jobs;
+}
+
+Tensor furthest_point_sample(Tensor xyz, OptionalTensor offsets, Tensor start, int64_t npoint,
+                             std::optional<double> ratio) {
+  return dispatch_positions("furthest_point_sample", xyz, [&]<class T>() {
+    const SamplingArgs<T> args(xyz, offsets, start, npoint, ratio);
+    const std::vector<Job> jobs = plan(args);
+    const int64_t total = jobs.empty() ? 0 : jobs.back().first_pick + jobs.back().picks;
+    const auto out = args.template output<int64_t>(offsets ? Shape{total} : Shape{args.clouds, npoint});
+    parallel_tasks(jobs.size(), [&](int64_t cloud) {
+      const Job& job = jobs[cloud];
+      int64_t *ids = out.host() + job.first_pick, found = 0;
+      if (job.rows > 0 && job.picks > 0) {
+        found = Sampler<T>(args.xyz.host() + 3 * job.first_row, job.rows).sample(job.start, job.picks, ids);
+      }
+      for (int64_t pick = 0; offsets && pick < found; ++pick) ids[pick] += job.first_row;
+      std::fill(ids + found, ids + job.picks, -1);
+    });
+    return out.tensor();
+  });
+}
+
+Tensor batch_offsets(Tensor batch_in, std::optional<int64_t> batch_size, std::string caller) {
+  const Call call(caller.c_str(), batch_in);
+  const auto batch = call.input<int64_t>("batch", batch_in, {kAny});
+  const std::vector<CloudRows> present = split_batch(call.op, "batch", batch.host(), batch.size(0));
+  const int64_t last_id = present.empty() ? -1 : present.back().id;
+  const int64_t clouds = batch_size.value_or(min(last_id, INT64_MAX - 1) + 1);
+  require_clouds(clouds, call.op);
+  require(last_id < clouds, call.op, "batch must stay below batch_size ", clouds, ", got ", last_id);
+
+  const auto offsets = call.output<int64_t>({clouds + 1});
+  int64_t id = 0;
+  for (const CloudRows& cloud : present) {
+    while (id <= cloud.id) offsets.host()[id++] = cloud.begin;
+  }
+  std::fill(offsets.host() + id, offsets.host() + clouds + 1, batch.size(0));
+  return offsets.tensor();
+}
+
+}  // namespace
+PK_ISA_END
+
+PK_REGISTER_CPU_OPS {
+  PK_CPU_OP(furthest_point_sample);
+  PK_CPU_OP(batch_offsets);
+}

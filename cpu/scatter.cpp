@@ -1,0 +1,72 @@
+// Reduces rows into groups. Each output row walks its own members in ascending order, so nothing is shared.
+#include "args/features.h"
+#include "support/convert.h"
+#include "support/indices.h"
+
+PK_ISA_BEGIN
+namespace {
+
+using Members = std::span<const int64_t>;
+
+template <class T>
+void add_members(const ScatterArgs<T>& args, Members members, T* out, int64_t* count) {
+  using S = Sum<T>;
+  const int64_t channels = args.channels;
+  const T* features = args.features.host();
+  const S divisor = args.reduce == Reduce::kMean && !members.empty() ? members.size() : 1;
+  for (int64_t c = 0; c < channels; c += kLanes<S>) {
+    Vec<S> sum = {};
+    for (const int64_t row : members) sum += load_wide(features + row * channels + c, channels - c);
+    store_narrow(out + c, sum / divisor, channels - c);
+  }
+  *count = members.size();
+}
+
+// The first NaN wins, as in torch; otherwise the lowest row among equals.
+template <class T>
+void pick_extremes(const ScatterArgs<T>& args, Members members, T* out, int64_t* rows) {
+  using S = Sum<T>;
+  using Row = IntLike<S>;
+  const int64_t channels = args.channels;
+  const T* features = args.features.host();
+  const bool largest = args.reduce == Reduce::kMax;
+  for (int64_t c = 0; c < channels; c += kLanes<S>) {
+    Vec<S> best = {};
+    Vec<Row> best_row = splat(Row{-1});
+    for (const int64_t row : members) {
+      const Vec<S> value = load_wide(features + row * channels + c, channels - c);
+      const auto no_better = largest ? value <= best : value >= best;
+      const auto stays = (best_row >= 0) & (no_better | (best != best));
+      best = stays ? best : value;
+      best_row = stays ? best_row : splat(static_cast<Row>(row));
+    }
+    store_narrow(out + c, best, channels - c);
+    for (int lane = 0; lane < min<int64_t>(kLanes<S>, channels - c); ++lane) rows[c + lane] = best_row[lane];
+  }
+}
+
+std::tuple<Tensor, Tensor> scatter(Tensor features, Tensor index, int64_t size, std::string reduce) {
+  return dispatch_features("scatter", features, [&]<class T>() {
+    const ScatterArgs<T> args(features, index, size, reduce);
+    check_indices(args.op, "index", args.index.host(), args.rows, size);
+    const InvertedIndex members(args.index.host(), args.rows, size);
+    T* out = writable(args.out);
+    int64_t* trace = writable(args.trace);
+    parallel_ranges(
+        size, grain_for(args.channels * (1 + args.rows / (1 + size))), [&](int64_t begin, int64_t end) {
+          for (int64_t row = begin; row < end; ++row) {
+            if (args.picks_extreme()) {
+              pick_extremes(args, members[row], out + row * args.channels, trace + row * args.channels);
+            } else {
+              add_members(args, members[row], out + row * args.channels, trace + row);
+            }
+          }
+        });
+    return std::tuple(args.out.tensor(), args.trace.tensor());
+  });
+}
+
+}  // namespace
+PK_ISA_END
+
+PK_REGISTER_CPU_OPS { PK_CPU_OP(scatter); }

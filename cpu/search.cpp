@@ -1,0 +1,273 @@
+// kNN and ball query.
+//
+// Centres are searched in packets, one per lane. In three dimensions they are ordered along a curve and walk
+// a k-d tree together; with few centres or other dimensions they meet every point. Lowest-index ball queries
+// on small clouds turn this around, and scan the points a vector at a time until the slots are full.
+#include "args/search.h"
+
+#include "support/collectors.h"
+#include "support/indices.h"
+#include "support/kd_tree.h"
+
+PK_ISA_BEGIN
+namespace {
+
+constexpr int kPacketsPerTask = 32;
+constexpr int kPacketsWorthATree = 6;    // building costs about this many passes over the points
+constexpr int kMaxScannedVectors = 256;  // a longer scan loses to the tree
+constexpr int kScanStep = 64;            // points between looks at the slots
+
+// One cloud's points, centres and results.
+template <class T>
+struct Cloud {
+  const SearchRule& rule;
+  T radius2;
+  int64_t dims;
+  const T* x;
+  int64_t support, first_row;
+  const T* y;
+  int64_t centres;
+  int64_t* idx;
+  T* dist2;
+
+  const T* point(int64_t id) const { return x + id * dims; }
+  const T* centre(int64_t id) const { return y + id * dims; }
+  int64_t usable_slots() const { return std::min(rule.slots, support); }
+};
+
+// Fills one centre's slots.
+template <class T>
+class RowWriter {
+ public:
+  PK_INLINE RowWriter(const Cloud<T>& cloud, int64_t centre)
+      : x_(cloud.x),
+        centre_(cloud.centre(centre)),
+        first_row_(cloud.first_row),
+        slots_(cloud.rule.slots),
+        repeat_first_(cloud.rule.repeat_first),
+        idx_(cloud.idx + centre * slots_),
+        dist2_(cloud.dist2 + centre * slots_) {}
+
+  PK_INLINE bool full() const { return used_ == slots_; }
+
+  PK_INLINE void operator()(int64_t id, T dist2) {
+    idx_[used_] = first_row_ + id;
+    dist2_[used_++] = dist2;
+  }
+
+  PK_INLINE void operator()(int64_t id) { (*this)(id, squared_distance(x_ + 3 * id, centre_)); }
+
+  PK_INLINE void pad() {
+    std::fill(idx_ + used_, idx_ + slots_, repeat_first_ && used_ > 0 ? idx_[0] : -1);
+    std::fill(dist2_ + used_, dist2_ + slots_, T{-1});
+  }
+
+ private:
+  const T *x_, *centre_;
+  int64_t first_row_, slots_, used_ = 0;
+  bool repeat_first_;
+  int64_t* idx_;
+  T* dist2_;
+};
+
+// Runs `search(first, collector)` on each packet of `count` centres, whose ids `centre_id` gives.
+template <class Collector, class T, class CentreId, class Search>
+void for_each_packet(const Cloud<T>& cloud, int64_t count, int64_t packets_per_task,
+                     const CentreId& centre_id, const Search& search) {
+  parallel_ranges(count, packets_per_task * kLanes<T>, [&](int64_t begin, int64_t end) {
+    Collector collector(cloud.usable_slots(), cloud.radius2);
+    for (int64_t first = begin; first < end; first += kLanes<T>) {
+      collector.reset();
+      search(first, collector);
+      collector.finish();
+      for (int lane = 0; lane < kLanes<T> && first + lane < end; ++lane) {
+        RowWriter<T> row(cloud, centre_id(first + lane));
+        collector.drain(lane, row);
+        row.pad();
+      }
+    }
+  });
+}
+
+template <class Collector, class T>
+void search_tree(const Cloud<T>& cloud) {
+  const KdTree<T> tree(cloud.x, cloud.support);
+  const bool on_itself = cloud.x == cloud.y && cloud.support == cloud.centres;
+  Curve<T> own_curve(cloud.y, on_itself ? 0 : cloud.centres);
+  own_curve.sort(kLanes<T>);
+  const Curve<T>& curve = on_itself ? tree.curve() : own_curve;
+  const Point<T>* centres = curve.points();
+
+  const auto centre_id = [=](int64_t at) { return centres[at].id; };
+  for_each_packet<Collector>(
+      cloud, curve.size(), kPacketsPerTask, centre_id, [&](int64_t first, Collector& collector) {
+        T planes[3][kLanes<T>];
+        for (int lane = 0; lane < kLanes<T>; ++lane) {  // spare lanes repeat the last centre
+          for (int axis = 0; axis < 3; ++axis)
+            planes[axis][lane] = centres[min(first + lane, curve.size() - 1)].at[axis];
+        }
+        tree.search(Points<T>::load(planes[0], kLanes<T>), collector);
+      });
+}
+
+template <class T>
+std::vector<int32_t> finite_rows(const T* points, int64_t rows, int64_t dims) {
+  std::vector<int32_t> finite;
+  finite.reserve(rows);
+  for (int32_t row = 0; row < rows; ++row) {
+    if (is_finite(points + row * dims, dims)) finite.push_back(row);
+  }
+  return finite;
+}
+
+template <class Collector, class T>
+void search_all_pairs(const Cloud<T>& cloud) {
+  constexpr int kChains = 4;  // independent sums, to hide the latency of each addition
+  const int64_t dims = cloud.dims;
+  const std::vector<int32_t> points = finite_rows(cloud.x, cloud.support, dims);
+  const std::vector<int32_t> centres = finite_rows(cloud.y, cloud.centres, dims);
+  const int64_t point_count = points.size(), centre_count = centres.size();
+
+  const auto centre_id = [&](int64_t at) { return centres[min(at, centre_count - 1)]; };
+  const int64_t grain = grain_for(point_count * dims);
+  for_each_packet<Collector>(cloud, centre_count, grain, centre_id, [&](int64_t first, Collector& collector) {
+    const Buffer<T> planes(dims * kLanes<T>);
+    for (int lane = 0; lane < kLanes<T>; ++lane) {
+      const T* centre = cloud.centre(centre_id(first + lane));
+      for (int64_t axis = 0; axis < dims; ++axis) planes[axis * kLanes<T> + lane] = centre[axis];
+    }
+    for (int64_t base = 0; base < point_count; base += kChains) {
+      const T* point[kChains];
+      for (int chain = 0; chain < kChains; ++chain)
+        point[chain] = cloud.point(points[min(base + chain, point_count - 1)]);
+      Vec<T> dist2[kChains] = {};
+      for (int64_t axis = 0; axis < dims; ++axis) {
+        PK_UNROLL for (int chain = 0; chain < kChains; ++chain) {
+          const Vec<T> difference = load(&planes[axis * kLanes<T>]) - point[chain][axis];
+          dist2[chain] += difference * difference;
+        }
+      }
+      PK_UNROLL for (int chain = 0; chain < kChains; ++chain) {
+        if (base + chain < point_count) collector.offer(dist2[chain], points[base + chain]);
+      }
+    }
+  });
+}
+
+template <class T>
+void scan_in_index_order(const Cloud<T>& cloud) {
+  const int64_t pitch = round_up(cloud.support, kScanStep);
+  const Buffer<T> planes(3 * pitch);
+  for (int64_t id = 0; id < pitch; ++id) {  // NaN is in no ball, not even an infinite one
+    const bool usable = id < cloud.support && is_finite(cloud.point(id));
+    for (int axis = 0; axis < 3; ++axis) {
+      planes[axis * pitch + id] = usable ? cloud.point(id)[axis] : std::numeric_limits<T>::quiet_NaN();
+    }
+  }
+  parallel_ranges(cloud.centres, grain_for(pitch / kLanes<T>), [&](int64_t begin, int64_t end) {
+    const Vec<T> radius2 = splat(cloud.radius2);
+    for (int64_t id = begin; id < end; ++id) {
+      if (!is_finite(cloud.centre(id))) continue;
+      const auto centre = Points<T>::splat(cloud.centre(id));
+      RowWriter<T> row(cloud, id);
+      for (int64_t base = 0; base < pitch && !row.full(); base += kScanStep) {
+        T dist2[kScanStep];
+        uint64_t hits = 0;
+        PK_UNROLL for (int at = 0; at < kScanStep; at += kLanes<T>) {
+          const Vec<T> distances = centre.distance_to(Points<T>::load(&planes[base + at], pitch));
+          store(dist2 + at, distances);
+          hits |= uint64_t{bits(distances <= radius2)} << at;
+        }
+        for (; hits && !row.full(); hits &= hits - 1)
+          row(base + std::countr_zero(hits), dist2[std::countr_zero(hits)]);
+      }
+      row.pad();
+    }
+  });
+}
+
+template <class T>
+void search_cloud(const Cloud<T>& cloud) {
+  const bool nothing_to_find = cloud.usable_slots() == 0;
+  parallel_ranges(cloud.centres, grain_for(cloud.dims), [&](int64_t begin, int64_t end) {
+    for (int64_t id = begin; id < end; ++id) {
+      if (nothing_to_find || !is_finite(cloud.centre(id), cloud.dims)) RowWriter<T>(cloud, id).pad();
+    }
+  });
+  if (nothing_to_find) return;
+
+  const bool fits_list = cloud.usable_slots() <= kMaxListSlots;
+  const bool wants_tree = cloud.dims == 3 && cloud.centres > kPacketsWorthATree * kLanes<T>;
+  if (cloud.rule.nearest_first) {
+    if (wants_tree)
+      return fits_list ? search_tree<NearestList<T>>(cloud) : search_tree<Selection<T, true>>(cloud);
+    return fits_list ? search_all_pairs<NearestList<T>>(cloud) : search_all_pairs<Selection<T, true>>(cloud);
+  }
+  if (!wants_tree || cloud.support <= kMaxScannedVectors * kLanes<T>) return scan_in_index_order(cloud);
+  fits_list ? search_tree<LowestList<T>>(cloud) : search_tree<Selection<T, false>>(cloud);
+}
+
+template <class T>
+std::vector<Cloud<T>> match_clouds(const SearchArgs<T>& args) {
+  int64_t* idx = writable(args.idx);
+  T* dist2 = writable(args.dist2);
+  std::vector<Cloud<T>> clouds;
+  const auto add = [&](const CloudRows& x, const CloudRows& y) {
+    clouds.push_back({args.rule, args.radius2, args.dims, args.x.host() + x.begin * args.dims,
+                      x.end - x.begin, args.dense ? 0 : x.begin, args.y.host() + y.begin * args.dims,
+                      y.end - y.begin, idx + y.begin * args.rule.slots, dist2 + y.begin * args.rule.slots});
+  };
+  if (args.dense) {
+    for (int64_t id = 0; id < args.clouds; ++id) {
+      add({id, id * args.support, (id + 1) * args.support}, {id, id * args.centres, (id + 1) * args.centres});
+    }
+    return clouds;
+  }
+  const auto supports = split_batch(args.op, "batch_x", args.batch_x.host(), args.support);
+  const auto queries = split_batch(args.op, "batch_y", args.batch_y.host(), args.centres);
+  require(args.batch_y || supports.empty() || supports.back().id == 0, args.op,
+          "batch_x has ids above 0, so batch_y is needed too");
+  require(args.batch_x || queries.empty() || queries.back().id == 0, args.op,
+          "batch_y has ids above 0, so batch_x is needed too");
+  auto support = supports.begin();
+  for (const CloudRows& query : queries) {
+    while (support != supports.end() && support->id < query.id) ++support;
+    add(support != supports.end() && support->id == query.id ? *support : CloudRows{}, query);
+  }
+  return clouds;
+}
+
+std::tuple<Tensor, Tensor> search(const SearchRule& rule, const Tensor& x, const Tensor& y,
+                                  const OptionalTensor& batch_x, const OptionalTensor& batch_y) {
+  return dispatch_positions(rule.op, x, [&]<class T>() {
+    const SearchArgs<T> args(rule, x, y, batch_x, batch_y);
+    const std::vector<Cloud<T>> clouds = match_clouds(args);
+    // A cloud too large to balance against the others gets every thread; the rest get one each.
+    const int64_t fair_share = args.clouds * args.centres / (2 * available_threads());
+    for (const Cloud<T>& cloud : clouds) {
+      if (cloud.centres > fair_share) search_cloud(cloud);
+    }
+    parallel_tasks(clouds.size(), [&](int64_t index) {
+      if (clouds[index].centres <= fair_share) search_cloud(clouds[index]);
+    });
+    return std::tuple(args.idx.tensor(), args.dist2.tensor());
+  });
+}
+
+std::tuple<Tensor, Tensor> knn(Tensor x, Tensor y, OptionalTensor batch_x, OptionalTensor batch_y, int64_t k,
+                               std::string caller) {
+  return search(SearchRule::knn(caller.c_str(), k), x, y, batch_x, batch_y);
+}
+
+std::tuple<Tensor, Tensor> ball_query(Tensor x, Tensor y, OptionalTensor batch_x, OptionalTensor batch_y,
+                                      double radius, int64_t nsample, bool sort) {
+  return search(SearchRule::ball(x, radius, nsample, sort), x, y, batch_x, batch_y);
+}
+
+}  // namespace
+PK_ISA_END
+
+PK_REGISTER_CPU_OPS {
+  PK_CPU_OP(knn);
+  PK_CPU_OP(ball_query);
+}

@@ -1,0 +1,120 @@
+// Moves features between memory, in any float dtype, and vectors of the type that they are summed in.
+#pragma once
+
+#include "simd.h"
+#include "tensor.h"
+
+PK_ISA_BEGIN
+
+using Halves = Vec<uint16_t, kLanes<float>>;
+
+PK_INLINE Vec<float> widen(Halves raw, Half) {
+#if defined(PK_ISA_AVX512)
+  return _mm512_maskz_cvtph_ps(0xffff, __m256i(raw));
+#elif defined(PK_ISA_AVX2)
+  return _mm256_cvtph_ps(__m128i(raw));
+#else
+  Vec<float> wide;
+  for (int lane = 0; lane < kLanes<float>; ++lane) wide[lane] = Half(raw[lane], Half::from_bits());
+  return wide;
+#endif
+}
+
+PK_INLINE Halves narrow(Vec<float> wide, Half) {
+#if defined(PK_ISA_AVX512)
+  return Halves(_mm512_maskz_cvtps_ph(0xffff, wide, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(PK_ISA_AVX2)
+  return Halves(_mm256_cvtps_ph(wide, _MM_FROUND_TO_NEAREST_INT));
+#else
+  Halves raw;
+  for (int lane = 0; lane < kLanes<float>; ++lane) raw[lane] = Half(wide[lane]).x;
+  return raw;
+#endif
+}
+
+PK_INLINE Vec<float> widen(Halves raw, BFloat16) {
+#if defined(PK_ISA_AVX512)  // GCC would split the portable form into halves
+  const auto extended = Vec<uint32_t>(_mm512_maskz_cvtepu16_epi32(0xffff, __m256i(raw)));
+#elif defined(PK_ISA_AVX2)
+  const auto extended = Vec<uint32_t>(_mm256_cvtepu16_epi32(__m128i(raw)));
+#else
+  const auto extended = __builtin_convertvector(raw, Vec<uint32_t>);
+#endif
+  return Vec<float>(extended << 16);
+}
+
+PK_INLINE Halves narrow(Vec<float> wide, BFloat16) {
+  constexpr uint32_t kQuietNan = 0x7fc0;
+  const auto raw = Vec<uint32_t>(wide);
+  const Vec<uint32_t> nearest_even = (raw + 0x7fff + (raw >> 16 & 1)) >> 16;
+  return __builtin_convertvector(wide == wide ? nearest_even : splat(kQuietNan), Halves);
+}
+
+template <class T>
+PK_INLINE Vec<Sum<T>> load_wide(const T* from) {
+  if constexpr (std::is_same_v<T, Sum<T>>) {
+    return load(from);
+  } else {
+    Halves raw;
+    std::memcpy(&raw, from, sizeof raw);
+    return widen(raw, T());
+  }
+}
+
+template <class T>
+PK_INLINE void store_narrow(T* to, Vec<Sum<T>> value) {
+  if constexpr (std::is_same_v<T, Sum<T>>) {
+    store(to, value);
+  } else {
+    const Halves raw = narrow(value, T());
+    std::memcpy(static_cast<void*>(to), &raw, sizeof raw);
+  }
+}
+
+// As above, but touching at most `count` elements. Spare lanes load as zero.
+template <class T>
+PK_INLINE Vec<Sum<T>> load_wide(const T* from, int64_t count) {
+  if (count >= kLanes<Sum<T>>) [[likely]] {
+    return load_wide(from);
+  }
+  T padded[kLanes<Sum<T>>] = {};
+#ifdef PK_ISA_AVX512
+  const __m512i head = _mm512_maskz_loadu_epi8(_bzhi_u64(-1, count * sizeof(T)), from);
+  std::memcpy(static_cast<void*>(padded), &head, sizeof padded);
+#else
+  PK_UNROLL for (int lane = 0; lane < kLanes<Sum<T>>; ++lane) {
+    if (lane < count) padded[lane] = from[lane];
+  }
+#endif
+  return load_wide(padded);
+}
+
+template <class T>
+PK_INLINE void store_narrow(T* to, Vec<Sum<T>> value, int64_t count) {
+  if (count >= kLanes<Sum<T>>) [[likely]] {
+    return store_narrow(to, value);
+  }
+  T padded[kLanes<T>] = {};
+  store_narrow(padded, value);
+#ifdef PK_ISA_AVX512
+  _mm512_mask_storeu_epi8(to, _bzhi_u64(-1, count * sizeof(T)), _mm512_loadu_si512(padded));
+#else
+  PK_UNROLL for (int lane = 0; lane < kLanes<Sum<T>>; ++lane) {
+    if (lane < count) to[lane] = padded[lane];
+  }
+#endif
+}
+
+// Widens a row into scratch memory, zero-filling up to a whole vector.
+template <class T>
+PK_INLINE void widen_row(const T* from, int64_t count, Sum<T>* to) {
+  for (int64_t c = 0; c < count; c += kLanes<Sum<T>>) store(to + c, load_wide(from + c, count - c));
+}
+
+// The reverse: `from` is readable up to a whole vector.
+template <class T>
+PK_INLINE void narrow_row(const Sum<T>* from, int64_t count, T* to) {
+  for (int64_t c = 0; c < count; c += kLanes<Sum<T>>) store_narrow(to + c, load(from + c), count - c);
+}
+
+PK_ISA_END

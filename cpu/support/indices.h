@@ -1,0 +1,73 @@
+// Checks and regroupings of index and batch vectors.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "check.h"
+#include "memory.h"
+#include "parallel.h"
+
+namespace pk {
+
+// Every index must name one of `size` rows, or be -1.
+inline void check_indices(const char* op, const char* name, const int64_t* indices, int64_t count,
+                          int64_t size) {
+  parallel_ranges(count, grain_for(1), [=](int64_t begin, int64_t end) {
+    uint64_t signs = 0;
+    for (int64_t at = begin; at < end; ++at) {
+      const uint64_t index = indices[at];
+      signs |= (index + 1) | (size - 1 - index);
+    }
+    for (int64_t at = begin; signs >> 63 && at < end; ++at) {
+      require(-1 <= indices[at] && indices[at] < size, op, name, " must be -1 or one of ", size,
+              " rows, got ", indices[at]);
+    }
+  });
+}
+
+struct CloudRows {
+  int64_t id, begin, end;
+};
+
+// The non-empty clouds of a batch vector, which must ascend from 0 or more. No vector means one cloud, id 0.
+inline std::vector<CloudRows> split_batch(const char* op, const char* name, const int64_t* batch,
+                                          int64_t rows) {
+  if (rows == 0) return {};
+  if (!batch) return {{0, 0, rows}};
+  require(batch[0] >= 0, op, name, " must not be negative, got ", batch[0]);
+  std::vector<CloudRows> clouds = {{batch[0], 0, rows}};
+  for (int64_t row = 1; row < rows; ++row) {
+    if (batch[row] == batch[row - 1]) continue;
+    require(batch[row] > batch[row - 1], op, name, " must ascend, got ", batch[row], " after ",
+            batch[row - 1], " at row ", row);
+    clouds.back().end = row;
+    clouds.push_back({batch[row], row, rows});
+  }
+  return clouds;
+}
+
+// For each of `size` rows, the ascending positions of the checked indices that name it. Walking these turns a
+// scatter into a gather: threads share no output, and sums keep one order.
+class InvertedIndex {
+ public:
+  InvertedIndex(const int64_t* indices, int64_t count, int64_t size) : bounds_(size + 1), positions_(count) {
+    for (int64_t at = 0; at < count; ++at) ++bounds_[indices[at] + 1];
+    int64_t placed = 0;
+    for (int64_t& bound : bounds_) placed += std::exchange(bound, placed);
+    for (int64_t at = 0; at < count; ++at) positions_[bounds_[indices[at] + 1]++] = at;
+  }
+
+  std::span<const int64_t> operator[](int64_t row) const {
+    return {&positions_[bounds_[row]], &positions_[bounds_[row + 1]]};
+  }
+
+ private:
+  std::vector<int64_t> bounds_;  // the positions of index -1 come first, and end at bounds_[0]
+  Buffer<int64_t> positions_;
+};
+
+}  // namespace pk

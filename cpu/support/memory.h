@@ -1,0 +1,55 @@
+// Scratch memory, and cheaper first touches of large results.
+#pragma once
+
+#include <sys/mman.h>
+
+#include <cstdint>
+#include <cstdlib>
+#include <memory>
+#include <new>
+
+namespace pk {
+
+// Page faults on fresh memory can cost more than the kernel that fills it; huge pages need 512 times fewer.
+inline void prefer_huge_pages([[maybe_unused]] void* memory, [[maybe_unused]] int64_t bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kHugePage = 2 << 20;
+  const uintptr_t address = reinterpret_cast<uintptr_t>(memory);
+  const uintptr_t begin = (address + kHugePage - 1) & -kHugePage, end = (address + bytes) & -kHugePage;
+  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+#endif
+}
+
+// The memory of a result that the kernel is about to fill.
+template <class View>
+auto* writable(const View& view) {
+  prefer_huge_pages(view.host(), view.numel() * view.tensor().element_size());
+  return view.host();
+}
+
+// An uninitialised array that starts on a cache line.
+template <class T>
+class Buffer {
+ public:
+  Buffer() = default;
+  explicit Buffer(int64_t count) {
+    // Aligned by hand: glibc's aligned allocation splinters the heap, so freed blocks are seldom reused.
+    constexpr uintptr_t kCacheLine = 64;
+    block_.reset(std::malloc(count * sizeof(T) + kCacheLine));
+    if (!block_) throw std::bad_alloc();
+    items_ = reinterpret_cast<T*>((reinterpret_cast<uintptr_t>(block_.get()) + kCacheLine - 1) & -kCacheLine);
+    prefer_huge_pages(items_, count * sizeof(T));
+  }
+
+  T* get() const { return items_; }
+  T& operator[](int64_t index) const { return items_[index]; }
+
+ private:
+  struct Free {
+    void operator()(void* block) const { std::free(block); }
+  };
+  std::unique_ptr<void, Free> block_;
+  T* items_ = nullptr;
+};
+
+}  // namespace pk

@@ -1,0 +1,18 @@
+// The Python module. Loading it registers the kernels with torch's dispatcher.
+#undef TORCH_TARGET_VERSION  // torch's copy of pybind11 hides behind this macro; nothing here touches torch
+#include <pybind11/pybind11.h>
+
+#include "isa.h"
+
+namespace py = pybind11;
+
+PYBIND11_MODULE(_C, module) {
+  const std::string isa = pk::active_isa_name();  // a misspelt cap fails the import
+  module.def("build_info", [isa] {
+    py::dict info;
+    info["cpu_isa"] = isa;
+    info["compiler"] = __VERSION__;
+    info["cuda_architectures"] = py::list();
+    return info;
+  });
+}

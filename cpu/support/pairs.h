@@ -1,0 +1,93 @@
+// Reads a kernel map's pair lists on the CPU.
+#pragma once
+
+#include <algorithm>
+
+#include "args/conv.h"
+#include "parallel.h"
+#include "simd.h"
+
+PK_ISA_BEGIN
+
+class Pairs {
+ public:
+  struct Range {
+    int64_t begin, end;
+  };
+
+  // Checks all that the kernels rely on to stay in bounds.
+  Pairs(const char* op, const KernelMapView& map)
+      : sources_(map.sources.host()),
+        targets_(map.targets.host()),
+        source_rows_(map.source_rows.host()),
+        target_rows_(map.target_rows.host()),
+        starts_(map.tap_starts.host()) {
+    const bool listed =
+        starts_[0] == 0 && std::is_sorted(starts_, starts_ + map.taps + 1) && starts_[map.taps] == map.pairs;
+    require(listed, op, "the kernel map's tap_starts must ascend from 0 to its number of pairs");
+    const bool rows_exist =
+        all_below(source_rows_, map.inputs, map.inputs) && all_below(target_rows_, map.outputs, map.outputs);
+    require(rows_exist, op, "the kernel map names a row that does not exist");
+    parallel_ranges(map.taps, grain_for(map.pairs / map.taps / 8), [&](int64_t first, int64_t last) {
+      for (int64_t tap = first; tap < last; ++tap) {
+        const int64_t begin = starts_[tap], count = starts_[tap + 1] - begin;
+        require(ascend_below(sources_ + begin, count, map.inputs) &&
+                    ascend_below(targets_ + begin, count, map.outputs),
+                op, "the kernel map's ranks must ascend and stay in range within each tap");
+      }
+    });
+  }
+
+  // A tap's pairs whose targets rank from `first` to `last`.
+  Range into(int64_t tap, int64_t first, int64_t last) const {
+    const int64_t begin = first_reaching(starts_[tap], starts_[tap + 1], first);
+    return {begin, first_reaching(begin, starts_[tap + 1], last)};
+  }
+
+  int64_t source_row(int64_t pair) const { return source_rows_[sources_[pair]]; }
+  int64_t target_rank(int64_t pair) const { return targets_[pair]; }
+  int64_t row_of_target(int64_t rank) const { return target_rows_[rank]; }
+
+ private:
+  int64_t first_reaching(int64_t begin, int64_t end, int64_t rank) const {
+    if (begin == end) return end;
+    for (int64_t span = end - begin; span > 1; span -= span / 2)
+      begin += targets_[begin + span / 2] < rank ? span / 2 : 0;
+    return begin + (targets_[begin] < rank);
+  }
+
+  static bool all_below(const int32_t* values, int64_t count, int64_t limit) {
+    uint32_t largest = 0;
+    for (int64_t at = 0; at < count; ++at) largest = max<uint32_t>(largest, values[at]);
+    return count == 0 || largest < limit;
+  }
+
+  static bool ascend_below(const int32_t* values, int64_t count, int64_t limit) {
+    int32_t falls = 0;
+    for (int64_t at = 1; at < count; ++at) falls |= values[at] < values[at - 1];
+    return count == 0 || (!falls && values[0] >= 0 && values[count - 1] < limit);
+  }
+
+  const int32_t *sources_, *targets_, *source_rows_, *target_rows_;
+  const int64_t* starts_;
+};
+
+// A micro-kernel holds kBlockRows<V> x V vectors of sums in registers, beside V operands and one broadcast.
+// Rows stop at 8 because each needs a pointer register too.
+inline constexpr int kMaxBlockVectors = kVectorRegisters / 8;
+template <int Vectors>
+inline constexpr int kBlockRows = std::min(8, (kVectorRegisters - Vectors - 2) / Vectors);
+
+// Calls `body.operator()<V>(first vector)` over blocks that cover `vectors`, the widest first.
+template <int Widest = kMaxBlockVectors, class Body>
+PK_INLINE void for_each_block(int64_t vectors, const Body& body, int64_t first = 0) {
+  for (; first + Widest <= vectors; first += Widest) body.template operator()<Widest>(first);
+  if constexpr (Widest > 1) for_each_block<Widest - 1>(vectors, body, first);
+}
+
+template <class T>
+PK_INLINE void prefetch_row(const T* row, int64_t count) {
+  for (int64_t at = 0; at < count; at += 64 / sizeof(T)) __builtin_prefetch(row + at, 0, 2);
+}
+
+PK_ISA_END

@@ -1,0 +1,40 @@
+// Stable radix sorts, of packed keys and of voxel sites.
+#pragma once
+
+#include <cstdint>
+
+#include "memory.h"
+#include "site.h"
+
+namespace pk {
+
+// Sorts by bits `low` to `high`; the bits below ride along, and those above must be zero.
+// Returns whichever of `keys` and `spare` ends up holding the result.
+uint64_t* radix_sort(uint64_t* keys, uint64_t* spare, int64_t count, int low, int high);
+
+SiteBox bounding_box(const Site* sites, int64_t count);
+
+// The rows of `sites` in (batch, x, y, z) order, for any box. Equal sites keep their order.
+class SiteOrder {
+ public:
+  SiteOrder(const Site* sites, int64_t count, const SiteBox& box);
+
+  int32_t row(int64_t rank) const { return static_cast<int32_t>(keys_[rank] & row_mask_); }
+
+  bool repeats_previous(int64_t rank) const {
+    if (rank == 0 || (keys_[rank] ^ keys_[rank - 1]) > row_mask_) return false;
+    return keys_hold_sites_ || sites_[row(rank)] == sites_[row(rank - 1)];
+  }
+
+  int64_t count_distinct() const;
+
+ private:
+  const Site* sites_;
+  int64_t count_;
+  Buffer<uint64_t> storage_;
+  uint64_t* keys_;
+  uint64_t row_mask_;
+  bool keys_hold_sites_;  // whether one key was wide enough for all four columns
+};
+
+}  // namespace pk

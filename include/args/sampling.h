@@ -1,0 +1,45 @@
+// Checked arguments of the sampling ops, for every device.
+#pragma once
+
+#include "geometry.h"
+#include "tensor.h"
+
+namespace pk {
+
+// Per-cloud tables are indexed by batch id, so a stray huge id must not size them.
+inline constexpr int64_t kMaxClouds = 1 << 24;
+
+inline void require_clouds(int64_t clouds, const char* op) {
+  require(0 <= clouds && clouds <= kMaxClouds, op, "batch and batch_size must describe 0 to ", kMaxClouds,
+          " clouds, got ", clouds);
+}
+
+PK_HOST_DEVICE inline int64_t picks_at_ratio(double ratio, int64_t points) {
+  return static_cast<int64_t>(ceil(ratio * static_cast<double>(points)));
+}
+
+// Dense clouds come without `offsets`; packed cloud c holds rows offsets[c] to offsets[c + 1].
+template <class T>
+struct SamplingArgs : Call {
+  SamplingArgs(const Tensor& xyz_in, const OptionalTensor& offsets_in, const Tensor& start_in, int64_t npoint,
+               std::optional<double> ratio)
+      : Call("furthest_point_sample", xyz_in),
+        xyz(input<T>("xyz", xyz_in, offsets_in ? Shape{kAny, 3} : Shape{kAny, kAny, 3})),
+        start(input<int64_t>("start", start_in, {offsets_in ? kAny : xyz.size(0)})),
+        offsets(input<int64_t>("offsets", offsets_in, {start.size(0) + 1})),
+        clouds(start.size(0)),
+        rows(xyz.size(offsets ? 0 : 1)),
+        npoint(npoint),
+        ratio(ratio) {
+    require_rows(rows, op, "xyz");
+    require_rows(npoint, op, "each sample");
+    require(!ratio || (offsets && 0 <= *ratio && *ratio <= 1), op, "ratio must be 0 to 1, for packed clouds");
+  }
+
+  View<const T> xyz;
+  View<const int64_t> start, offsets;
+  int64_t clouds, rows, npoint;
+  std::optional<double> ratio;
+};
+
+}  // namespace pk

@@ -1,0 +1,65 @@
+// Checked arguments and results of the neighbour searches, for every device.
+#pragma once
+
+#include <limits>
+
+#include "tensor.h"
+
+namespace pk {
+
+// What a search keeps for each centre. kNN is a nearest-first ball of infinite radius.
+struct SearchRule {
+  const char* op;
+  int64_t slots;
+  double radius;
+  bool nearest_first;  // otherwise lowest index first
+  bool repeat_first;   // what spare slots hold: the first hit, or -1
+
+  static SearchRule knn(const char* op, int64_t k) {
+    return {op, k, std::numeric_limits<double>::infinity(), true, false};
+  }
+
+  static SearchRule ball(const Tensor& x, double radius, int64_t nsample, bool sort) {
+    return {"ball_query", nsample, radius, sort, x.dim() == 3};
+  }
+};
+
+template <class T>
+struct SearchArgs : Call {
+  SearchArgs(const SearchRule& rule, const Tensor& x_in, const Tensor& y_in, const OptionalTensor& batch_x_in,
+             const OptionalTensor& batch_y_in)
+      : Call(rule.op, x_in), rule(rule), dense(x_in.dim() == 3) {
+    x = input<T>("x", x_in, shape(kAny, kAny, rule.nearest_first ? kAny : 3));
+    clouds = dense ? x.size(0) : 1;
+    support = x.size(dense);
+    dims = x.size(dense + 1);
+    y = input<T>("y", y_in, shape(clouds, kAny, dims));
+    centres = y.size(dense);
+    require_rows(support, op, "x");
+    require_rows(centres, op, "y");
+    require_rows(rule.slots, op, "each neighbourhood");
+    require(rule.radius >= 0, op, "radius must be at least 0, got ", rule.radius);
+    require(!dense || !(batch_x_in || batch_y_in), op, "dense clouds take no batch vectors");
+    batch_x = input<int64_t>("batch_x", batch_x_in, {support});
+    batch_y = input<int64_t>("batch_y", batch_y_in, {centres});
+    radius2 = static_cast<T>(rule.radius) * static_cast<T>(rule.radius);
+    idx = output<int64_t>(shape(clouds, centres, rule.slots));
+    dist2 = output<T>(shape(clouds, centres, rule.slots));
+  }
+
+  SearchRule rule;
+  bool dense;
+  int64_t clouds, support, centres, dims;  // packed input counts as one cloud here
+  T radius2;
+  View<const T> x, y;
+  View<const int64_t> batch_x, batch_y;
+  View<int64_t> idx;
+  View<T> dist2;
+
+ private:
+  Shape shape(int64_t batch, int64_t rows, int64_t columns) const {
+    return dense ? Shape{batch, rows, columns} : Shape{rows, columns};
+  }
+};
+
+}  // namespace pk

@@ -1,0 +1,29 @@
+// Argument errors. std::invalid_argument reaches Python as a ValueError.
+#pragma once
+
+#include <cstdint>
+#include <sstream>
+#include <stdexcept>
+
+namespace pk {
+
+// Rows are numbered in 32 bits inside the kernels; element offsets are always 64-bit.
+inline constexpr int64_t kMaxRows = INT32_MAX - 1;
+
+template <class... Parts>
+[[noreturn, gnu::cold, gnu::noinline]] void fail(const char* op, Parts... parts) {
+  std::ostringstream message;
+  ((message << op << ": ") << ... << parts);
+  throw std::invalid_argument(message.str());
+}
+
+template <class... Parts>
+inline void require(bool condition, const char* op, Parts... parts) {
+  if (!condition) fail(op, parts...);
+}
+
+inline void require_rows(int64_t rows, const char* op, const char* name) {
+  require(0 <= rows && rows <= kMaxRows, op, name, " must have 0 to ", kMaxRows, " rows, got ", rows);
+}
+
+}  // namespace pk

@@ -1,0 +1,29 @@
+// The arithmetic that every device must round alike.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+
+#ifdef __CUDACC__
+#define PK_HOST_DEVICE __host__ __device__
+#else
+#define PK_HOST_DEVICE
+#endif
+
+namespace pk {
+
+// The build turns contraction off, so each step is rounded.
+template <class T>
+PK_HOST_DEVICE inline T squared_distance(const T* a, const T* b) {
+  const T dx = a[0] - b[0], dy = a[1] - b[1], dz = a[2] - b[2];
+  return (dx * dx + dy * dy) + dz * dz;
+}
+
+template <class T>
+PK_HOST_DEVICE inline bool is_finite(const T* point, int64_t dims = 3) {
+  T poison = 0;  // x - x is zero unless x is infinite or NaN
+  for (int64_t axis = 0; axis < dims; ++axis) poison += point[axis] - point[axis];
+  return poison == 0;
+}
+
+}  // namespace pk

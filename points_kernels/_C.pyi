@@ -1,0 +1,8 @@
+from typing import TypedDict
+
+class BuildInfo(TypedDict):
+    cpu_isa: str
+    compiler: str
+    cuda_architectures: list[str]
+
+def build_info() -> BuildInfo: ...

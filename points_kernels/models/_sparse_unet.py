@@ -1,0 +1,89 @@
+"""A residual U-Net over sparse voxels."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+from torch import Tensor, nn
+
+from ..ops._checks import Checker
+from ..sparse import BatchNorm, Conv3d, ConvTranspose3d, ReLU, SparseTensor, cat
+
+
+def _activated(conv: Conv3d | ConvTranspose3d) -> nn.Sequential:
+    return nn.Sequential(conv, BatchNorm(conv.out_channels), ReLU(inplace=True))
+
+
+class _Residual(nn.Module):
+    def __init__(self, in_channels: int, out_channels: int) -> None:
+        super().__init__()
+        self.main = nn.Sequential(
+            *_activated(Conv3d(in_channels, out_channels, bias=False)),
+            Conv3d(out_channels, out_channels, bias=False),
+            BatchNorm(out_channels),
+        )
+        self.shortcut: nn.Module = nn.Identity()
+        if in_channels != out_channels:
+            self.shortcut = nn.Sequential(
+                Conv3d(in_channels, out_channels, 1, bias=False), BatchNorm(out_channels)
+            )
+        self.activation = ReLU(inplace=True)
+
+    def forward(self, x: SparseTensor) -> SparseTensor:
+        return self.activation(self.main(x) + self.shortcut(x))
+
+
+def _stage(in_channels: int, out_channels: int, blocks: int) -> list[_Residual]:
+    return [_Residual(out_channels if index else in_channels, out_channels) for index in range(blocks)]
+
+
+class SparseUNet(nn.Module):
+    """Classifies every voxel: `SparseTensor` in, `[N, num_classes]` logits out, in the input's row order.
+
+    Args:
+        in_channels: Features per voxel.
+        num_classes: Logits per voxel.
+        channels: The width of each level. Every level after the first halves the resolution.
+        blocks: Residual blocks per level, on the way down and again on the way up.
+
+    Example:
+        >>> import torch
+        >>> x, inverse = SparseTensor.from_points(torch.rand(500, 3), torch.rand(500, 4), 0.1)
+        >>> SparseUNet(4, 10)(x)[inverse].shape
+        torch.Size([500, 10])
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        num_classes: int,
+        *,
+        channels: Sequence[int] = (32, 64, 128, 256),
+        blocks: int = 1,
+    ) -> None:
+        super().__init__()
+        check = Checker("SparseUNet")
+        if not isinstance(channels, Sequence):
+            raise check.type_error("channels", "a sequence of ints", channels)
+        if not channels:
+            raise check.error("channels must give at least one width, got none")
+        widths = [check.integer("channels", width, 1) for width in channels]
+        blocks = check.integer("blocks", blocks, 1)
+        stem = Conv3d(check.integer("in_channels", in_channels, 1), widths[0], bias=False)
+        self.stem = nn.Sequential(_activated(stem), *_stage(widths[0], widths[0], blocks))
+        self.encoders, self.upsamplers, self.decoders = nn.ModuleList(), nn.ModuleList(), nn.ModuleList()
+        for fine, coarse in pairwise(widths):
+            down = _activated(Conv3d(fine, coarse, 2, stride=2, bias=False))
+            self.encoders.append(nn.Sequential(down, *_stage(coarse, coarse, blocks)))
+            self.upsamplers.insert(0, _activated(ConvTranspose3d(coarse, fine, 2, stride=2, bias=False)))
+            self.decoders.insert(0, nn.Sequential(*_stage(2 * fine, fine, blocks)))
+        self.head = Conv3d(widths[0], check.integer("num_classes", num_classes, 1), 1)
+
+    def forward(self, x: SparseTensor) -> Tensor:
+        x = self.stem(x)
+        skips = []
+        for encoder in self.encoders:
+            skips.append(x)
+            x = encoder(x)
+        for upsample, decoder in zip(self.upsamplers, self.decoders, strict=True):
+            x = decoder(cat([upsample(x), skips.pop()]))
+        return self.head(x).feats

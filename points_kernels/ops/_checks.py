@@ -1,0 +1,132 @@
+"""Argument checks, shared by every op and device. The kernels check what tensors contain."""
+
+import math
+import numbers
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+MAX_ROWS = 2**31 - 2
+FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+INDICES = (torch.int32, torch.int64)
+INTEGERS = (torch.uint8, torch.int8, torch.int16, *INDICES)
+POSITIONS = FLOATS + INTEGERS
+
+Shape = tuple[int | str, ...]  # a name stands for any size
+Triple = tuple[int, int, int]
+
+
+def sum_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The dtype in which values of `dtype` are added."""
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def widen_positions(*points: Tensor) -> list[Tensor]:
+    """Detached positions, all in the dtype that distances between them are measured in."""
+    narrow = all(p.dtype.is_floating_point and p.dtype != torch.float64 for p in points)
+    return [p.detach().to(torch.float32 if narrow else torch.float64) for p in points]
+
+
+def _fits(tensor: Tensor, shape: Shape) -> bool:
+    return tensor.dim() == len(shape) and all(
+        isinstance(wanted, str) or size == wanted for size, wanted in zip(tensor.shape, shape, strict=True)
+    )
+
+
+def _show(shape: Shape) -> str:
+    return f"[{', '.join(str(size) for size in shape)}]"
+
+
+class Checker:
+    """Checks the arguments of one call, whose tensors must all share the first one's device."""
+
+    def __init__(self, op: str) -> None:
+        self.op = op
+        self._first: tuple[str, torch.device] | None = None
+
+    def error(self, message: str) -> ValueError:
+        return ValueError(f"{self.op}: {message}")
+
+    def type_error(self, name: str, expected: str, value: object) -> TypeError:
+        return TypeError(f"{self.op}: {name} must be {expected}, got {type(value).__name__}")
+
+    def tensor(self, name: str, value: object, dtypes: tuple[torch.dtype, ...], *shapes: Shape) -> Tensor:
+        """Requires one of `dtypes` and one of `shapes`."""
+        if not isinstance(value, Tensor):
+            raise self.type_error(name, "a Tensor", value)
+        if value.layout != torch.strided:
+            raise TypeError(f"{self.op}: {name} must be a strided Tensor, got {value.layout}")
+        if value.dtype not in dtypes:
+            names = ", ".join(str(dtype).removeprefix("torch.") for dtype in dtypes)
+            raise TypeError(f"{self.op}: {name} must have one of the dtypes {names}; got {value.dtype}")
+        if not any(_fits(value, shape) for shape in shapes):
+            expected = " or ".join(_show(shape) for shape in shapes)
+            raise self.error(f"{name} must have shape {expected}, got {_show(value.shape)}")
+        if self._first is None:
+            self._first = (name, value.device)
+        elif value.device != self._first[1]:
+            raise self.error(
+                f"{name} must be on the device of {self._first[0]}, {self._first[1]}, got {value.device}"
+            )
+        return value
+
+    def indices(self, name: str, value: object, *shapes: Shape) -> Tensor:
+        return self.tensor(name, value, INDICES, *shapes).long()
+
+    def batch(self, name: str, value: object, points: Tensor) -> Tensor | None:
+        """The optional batch vector of `points`."""
+        if value is None:
+            return None
+        if points.dim() == 3:
+            raise self.error(f"{name} is for packed points [N, 3], got dense ones, {_show(points.shape)}")
+        return self.indices(name, value, (points.shape[0],))
+
+    def integer(self, name: str, value: Any, least: int) -> int:
+        if isinstance(value, np.integer) or (
+            isinstance(value, Tensor) and value.dtype in INTEGERS and value.dim() == 0
+        ):
+            value = int(value)
+        if isinstance(value, bool) or not isinstance(value, int | torch.SymInt):
+            raise self.type_error(name, "an int", value)
+        # A symbolic size cannot be compared without a guard; the kernel checks it instead.
+        if (
+            isinstance(value, int)
+            and not torch.compiler.is_dynamo_compiling()
+            and not least <= value <= MAX_ROWS
+        ):
+            raise self.error(f"{name} must be from {least} to {MAX_ROWS}, got {value}")
+        return value  # type: ignore[return-value]
+
+    def real(self, name: str, value: Any) -> float:
+        scalar = isinstance(value, Tensor) and value.dim() == 0 and value.dtype in POSITIONS
+        if isinstance(value, bool) or not (scalar or isinstance(value, numbers.Real)):
+            raise self.type_error(name, "a number", value)
+        return float(value)
+
+    def choice(self, name: str, value: object, options: tuple[str, ...]) -> str:
+        if not isinstance(value, str) or value not in options:
+            raise self.error(f"{name} must be one of {', '.join(map(repr, options))}; got {value!r}")
+        return value
+
+    def integers(self, name: str, value: Any, least: int) -> Triple:
+        """One int or three, as three."""
+        x, y, z = (self.integer(name, item, least) for item in self._per_axis(name, value))
+        return x, y, z
+
+    def reals(self, name: str, value: Any) -> list[float]:
+        """One finite number or three, as three."""
+        values = [self.real(name, item) for item in self._per_axis(name, value)]
+        if not all(-math.inf < item < math.inf for item in values):
+            raise self.error(f"{name} must be finite, got {values}")
+        return values
+
+    def _per_axis(self, name: str, value: Any) -> list[Any]:
+        if isinstance(value, Tensor | np.ndarray):
+            value = value.tolist()
+        if not isinstance(value, list | tuple):
+            return [value] * 3
+        if len(value) != 3:
+            raise self.error(f"{name} must be one value or three, got {len(value)}")
+        return list(value)

@@ -1,0 +1,74 @@
+"""Gathering and grouping."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._checks import POSITIONS, Checker
+from ._library import define, derivative_of
+from .interpolate import check_indexed, feature_rows, spread
+
+
+@define("gather(Tensor features, Tensor idx, str caller) -> Tensor")
+def gather(features: Tensor, idx: Tensor, caller: str) -> Tensor:
+    if features.dim() == 3:
+        return features.new_empty(*features.shape[:2], *idx.shape[1:])
+    return features.new_empty(*idx.shape, features.shape[1])
+
+
+@derivative_of(gather)
+class Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(features: Tensor, idx: Tensor, caller: str) -> Tensor:
+        return gather(features, idx, caller)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        features, idx, _ = inputs
+        ctx.save_for_backward(idx)
+        ctx.rows = feature_rows(features)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        [idx] = ctx.saved_tensors
+        values = grad.flatten(2) if idx.dim() == 3 else grad.flatten(0, 1)
+        return spread(values, idx.flatten(-2).unsqueeze(-1), None, ctx.rows), None, None
+
+
+def grouping_operation(features: Tensor, idx: Tensor) -> Tensor:
+    """The features of each centre's neighbours. Index -1 gives zeros.
+
+    Args:
+        features: Dense `[B, C, N]` or packed `[N, C]`, float or integer.
+        idx: `[B, M, K]` or `[M, K]`.
+
+    Returns:
+        `[B, C, M, K]` or `[M, K, C]`, in the features' dtype.
+
+    Example:
+        >>> grouping_operation(torch.tensor([[[5.0, 6, 7]]]), torch.tensor([[[2, -1]]]))
+        tensor([[[[7., 0.]]]])
+    """
+    check = Checker("grouping_operation")
+    return gather(features, check_indexed(check, features, POSITIONS, idx, ("M", "K")), check.op)
+
+
+def gather_operation(features: Tensor, idx: Tensor) -> Tensor:
+    """The features of chosen points. Index -1 gives zeros.
+
+    Args:
+        features: Dense `[B, C, N]` or packed `[N, C]`, float or integer.
+        idx: `[B, M]` or `[M]`.
+
+    Returns:
+        `[B, C, M]` or `[M, C]`, in the features' dtype.
+
+    Example:
+        >>> gather_operation(torch.tensor([[[5.0, 6, 7]]]), torch.tensor([[2, -1]]))
+        tensor([[[7., 0.]]])
+    """
+    check = Checker("gather_operation")
+    idx = check_indexed(check, features, POSITIONS, idx, ("M",))
+    groups = gather(features, idx.unsqueeze(-1), check.op)
+    return groups.squeeze(3 if features.dim() == 3 else 1)

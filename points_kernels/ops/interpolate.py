@@ -1,0 +1,176 @@
+"""Interpolation.
+
+`interpolate`, `spread` and `neighbour_dot` are the three partial derivatives of one form, linear in each of
+features, weights and per-query values. So each one's gradients are the other two, to any order.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._checks import FLOATS, Checker, Shape, sum_dtype
+from ._library import define, derivative_of
+from .search import Clouds, check_clouds, nearest
+
+_MIN_DIST2 = 1e-16
+
+
+def feature_rows(features: Tensor) -> int:
+    return features.shape[2 if features.dim() == 3 else 0]
+
+
+def _with_rows(features: Tensor, rows: int) -> Tensor:
+    shape = (*features.shape[:2], rows) if features.dim() == 3 else (rows, features.shape[1])
+    return features.new_empty(shape)
+
+
+@define("interpolate(Tensor features, Tensor idx, Tensor weight) -> Tensor")
+def interpolate(features: Tensor, idx: Tensor, weight: Tensor) -> Tensor:
+    return _with_rows(features, idx.shape[-2])
+
+
+@define("spread(Tensor values, Tensor idx, Tensor? weight, SymInt size) -> Tensor")
+def spread(values: Tensor, idx: Tensor, weight: Tensor | None, size: int) -> Tensor:
+    """Adds each query's weighted values into its neighbours' rows."""
+    return _with_rows(values, size)
+
+
+@define("neighbour_dot(Tensor features, Tensor idx, Tensor values) -> Tensor")
+def neighbour_dot(features: Tensor, idx: Tensor, values: Tensor) -> Tensor:
+    """Dots each query's values with each of its neighbours' features."""
+    return features.new_empty(idx.shape, dtype=sum_dtype(features.dtype))
+
+
+class _SavesInputs(torch.autograd.Function):
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        # Each operand serves only the other's gradient, so one that is not needed can be freed.
+        first, idx, second = inputs[:3]
+        ctx.save_for_backward(first if second is not None and second.requires_grad else None, idx, second)
+        ctx.rows = feature_rows(first)
+
+
+@derivative_of(interpolate)
+class Interpolate(_SavesInputs):
+    @staticmethod
+    def forward(features: Tensor, idx: Tensor, weight: Tensor) -> Tensor:
+        return interpolate(features, idx, weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        features, idx, weight = ctx.saved_tensors
+        return (
+            spread(grad, idx, weight, ctx.rows) if ctx.needs_input_grad[0] else None,
+            None,
+            None if features is None else neighbour_dot(features, idx, grad),
+        )
+
+
+@derivative_of(spread)
+class Spread(_SavesInputs):
+    @staticmethod
+    def forward(values: Tensor, idx: Tensor, weight: Tensor | None, size: int) -> Tensor:
+        return spread(values, idx, weight, size)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        values, idx, weight = ctx.saved_tensors
+        if weight is None:
+            weight = torch.ones_like(idx, dtype=sum_dtype(grad.dtype))
+        return (
+            interpolate(grad, idx, weight) if ctx.needs_input_grad[0] else None,
+            None,
+            None if values is None else neighbour_dot(grad, idx, values),
+            None,
+        )
+
+
+@derivative_of(neighbour_dot)
+class NeighbourDot(_SavesInputs):
+    @staticmethod
+    def forward(features: Tensor, idx: Tensor, values: Tensor) -> Tensor:
+        return neighbour_dot(features, idx, values)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        features, idx, values = ctx.saved_tensors
+        return (
+            spread(values, idx, grad, ctx.rows) if ctx.needs_input_grad[0] else None,
+            None,
+            None if features is None else interpolate(features, idx, grad),
+        )
+
+
+def check_indexed(
+    check: Checker, features: Tensor, dtypes: tuple[torch.dtype, ...], idx: Tensor, per_cloud: Shape
+) -> Tensor:
+    """Checks features in either layout and the indices into them, which it returns as int64."""
+    check.tensor("features", features, dtypes, ("B", "C", "N"), ("N", "C"))
+    return check.indices("idx", idx, (*features.shape[:-2], *per_cloud))
+
+
+def _weighted_sum(features: Tensor, idx: Tensor, weight: Tensor) -> Tensor:
+    if weight.dtype == torch.float64 and features.dtype != torch.float64:  # weights never lose precision
+        return interpolate(features.double(), idx, weight).to(features.dtype)
+    return interpolate(features, idx, weight.to(sum_dtype(features.dtype)))
+
+
+def three_interpolate(features: Tensor, idx: Tensor, weight: Tensor) -> Tensor:
+    """The weighted sum of each query's neighbours, of which there may be any number. Index -1 adds nothing.
+
+    Args:
+        features: Dense `[B, C, N]` or packed `[N, C]`.
+        idx: `[B, M, K]` or `[M, K]`.
+        weight: Shaped like `idx`, in any float dtype. It is not normalised, and gets a gradient.
+
+    Returns:
+        `[B, C, M]` or `[M, C]`, in the features' dtype.
+
+    Example:
+        >>> three_interpolate(torch.tensor([[4.0], [8]]), torch.tensor([[0, 1]]), torch.tensor([[0.75, 0.25]]))
+        tensor([[5.]])
+    """
+    check = Checker("three_interpolate")
+    idx = check_indexed(check, features, FLOATS, idx, ("M", "K"))
+    return _weighted_sum(features, idx, check.tensor("weight", weight, FLOATS, idx.shape))
+
+
+def knn_interpolate(
+    features: Tensor,
+    x: Tensor,
+    y: Tensor,
+    k: int = 3,
+    *,
+    batch_x: Tensor | None = None,
+    batch_y: Tensor | None = None,
+) -> Tensor:
+    """Carries features from `x` onto `y`, weighting the `k` nearest by inverse squared distance.
+
+    A query with no neighbour gives zeros. Only `features` get a gradient.
+
+    Args:
+        features: Dense `[B, C, N]` or packed `[N, C]`.
+        x: Their positions, `[B, N, D]` or `[N, D]`.
+        y: The queries, `[B, M, D]` or `[M, D]`.
+        k: Neighbours per query.
+        batch_x, batch_y: Ascending cloud ids of packed points.
+
+    Returns:
+        `[B, C, M]` or `[M, C]`, in the features' dtype.
+
+    Example:
+        >>> knn_interpolate(torch.tensor([[4.0], [8]]), torch.tensor([[0.0], [2]]), torch.tensor([[1.0]]))
+        tensor([[6.]])
+    """
+    check = Checker("knn_interpolate")
+    clouds = check_clouds(check, Clouds(x, y, batch_x, batch_y), "D")
+    check.tensor(
+        "features", features, FLOATS, (x.shape[0], "C", x.shape[1]) if x.dim() == 3 else (x.shape[0], "C")
+    )
+    idx, dist2 = nearest(check, clouds, k)
+    dist2 = dist2.to(torch.promote_types(dist2.dtype, features.dtype))
+    weight = dist2.clamp(_MIN_DIST2, torch.finfo(dist2.dtype).max).reciprocal()
+    weight = weight.masked_fill(idx < 0, 0)
+    total = weight.sum(-1, keepdim=True)
+    return _weighted_sum(features, idx, weight / total.masked_fill(total == 0, 1))

@@ -1,0 +1,96 @@
+"""Farthest point sampling."""
+
+import math
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from ._checks import INDICES, POSITIONS, Checker, widen_positions
+from ._library import define, dynamic_size
+
+
+@define("batch_offsets(Tensor batch, SymInt? batch_size, str caller) -> Tensor")
+def batch_offsets(batch: Tensor, batch_size: int | None, caller: str) -> Tensor:
+    """The row at which each cloud starts, then the number of rows."""
+    return batch.new_empty((dynamic_size() if batch_size is None else batch_size) + 1)
+
+
+@define(
+    "furthest_point_sample(Tensor xyz, Tensor? offsets, Tensor start, SymInt npoint, float? ratio) -> Tensor"
+)
+def _sample(xyz: Tensor, offsets: Tensor | None, start: Tensor, npoint: int, ratio: float | None) -> Tensor:
+    if offsets is None:
+        return start.new_empty(xyz.shape[0], npoint)
+    return start.new_empty(start.shape[0] * npoint if ratio is None else dynamic_size())
+
+
+def _first_picks(check: Checker, start: object, sizes: Tensor, generator: torch.Generator | None) -> Tensor:
+    if isinstance(start, str):
+        check.choice("start", start, ("random",))
+        draws = torch.rand(sizes.shape, dtype=torch.float64, device="cpu", generator=generator)
+        return (draws.to(sizes.device) * sizes).long()
+    if isinstance(start, Tensor):
+        return check.tensor("start", start.to(sizes.device), INDICES, sizes.shape, ()).long().expand_as(sizes)
+    return torch.full_like(sizes, check.integer("start", start, 0))
+
+
+def furthest_point_sample(
+    xyz: Tensor,
+    npoint: int | None = None,
+    *,
+    ratio: float | None = None,
+    batch: Tensor | None = None,
+    batch_size: int | None = None,
+    start: int | Tensor | Literal["random"] = 0,
+    generator: torch.Generator | None = None,
+) -> Tensor:
+    """Picks points one by one, each as far as possible from those before it.
+
+    No index repeats, and ties go to the lowest. -1 fills an empty cloud's slots, and those left when a
+    cloud's finite points run out.
+
+    Args:
+        xyz: Dense `[B, N, 3]` or packed `[N, 3]` positions.
+        npoint: Picks per cloud; no more than any non-empty cloud has.
+        ratio: Instead of `npoint`, takes `ceil(ratio * n)` of a cloud's `n` points.
+        batch: Ascending cloud ids `[N]` of packed points.
+        batch_size: The number of packed clouds; by default the last id plus one.
+        start: The first pick, counted within its cloud: an int, one per cloud, or `"random"`.
+        generator: The CPU generator for `start="random"`.
+
+    Returns:
+        int64 indices. Dense: `[B, npoint]`, within each cloud. Packed: rows of `xyz`, cloud after cloud.
+
+    Example:
+        >>> line = torch.tensor([[0.0, 0, 0], [1, 0, 0], [2, 0, 0], [9, 0, 0]])
+        >>> furthest_point_sample(line, 3)
+        tensor([0, 3, 2])
+    """
+    check = Checker("furthest_point_sample")
+    [xyz] = widen_positions(check.tensor("xyz", xyz, POSITIONS, ("B", "N", 3), ("N", 3)))
+    batch = check.batch("batch", batch, xyz)
+    dense, rows = xyz.dim() == 3, xyz.shape[-2]
+    if (npoint is None) == (ratio is None):
+        raise check.error(f"give either npoint or ratio, got npoint={npoint} and ratio={ratio}")
+    if ratio is None:
+        npoint = check.integer("npoint", npoint, 0)
+    else:
+        ratio = check.real("ratio", ratio)
+        if not 0 < ratio <= 1:
+            raise check.error(f"ratio must be above 0 and at most 1, got {ratio}")
+    if batch_size is not None:
+        batch_size = check.integer("batch_size", batch_size, 0)
+        if dense and batch_size != xyz.shape[0]:
+            raise check.error(f"batch_size must match the {xyz.shape[0]} dense clouds, got {batch_size}")
+        if not dense and batch is None:
+            batch = xyz.new_zeros(rows, dtype=torch.int64)
+
+    if batch is not None:
+        offsets = batch_offsets(batch, batch_size, check.op)
+        first = _first_picks(check, start, offsets[1:] - offsets[:-1], generator)
+        return _sample(xyz, offsets, first, 0 if npoint is None else npoint, ratio)
+    clouds = xyz if dense else xyz[None]
+    first = _first_picks(check, start, xyz.new_full(clouds.shape[:1], rows, dtype=torch.int64), generator)
+    picks = _sample(clouds, None, first, npoint if ratio is None else math.ceil(ratio * rows), None)
+    return picks if dense else picks[0]

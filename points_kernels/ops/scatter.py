@@ -1,0 +1,70 @@
+"""Reduction of rows into groups."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._checks import FLOATS, Checker, sum_dtype
+from ._library import define, derivative_of
+from .gather import gather
+
+REDUCTIONS = ("sum", "mean", "max", "min")
+_EXTREMES = ("max", "min")
+
+
+@define("scatter(Tensor features, Tensor index, SymInt size, str reduce) -> (Tensor, Tensor)")
+def _scatter(features: Tensor, index: Tensor, size: int, reduce: str) -> tuple[Tensor, Tensor]:
+    """The result, and a trace for backward: the row of each extreme, or how many rows met."""
+    channels = features.shape[1]
+    return features.new_empty(size, channels), index.new_empty(size, channels if reduce in _EXTREMES else 1)
+
+
+@derivative_of(_scatter)
+class Scatter(torch.autograd.Function):
+    @staticmethod
+    def forward(features: Tensor, index: Tensor, size: int, reduce: str) -> tuple[Tensor, Tensor]:
+        return _scatter(features, index, size, reduce)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+        _, index, _, ctx.reduce = inputs
+        ctx.save_for_backward(index, output[1])
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        index, trace = ctx.saved_tensors
+        if ctx.reduce in _EXTREMES:  # empty groups name row -1, and land in a row that is dropped
+            return (
+                grad.new_zeros(index.shape[0] + 1, grad.shape[1]).scatter(0, trace + 1, grad)[1:],
+                None,
+                None,
+                None,
+            )
+        if ctx.reduce == "mean":  # counts need more digits than half has
+            grad = (grad / trace.clamp(min=1).to(sum_dtype(grad.dtype))).to(grad.dtype)
+        return gather(grad, index.unsqueeze(1), "scatter").squeeze(1), None, None, None
+
+
+def scatter(features: Tensor, index: Tensor, size: int, reduce: str = "mean") -> Tensor:
+    """Reduces the rows that share an index. Index -1 is skipped, and an empty group gives zeros.
+
+    Args:
+        features: `[N, C]`.
+        index: `[N]`, each row's group, in any order.
+        size: The number of groups.
+        reduce: `"sum"`, `"mean"`, `"max"` or `"min"`. A tied extreme sends its gradient to the lowest row.
+
+    Returns:
+        `[size, C]`, in the features' dtype.
+
+    Example:
+        >>> scatter(torch.tensor([[1.0], [5], [3]]), torch.tensor([0, -1, 0]), 2).tolist()
+        [[2.0], [0.0]]
+    """
+    check = Checker("scatter")
+    check.tensor("features", features, FLOATS, ("N", "C"))
+    index = check.indices("index", index, features.shape[:1])
+    return _scatter(
+        features, index, check.integer("size", size, 0), check.choice("reduce", reduce, REDUCTIONS)
+    )[0]

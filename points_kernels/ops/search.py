@@ -1,0 +1,178 @@
+"""Neighbour searches."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ._checks import POSITIONS, Checker, widen_positions
+from ._library import define
+
+
+class Neighbours(NamedTuple):
+    """int64 indices into the support and their squared distances; `dist2` is -1 in spare slots."""
+
+    idx: Tensor
+    dist2: Tensor
+
+
+class ThreeNearest(NamedTuple):
+    """Distances, not squared, and int64 indices; a missing neighbour has infinity and -1."""
+
+    dist: Tensor
+    idx: Tensor
+
+
+class Clouds(NamedTuple):
+    """A checked support and its centres."""
+
+    x: Tensor
+    y: Tensor
+    batch_x: Tensor | None
+    batch_y: Tensor | None
+
+
+def _fake_neighbours(y: Tensor, slots: int) -> tuple[Tensor, Tensor]:
+    shape = (*y.shape[:-1], slots)
+    return y.new_empty(shape, dtype=torch.int64), y.new_empty(shape)
+
+
+@define("knn(Tensor x, Tensor y, Tensor? batch_x, Tensor? batch_y, SymInt k, str caller) -> (Tensor, Tensor)")
+def _knn(
+    x: Tensor, y: Tensor, batch_x: Tensor | None, batch_y: Tensor | None, k: int, caller: str
+) -> tuple[Tensor, Tensor]:
+    return _fake_neighbours(y, k)
+
+
+@define(
+    "ball_query(Tensor x, Tensor y, Tensor? batch_x, Tensor? batch_y, float radius, SymInt nsample, bool sort)"
+    " -> (Tensor, Tensor)"
+)
+def _ball_query(
+    x: Tensor,
+    y: Tensor,
+    batch_x: Tensor | None,
+    batch_y: Tensor | None,
+    radius: float,
+    nsample: int,
+    sort: bool,
+) -> tuple[Tensor, Tensor]:
+    return _fake_neighbours(y, nsample)
+
+
+def check_clouds(
+    check: Checker, clouds: Clouds, dims: int | str, names: tuple[str, str] = ("x", "y")
+) -> Clouds:
+    x = check.tensor(names[0], clouds.x, POSITIONS, ("B", "N", dims), ("N", dims))
+    y = check.tensor(names[1], clouds.y, POSITIONS, (*x.shape[:-2], "M", x.shape[-1]))
+    if x.shape[-1] == 0:
+        raise check.error(f"{names[0]} must have at least one coordinate, got shape {list(x.shape)}")
+    x, y = widen_positions(x, y)
+    return Clouds(
+        x,
+        y,
+        check.batch(f"batch_{names[0]}", clouds.batch_x, x),
+        check.batch(f"batch_{names[1]}", clouds.batch_y, y),
+    )
+
+
+def nearest(check: Checker, clouds: Clouds, k: int) -> Neighbours:
+    """kNN of checked clouds."""
+    x, y = clouds.x, clouds.y
+    if x.shape[-1] < 3:  # zeros leave every distance as it is, and let the spatial tree serve
+        x, y = (torch.nn.functional.pad(points, (0, 3 - points.shape[-1])) for points in (x, y))
+    return Neighbours(*_knn(x, y, clouds.batch_x, clouds.batch_y, check.integer("k", k, 1), check.op))
+
+
+def knn(
+    x: Tensor, y: Tensor, k: int, *, batch_x: Tensor | None = None, batch_y: Tensor | None = None
+) -> Neighbours:
+    """The exact `k` nearest points of `x` to each point of `y`, nearest first, in any dimension.
+
+    Args:
+        x: The support, dense `[B, N, D]` or packed `[N, D]`.
+        y: The queries, `[B, M, D]` or `[M, D]`.
+        k: Neighbours per query. -1 pads both results where a cloud has fewer.
+        batch_x, batch_y: Ascending cloud ids of packed points.
+
+    Returns:
+        `(idx, dist2)`, each `[..., M, k]`.
+
+    Example:
+        >>> knn(torch.tensor([[0.0], [4], [5]]), torch.tensor([[3.0]]), 2)
+        Neighbours(idx=tensor([[1, 2]]), dist2=tensor([[1., 4.]]))
+    """
+    check = Checker("knn")
+    return nearest(check, check_clouds(check, Clouds(x, y, batch_x, batch_y), "D"), k)
+
+
+def three_nn(
+    unknown: Tensor, known: Tensor, *, batch_unknown: Tensor | None = None, batch_known: Tensor | None = None
+) -> ThreeNearest:
+    """The three nearest `known` points to each `unknown` one, in PointNet++'s argument and result order.
+
+    Args:
+        unknown: The queries, dense `[B, M, 3]` or packed `[M, 3]`.
+        known: The support, `[B, N, 3]` or `[N, 3]`.
+        batch_unknown, batch_known: Ascending cloud ids of packed points.
+
+    Returns:
+        `(dist, idx)`, each `[..., M, 3]`.
+
+    Example:
+        >>> three_nn(torch.zeros(1, 3), torch.tensor([[3.0, 4, 0], [1, 0, 0]]))
+        ThreeNearest(dist=tensor([[1., 5., inf]]), idx=tensor([[ 1,  0, -1]]))
+    """
+    check = Checker("three_nn")
+    clouds = check_clouds(check, Clouds(known, unknown, batch_known, batch_unknown), 3, ("known", "unknown"))
+    idx, dist2 = nearest(check, clouds, 3)
+    return ThreeNearest(
+        dist2.sqrt_().nan_to_num_(nan=math.inf, posinf=math.inf), idx
+    )  # the root of -1 is NaN
+
+
+def ball_query(
+    radius: float,
+    nsample: int,
+    x: Tensor,
+    y: Tensor,
+    mode: str | None = None,
+    batch_x: Tensor | None = None,
+    batch_y: Tensor | None = None,
+    sort: bool = False,
+) -> Neighbours:
+    """Up to `nsample` points of `x` within `radius`, inclusive, of each point of `y`.
+
+    Spare slots repeat the first hit for dense input and hold -1 for packed; an empty ball is all -1.
+
+    Args:
+        radius: The ball's radius.
+        nsample: Slots per centre.
+        x: The support, dense `[B, N, 3]` or packed `[N, 3]`.
+        y: The centres, `[B, M, 3]` or `[M, 3]`.
+        mode: `"dense"` or `"partial_dense"` (packed). The rank of `x` already tells.
+        batch_x, batch_y: Ascending cloud ids of packed points.
+        sort: Keeps the nearest, nearest first, rather than the lowest indices, ascending.
+
+    Returns:
+        `(idx, dist2)`, each `[..., M, nsample]`.
+
+    Example:
+        >>> x = torch.tensor([[2.0, 0, 0], [5, 0, 0], [1, 0, 0]])
+        >>> ball_query(2.0, 3, x, torch.zeros(1, 3))
+        Neighbours(idx=tensor([[ 0,  2, -1]]), dist2=tensor([[ 4.,  1., -1.]]))
+    """
+    check = Checker("ball_query")
+    clouds = check_clouds(check, Clouds(x, y, batch_x, batch_y), 3)
+    if mode is not None:
+        mode = check.choice(
+            "mode", mode.lower() if isinstance(mode, str) else mode, ("dense", "partial_dense")
+        )
+        if (mode == "dense") != (x.dim() == 3):
+            expected = "[B, N, 3]" if mode == "dense" else "[N, 3]"
+            raise check.error(f"mode {mode!r} needs x of shape {expected}, got {list(x.shape)}")
+    radius = check.real("radius", radius)
+    if not radius >= 0:
+        raise check.error(f"radius must be at least 0, got {radius}")
+    return Neighbours(*_ball_query(*clouds, radius, check.integer("nsample", nsample, 1), bool(sort)))

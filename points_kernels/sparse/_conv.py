@@ -1,0 +1,136 @@
+"""Sparse convolution and its transpose."""
+
+from torch import Tensor
+
+from ..ops._checks import FLOATS, Checker, Triple
+from ..ops.conv import sparse_conv
+from ._geometry import ONES, Geometry, Size
+from ._tensor import SparseTensor, assemble, check_sparse
+
+_NO_SITES = "pass target= to name the output sites, or generative=True to create them"
+
+
+def _check_parameters(
+    check: Checker, x: SparseTensor, weight: Tensor, bias: Tensor | None, groups: int
+) -> int:
+    channels = check_sparse(check, "x", x).feats.shape[1]
+    check.tensor("weight", weight, FLOATS, ("kx", "ky", "kz", "Cin/groups", "Cout"))
+    groups = check.integer("groups", groups, 1)
+    if weight.shape[3] * groups != channels:
+        raise check.error(
+            f"weight of shape {list(weight.shape)} with groups={groups} expects {weight.shape[3] * groups} input"
+            f" channels, but x has {channels}"
+        )
+    if weight.shape[4] % groups:
+        raise check.error(f"groups must divide the weight's {weight.shape[4]} output channels, got {groups}")
+    if bias is not None:
+        check.tensor("bias", bias, FLOATS, weight.shape[4:])
+    return groups
+
+
+def _is_finer(stride: Triple, than: Triple) -> bool:
+    return stride != than and all(fine <= coarse for fine, coarse in zip(stride, than, strict=True))
+
+
+def conv3d(
+    x: SparseTensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Size = 1,
+    padding: Size | None = None,
+    dilation: Size = 1,
+    groups: int = 1,
+    expand: bool = False,
+) -> SparseTensor:
+    """torch's dense convolution, evaluated only at the output sites.
+
+    `out[o] = bias + sum over taps t of x[stride * o + dilation * t - padding] @ weight[t]`
+
+    The sites are the input rows, in their order, at stride 1, and otherwise the distinct
+    `floor(coords / stride)`, sorted.
+
+    Args:
+        x: The input, with `Cin` channels.
+        weight: `[kx, ky, kz, Cin / groups, Cout]`; `weight.permute(4, 3, 0, 1, 2)` is `torch.nn.Conv3d`'s.
+        bias: `[Cout]`.
+        stride, dilation: An int, or one per axis.
+        padding: Likewise. With `span = dilation * (k - 1)`, the default is
+            `min(span // 2, max(0, span + 1 - stride))`.
+        groups: As in torch.
+        expand: Outputs every site that the kernel reaches instead, sorted.
+
+    Example:
+        >>> import torch
+        >>> x = SparseTensor(torch.ones(2, 1), torch.tensor([[0, 0, 0, 0], [0, 1, 0, 0]]))
+        >>> conv3d(x, torch.ones(3, 3, 3, 1, 1)).feats.tolist()
+        [[2.0], [2.0]]
+    """
+    check = Checker("conv3d")
+    groups = _check_parameters(check, x, weight, bias, groups)
+    geometry = Geometry.checked(check, weight.shape[:3], stride, padding, dilation)
+    out_stride = check.integers(
+        "x.stride * stride", [a * b for a, b in zip(x.stride, geometry.stride, strict=True)], 1
+    )
+    sites, pairs = x._sites.convolve(geometry, transposed=False, grow=bool(expand))
+    ancestors = x._ancestors if geometry.stride == ONES else {**x._ancestors, x.stride: x._sites}
+    return assemble(
+        sparse_conv(x.feats, weight.flatten(0, 2), bias, pairs, groups), sites, out_stride, ancestors
+    )
+
+
+def conv_transpose3d(
+    x: SparseTensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Size = 1,
+    padding: Size | None = None,
+    dilation: Size = 1,
+    groups: int = 1,
+    target: SparseTensor | None = None,
+    generative: bool = False,
+) -> SparseTensor:
+    """The adjoint pairing of `conv3d`: `out[stride * i + dilation * t - padding] += x[i] @ weight[t]`.
+
+    By default the sites are those that `x` had when it was last at `x.stride / stride`, in their order.
+
+    Args:
+        x, weight, bias, stride, padding, dilation, groups: As for `conv3d`; `weight` is again
+            `[kx, ky, kz, Cin / groups, Cout]`. `stride` must divide `x.stride`.
+        target: A tensor of stride `x.stride / stride`, whose rows are the output sites instead.
+        generative: Outputs every site that the kernel reaches instead, sorted.
+
+    Example:
+        >>> import torch
+        >>> x = SparseTensor(torch.ones(1, 1), torch.tensor([[0, 5, 5, 5]]), stride=2)
+        >>> conv_transpose3d(x, torch.ones(2, 2, 2, 1, 4), stride=2, generative=True)
+        SparseTensor(rows=8, channels=4, stride=(1, 1, 1), dtype=torch.float32, device=cpu)
+    """
+    check = Checker("conv_transpose3d")
+    groups = _check_parameters(check, x, weight, bias, groups)
+    geometry = Geometry.checked(check, weight.shape[:3], stride, padding, dilation)
+    steps = list(zip(x.stride, geometry.stride, strict=True))
+    if any(own % step for own, step in steps):
+        raise check.error(
+            f"stride must divide x.stride, {x.stride}, got {geometry.stride}. To upsample a new tensor, give it"
+            f" a stride, then {_NO_SITES}"
+        )
+    out_stride = check.integers("stride", [own // step for own, step in steps], 1)
+
+    if target is not None:
+        if generative:
+            raise check.error("give either target or generative=True, got both")
+        if check_sparse(check, "target", target).stride != out_stride:
+            raise check.error(f"target must have stride x.stride / stride, {out_stride}, got {target.stride}")
+        sites = target._sites
+        pairs = x._sites.transposed_onto(sites, geometry)
+    elif generative or geometry.stride == ONES:
+        sites, pairs = x._sites.convolve(geometry, transposed=True, grow=bool(generative))
+    elif out_stride in x._ancestors:
+        sites = x._ancestors[out_stride]
+        pairs = x._sites.transposed_onto(sites, geometry)
+    else:
+        raise check.error(f"x has no ancestor at stride {out_stride}; {_NO_SITES}")
+    ancestors = {finer: found for finer, found in x._ancestors.items() if _is_finer(finer, out_stride)}
+    return assemble(
+        sparse_conv(x.feats, weight.flatten(0, 2), bias, pairs, groups), sites, out_stride, ancestors
+    )

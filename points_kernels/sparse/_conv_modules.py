@@ -1,0 +1,114 @@
+"""Convolution layers."""
+
+import math
+
+import torch
+from torch import nn
+
+from ..ops._checks import Checker
+from ._conv import conv3d, conv_transpose3d
+from ._geometry import Geometry, Size
+from ._tensor import SparseTensor
+
+
+class _Convolution(nn.Module):
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Size,
+        stride: Size,
+        padding: Size | None,
+        dilation: Size,
+        groups: int,
+        bias: bool,
+    ) -> None:
+        super().__init__()
+        check = Checker(type(self).__name__)
+        self.in_channels = check.integer("in_channels", in_channels, 1)
+        self.out_channels = check.integer("out_channels", out_channels, 1)
+        self.groups = check.integer("groups", groups, 1)
+        if in_channels % groups or out_channels % groups:
+            raise check.error(f"groups must divide {in_channels} and {out_channels} channels, got {groups}")
+        geometry = Geometry.checked(check, kernel_size, stride, padding, dilation)
+        self.kernel_size, self.stride, self.padding, self.dilation = geometry
+        self.weight = nn.Parameter(torch.empty(*self.kernel_size, in_channels // groups, out_channels))
+        self.register_parameter("bias", nn.Parameter(torch.empty(out_channels)) if bias else None)
+        self.reset_parameters()
+
+    bias: nn.Parameter | None
+
+    def reset_parameters(self) -> None:
+        """Uniform within `1 / sqrt(fan_in)`, as `torch.nn.Conv3d` starts."""
+        bound = 1 / math.sqrt(math.prod(self.weight.shape[:4]))
+        nn.init.uniform_(self.weight, -bound, bound)
+        if self.bias is not None:
+            nn.init.uniform_(self.bias, -bound, bound)
+
+    def extra_repr(self) -> str:
+        return (
+            f"{self.in_channels}, {self.out_channels}, kernel_size={self.kernel_size}, stride={self.stride},"
+            f" padding={self.padding}, dilation={self.dilation}, groups={self.groups}, bias={self.bias is not None}"
+        )
+
+
+class Conv3d(_Convolution):
+    """`conv3d` with its own `weight`, `[kx, ky, kz, in_channels / groups, out_channels]`, and `bias`."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Size = 3,
+        stride: Size = 1,
+        padding: Size | None = None,
+        dilation: Size = 1,
+        groups: int = 1,
+        bias: bool = True,
+        expand: bool = False,
+    ) -> None:
+        super().__init__(in_channels, out_channels, kernel_size, stride, padding, dilation, groups, bias)
+        self.expand = expand
+
+    def forward(self, x: SparseTensor) -> SparseTensor:
+        return conv3d(
+            x, self.weight, self.bias, self.stride, self.padding, self.dilation, self.groups, self.expand
+        )
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, expand={self.expand}"
+
+
+class ConvTranspose3d(_Convolution):
+    """`conv_transpose3d` with its own `weight` and `bias`, laid out as `Conv3d`'s."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Size = 3,
+        stride: Size = 1,
+        padding: Size | None = None,
+        dilation: Size = 1,
+        groups: int = 1,
+        bias: bool = True,
+        generative: bool = False,
+    ) -> None:
+        super().__init__(in_channels, out_channels, kernel_size, stride, padding, dilation, groups, bias)
+        self.generative = generative
+
+    def forward(self, x: SparseTensor, target: SparseTensor | None = None) -> SparseTensor:
+        return conv_transpose3d(
+            x,
+            self.weight,
+            self.bias,
+            self.stride,
+            self.padding,
+            self.dilation,
+            self.groups,
+            target,
+            self.generative,
+        )
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, generative={self.generative}"

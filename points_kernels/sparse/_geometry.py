@@ -1,0 +1,58 @@
+"""The shape of a kernel and how it moves."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..ops._checks import MAX_ROWS, Checker, Triple
+
+Size = int | Sequence[int]
+ONES = (1, 1, 1)
+MAX_TAPS = 2**18  # 64 x 64 x 64
+
+
+class Geometry(NamedTuple):
+    """Tap `t` joins coarse site `c` to fine site `stride * c + dilation * t - padding`."""
+
+    size: Triple
+    stride: Triple
+    padding: Triple
+    dilation: Triple
+
+    @staticmethod
+    def checked(check: Checker, size: Size, stride: Size, padding: Size | None, dilation: Size) -> "Geometry":
+        size = check.integers("kernel_size", size, 1)
+        stride = check.integers("stride", stride, 1)
+        dilation = check.integers("dilation", dilation, 1)
+        if size[0] * size[1] * size[2] > MAX_TAPS:
+            raise check.error(f"kernel_size must give at most {MAX_TAPS} taps, got {size}")
+        spans = [step * (taps - 1) for step, taps in zip(dilation, size, strict=True)]
+        if max(spans) > MAX_ROWS:
+            raise check.error(f"dilation must keep the kernel within int32, got {dilation} for size {size}")
+        if padding is None:
+            padding = [
+                min(span // 2, max(0, span + 1 - step)) for span, step in zip(spans, stride, strict=True)
+            ]
+        return Geometry(size, stride, check.integers("padding", padding, 0), dilation)
+
+    def is_pointwise(self) -> bool:
+        return self.size == ONES and self.stride == ONES and self.padding == (0, 0, 0)
+
+    def along(self, axis: int) -> "Geometry":
+        """The kernel's factor along one axis."""
+
+        def keep(values: Triple, neutral: int) -> Triple:
+            x, y, z = (value if index == axis else neutral for index, value in enumerate(values))
+            return x, y, z
+
+        return Geometry(keep(self.size, 1), keep(self.stride, 1), keep(self.padding, 0), self.dilation)
+
+    def offsets(self, device: torch.device) -> Tensor:
+        """int32 `[taps, 3]`, z fastest, as the weights are stored."""
+        axes = [
+            torch.arange(-pad, step * taps - pad, step, device=device).int()
+            for taps, pad, step in zip(self.size, self.padding, self.dilation, strict=True)
+        ]
+        return torch.stack(torch.meshgrid(axes, indexing="ij"), dim=-1).view(-1, 3)

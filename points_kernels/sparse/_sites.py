@@ -1,0 +1,142 @@
+"""A coordinate set, with the sets and kernel maps derived from it."""
+
+import warnings
+import weakref
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..ops._checks import Triple
+from ..ops.conv import KernelMap
+from ..ops.sites import kernel_map, reach_sites, sort_sites
+from ._geometry import ONES, Geometry
+
+
+def _reusable() -> AbstractContextManager[Any]:
+    """Tensors made inside can be saved for backward later, even if inference mode is on now."""
+    if torch.compiler.is_compiling() or not torch.is_inference_mode_enabled():
+        return nullcontext()
+    return torch.inference_mode(False)
+
+
+class Order(NamedTuple):
+    sites: Tensor
+    """The coordinates, sorted."""
+    rows: Tensor
+    """The row that each of them came from."""
+
+
+class Sites:
+    """Owns its `coords`, which nothing else may change.
+
+    References run only from a set to those derived from it, so reference counting alone frees them all.
+    """
+
+    def __init__(self, coords: Tensor, *, sorted_and_distinct: bool = False) -> None:
+        self.coords = coords
+        self._sorted_and_distinct = sorted_and_distinct
+        self._order: Order | None = None
+        self._unreported_duplicates: Tensor | None = None
+        self._derived: dict[tuple[Any, ...], Sites] = {}
+        self._maps: dict[tuple[Any, ...], KernelMap] = {}
+        self._maps_onto_others: weakref.WeakKeyDictionary[Sites, dict[Geometry, KernelMap]] | None = None
+
+    @staticmethod
+    def copy_of(coords: Tensor, device: torch.device | None = None, non_blocking: bool = False) -> "Sites":
+        with _reusable():
+            return Sites(
+                coords.to(device, torch.int32, non_blocking, copy=True, memory_format=torch.contiguous_format)
+            )
+
+    def order(self) -> Order:
+        """Sorts the set, and so validates it, on first use."""
+        if self._order is None:
+            with _reusable():
+                if self._sorted_and_distinct:
+                    self._order = Order(self.coords, self._row_numbers())
+                else:
+                    sites, rows, self._unreported_duplicates = sort_sites(self.coords)
+                    self._order = Order(sites, rows)
+        return self._order
+
+    def convolve(self, geometry: Geometry, *, transposed: bool, grow: bool) -> tuple["Sites", KernelMap]:
+        """The output sites and map of a convolution that makes its own sites."""
+        if grow:
+            target = self._grown(geometry, transposed)
+        else:
+            target = self if geometry.stride == ONES else self._downsampled(geometry.stride)
+        key = (geometry, transposed, grow)
+        if key not in self._maps:
+            self._maps[key] = self._build_map(target, geometry, transposed)
+        return target, self._maps[key]
+
+    def transposed_onto(self, target: "Sites", geometry: Geometry) -> KernelMap:
+        """The map onto an existing set. It is kept for as long as both sets live."""
+        if torch.compiler.is_compiling():  # weak references do not trace
+            return self._build_map(target, geometry, True)
+        if self._maps_onto_others is None:
+            self._maps_onto_others = weakref.WeakKeyDictionary()
+        maps = self._maps_onto_others.setdefault(target, {})
+        if geometry not in maps:
+            maps[geometry] = self._build_map(target, geometry, True)
+        return maps[geometry]
+
+    def merged(self) -> tuple["Sites", Tensor]:
+        """The distinct sites, sorted, and each row's place among them."""
+        sites, rows = self.order()
+        # Rolling avoids slicing, which would branch on a row count that tracing may not know.
+        starts = (sites != sites.roll(1, 0)).any(1) & (self._row_numbers() > 0)
+        return self._downsampled(ONES), torch.empty_like(rows).index_put_((rows,), starts.cumsum(0).int())
+
+    def _row_numbers(self) -> Tensor:
+        return torch.arange(self.coords.shape[0], dtype=torch.int32, device=self.coords.device)
+
+    def _downsampled(self, stride: Triple) -> "Sites":
+        if stride not in self._derived:
+            with _reusable():
+                coords = reach_sites(self.order().sites, self.coords.new_zeros(1, 3), ONES, stride, False)
+            self._derived[stride] = Sites(coords, sorted_and_distinct=True)
+        return self._derived[stride]
+
+    def _grown(self, geometry: Geometry, transposed: bool) -> "Sites":
+        key = (geometry, transposed)
+        if key not in self._derived:
+            coords = self.order().sites
+            with _reusable():
+                for axis in range(3):  # axis by axis, candidates number rows x size rather than rows x taps
+                    factor = geometry.along(axis)
+                    offsets = factor.offsets(coords.device)
+                    if transposed:
+                        coords = reach_sites(coords, offsets, factor.stride, ONES, True)
+                    else:
+                        coords = reach_sites(coords, -offsets, ONES, factor.stride, True)
+            self._derived[key] = Sites(coords, sorted_and_distinct=True)
+        return self._derived[key]
+
+    def _build_map(self, target: "Sites", geometry: Geometry, transposed: bool) -> KernelMap:
+        with _reusable():
+            if target is self and geometry.is_pointwise():  # row by row, duplicates or not
+                rows = self._row_numbers()
+                return KernelMap(rows, rows, torch.arange(2, device=rows.device) * rows.shape[0], rows, rows)
+            fine, coarse = (target.order(), self.order()) if transposed else (self.order(), target.order())
+            self._report_duplicates()
+            offsets = geometry.offsets(self.coords.device)
+            pairs = KernelMap(
+                *kernel_map(fine.sites, coarse.sites, offsets, geometry.stride, transposed),
+                fine.rows,
+                coarse.rows,
+            )
+            return pairs.reversed() if transposed else pairs
+
+    def _report_duplicates(self) -> None:
+        if torch.compiler.is_compiling() or self._unreported_duplicates is None:
+            return
+        count, self._unreported_duplicates = int(self._unreported_duplicates), None
+        if count:
+            warnings.warn(
+                f"SparseTensor has {count} duplicate coordinates; a convolution reads only the first row at"
+                " each site. Merge them with coalesce().",
+                stacklevel=5,
+            )

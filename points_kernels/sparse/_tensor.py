@@ -1,0 +1,259 @@
+"""The sparse tensor."""
+
+import json
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from ..ops._checks import FLOATS, INTEGERS, POSITIONS, Checker, Triple
+from ..ops.scatter import REDUCTIONS, scatter
+from ..ops.voxelize import PerAxis, voxelize
+from ._geometry import Size
+from ._sites import Sites
+
+_FORMAT_VERSION = 1
+
+
+def _check_fits_int32(check: Checker, coords: Tensor) -> None:
+    if coords.dtype != torch.int64:
+        return
+    fits = coords.int() == coords
+    if torch.compiler.is_compiling():
+        torch._assert_async(fits.all(), f"{check.op}: coords must fit int32")
+    elif not fits.all():
+        raise check.error(f"coords must fit int32, got {int(coords[~fits][0])}")
+
+
+class SparseTensor:
+    """Features at integer voxel sites. It never changes: every method returns a new tensor.
+
+    Args:
+        feats: Float `[N, C]`.
+        coords: Integer `[N, 4]`: batch, x, y, z, in units of `stride`, in any order. They are copied.
+        stride: How many of the finest voxels one site spans: an int, or one per axis.
+
+    Example:
+        >>> import torch
+        >>> SparseTensor(torch.ones(2, 8), torch.tensor([[0, 1, 2, 3], [0, -4, 0, 0]]))
+        SparseTensor(rows=2, channels=8, stride=(1, 1, 1), dtype=torch.float32, device=cpu)
+    """
+
+    __module__ = "points_kernels.sparse"  # the name that pickles store
+
+    _feats: Tensor
+    _sites: Sites
+    _stride: Triple
+    _ancestors: dict[Triple, Sites]  # the latest set at each finer stride that this tensor came from
+
+    def __init__(self, feats: Tensor, coords: Tensor, stride: Size = 1) -> None:
+        check = Checker("SparseTensor")
+        self._feats = check.tensor("feats", feats, FLOATS, ("N", "C"))
+        check.tensor("coords", coords, INTEGERS, (feats.shape[0], 4))
+        self._stride = check.integers("stride", stride, 1)
+        _check_fits_int32(check, coords)
+        self._sites = Sites.copy_of(coords)
+        self._sites.order()
+        self._ancestors = {}
+
+    @staticmethod
+    def from_points(
+        points: Tensor,
+        feats: Tensor,
+        voxel_size: PerAxis,
+        batch: Tensor | None = None,
+        *,
+        origin: PerAxis | None = None,
+    ) -> tuple["SparseTensor", Tensor]:
+        """Voxelises `[N, 3]` points as `voxelize` does, averaging their `[N, C]` features.
+
+        Returns:
+            The tensor, and each point's row in it (-1 for a non-finite point).
+        """
+        check = Checker("SparseTensor.from_points")
+        check.tensor("points", points, POSITIONS, ("N", 3))
+        check.tensor("feats", feats, FLOATS, (points.shape[0], "C"))
+        voxels = voxelize(points, voxel_size, batch=batch, origin=origin)
+        return SparseTensor(
+            scatter(feats, voxels.inverse, voxels.coords.shape[0]), voxels.coords
+        ), voxels.inverse
+
+    @property
+    def feats(self) -> Tensor:
+        """`[N, C]`."""
+        return self._feats
+
+    @property
+    def coords(self) -> Tensor:
+        """int32 `[N, 4]`. A fresh copy, so editing it leaves this tensor and its kernel maps intact."""
+        return self._sites.coords.clone()
+
+    @property
+    def stride(self) -> Triple:
+        return self._stride
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._feats.dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self._feats.device
+
+    def with_feats(self, feats: Tensor) -> "SparseTensor":
+        """Other `[N, C']` features on the same sites, sharing their kernel maps."""
+        check = Checker("SparseTensor.with_feats")
+        check.tensor("coords", self._sites.coords, INTEGERS, ("N", 4))
+        check.tensor("feats", feats, FLOATS, (self._feats.shape[0], "C"))
+        return assemble(feats, self._sites, self._stride, self._ancestors)
+
+    def to(self, *args: Any, **kwargs: Any) -> "SparseTensor":
+        """Takes the arguments of `Tensor.to`. A dtype applies to the features alone."""
+        feats = self._feats.to(*args, **kwargs)
+        if feats.device == self.device:
+            return self.with_feats(feats)
+        Checker("SparseTensor.to").tensor("feats", feats, FLOATS, ("N", "C"))
+        # Coordinates bound for the host are read there at once, so that copy must wait.
+        non_blocking = kwargs.get("non_blocking", False) and not feats.is_cpu
+        return self._moved(feats, lambda coords: Sites.copy_of(coords, feats.device, non_blocking))
+
+    def pin_memory(self) -> "SparseTensor":
+        return self._moved(self._feats.pin_memory(), lambda coords: Sites(coords.pin_memory()))
+
+    def coalesce(self, reduce: str = "mean") -> "SparseTensor":
+        """Merges the rows at each site by `"mean"`, `"sum"`, `"max"` or `"min"`, and sorts the sites."""
+        Checker("SparseTensor.coalesce").choice("reduce", reduce, REDUCTIONS)
+        distinct, site_of_row = self._sites.merged()
+        feats = scatter(self._feats, site_of_row, distinct.coords.shape[0], reduce)
+        return assemble(feats, distinct, self._stride, self._ancestors)
+
+    def __add__(self, other: "SparseTensor | float") -> "SparseTensor":
+        return self._combined("+", torch.add, other)
+
+    def __sub__(self, other: "SparseTensor | float") -> "SparseTensor":
+        return self._combined("-", torch.sub, other)
+
+    def __mul__(self, other: "SparseTensor | float") -> "SparseTensor":
+        return self._combined("*", torch.mul, other)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __repr__(self) -> str:
+        rows, channels = self._feats.shape
+        return f"SparseTensor(rows={rows}, channels={channels}, stride={self._stride}, dtype={self.dtype}, device={self.device})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {
+            "version": _FORMAT_VERSION,
+            "feats": self._feats,
+            "coords": self._sites.coords,
+            "stride": self._stride,
+            "ancestors": [(stride, sites.coords) for stride, sites in self._ancestors.items()],
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state.get("version") != _FORMAT_VERSION:
+            raise ValueError(
+                f"SparseTensor: this release reads format version {_FORMAT_VERSION}, got {state.get('version')};"
+                " upgrade points-kernels"
+            )
+        self._feats, self._sites, self._stride = (
+            state["feats"],
+            Sites.copy_of(state["coords"]),
+            state["stride"],
+        )
+        self._ancestors = {stride: Sites.copy_of(coords) for stride, coords in state["ancestors"]}
+
+    def _moved(self, feats: Tensor, move: Callable[[Tensor], Sites]) -> "SparseTensor":
+        ancestors = {stride: move(sites.coords) for stride, sites in self._ancestors.items()}
+        return assemble(feats, move(self._sites.coords), self._stride, ancestors)
+
+    def _combined(self, symbol: str, operation: Callable[..., Tensor], other: object) -> "SparseTensor":
+        if isinstance(other, int | float):
+            return self.with_feats(operation(self._feats, other))
+        if not isinstance(other, SparseTensor):
+            return NotImplemented
+        check = Checker(f"SparseTensor {symbol}")
+        _check_same_sites(check, self, other)
+        channels = self._feats.shape[1], other._feats.shape[1]
+        if channels[0] != channels[1] and 1 not in channels:
+            raise check.error(
+                f"the operands must have the same channels, got {channels[0]} and {channels[1]}"
+            )
+        return self.with_feats(operation(self._feats, other._feats))
+
+
+def assemble(feats: Tensor, sites: Sites, stride: Triple, ancestors: dict[Triple, Sites]) -> SparseTensor:
+    """A tensor from parts that are known to fit."""
+    tensor = object.__new__(SparseTensor)
+    tensor._feats, tensor._sites, tensor._stride, tensor._ancestors = feats, sites, stride, ancestors
+    return tensor
+
+
+def check_sparse(check: Checker, name: str, value: object) -> SparseTensor:
+    if not isinstance(value, SparseTensor):
+        raise check.type_error(name, "a SparseTensor", value)
+    check.tensor(name, value.feats, FLOATS, ("N", "C"))
+    return value
+
+
+def _check_same_sites(check: Checker, first: SparseTensor, other: SparseTensor) -> None:
+    if first.stride != other.stride:
+        raise check.error(f"the tensors must have the same stride, got {first.stride} and {other.stride}")
+    if first._sites is other._sites:
+        return
+    ours, theirs = first._sites.coords, other._sites.coords
+    message = "the tensors must have the same coordinates, in the same order"
+    if ours.device != theirs.device:
+        raise check.error(f"the tensors must be on one device, got {ours.device} and {theirs.device}")
+    if torch.compiler.is_compiling():
+        torch._assert_async((ours == theirs).all(), f"{check.op}: {message}")
+    elif not torch.equal(ours, theirs):
+        raise check.error(f"{message}; got different ones, of {ours.shape[0]} and {theirs.shape[0]} rows")
+
+
+def cat(tensors: Sequence[SparseTensor]) -> SparseTensor:
+    """Joins the channels of tensors that have the same coordinates."""
+    check = Checker("cat")
+    if not isinstance(tensors, list | tuple):
+        raise check.type_error("tensors", "a list or tuple", tensors)
+    if not tensors:
+        raise check.error("tensors must hold at least one SparseTensor, got none")
+    for index, tensor in enumerate(tensors):
+        _check_same_sites(check, tensors[0], check_sparse(check, f"tensors[{index}]", tensor))
+    return tensors[0].with_feats(torch.cat([tensor.feats for tensor in tensors], dim=1))
+
+
+# As a pytree, the leaves are the features, the coordinates and each ancestor's coordinates. A transform may
+# put anything in their place, and whatever comes back is copied like any other caller's coordinates.
+def _flatten(tensor: SparseTensor) -> tuple[list[Any], tuple[Triple, ...]]:
+    coords = [sites.coords for sites in (tensor._sites, *tensor._ancestors.values())]
+    leaves = [tensor._feats, *(leaf.clone() if isinstance(leaf, Tensor) else leaf for leaf in coords)]
+    return leaves, (tensor._stride, *tensor._ancestors)
+
+
+def _flatten_with_keys(tensor: SparseTensor) -> tuple[list[tuple[Any, Any]], tuple[Triple, ...]]:
+    leaves, strides = _flatten(tensor)
+    names = ["feats", "coords", *(f"ancestor_{index}" for index in range(len(strides) - 1))]
+    return [(pytree.GetAttrKey(name), leaf) for name, leaf in zip(names, leaves, strict=True)], strides
+
+
+def _unflatten(leaves: Iterable[Any], strides: tuple[Triple, ...]) -> SparseTensor:
+    feats, *coords = leaves
+    sites = [Sites.copy_of(leaf) if isinstance(leaf, Tensor) else Sites(leaf) for leaf in coords]
+    return assemble(feats, sites[0], strides[0], dict(zip(strides[1:], sites[1:], strict=True)))
+
+
+pytree.register_pytree_node(
+    SparseTensor,
+    _flatten,
+    _unflatten,
+    flatten_with_keys_fn=_flatten_with_keys,
+    serialized_type_name="points_kernels.sparse.SparseTensor",
+    to_dumpable_context=json.dumps,
+    from_dumpable_context=lambda text: tuple(tuple(stride) for stride in json.loads(text)),
+)
+torch.serialization.add_safe_globals([SparseTensor])
