@@ -13,7 +13,7 @@ REFLECTANCE = np.array([0.2, 0.35, 0.45, 0.6, 0.7, 0.3, 0.4])
 
 # Lengths are metres. The street runs along x, and heights count from the road.
 SENSOR = np.array([0, 0, 1.73])
-ELEVATIONS = np.radians(np.linspace(4, -24, 64))
+ELEVATIONS = np.radians(np.linspace(4.2, -24, 64))  # no beam is level
 AZIMUTHS = np.linspace(-np.pi, np.pi, 1920, endpoint=False) + 1e-4  # no ray runs parallel to a wall
 MAX_RANGE = 80
 RANGE_NOISE = 0.015
