@@ -13,7 +13,7 @@ from ._library import define, dynamic_size
 @define("batch_offsets(Tensor batch, SymInt? batch_size, str caller) -> Tensor")
 def batch_offsets(batch: Tensor, batch_size: int | None, caller: str) -> Tensor:
     """The row at which each cloud starts, then the number of rows."""
-    return batch.new_empty((dynamic_size() if batch_size is None else batch_size) + 1)
+    return batch.new_empty(dynamic_size() if batch_size is None else batch_size + 1)
 
 
 @define(

@@ -1,0 +1,121 @@
+import math
+
+import pytest
+import torch
+from scipy.spatial import cKDTree
+
+import oracles
+from clouds import KINDS, assert_equal, batch_of
+from points_kernels import furthest_point_sample
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("points", "npoint"), [(1, 1), (65, 65), (700, 90), (5000, 60)])
+def test_matches_brute_force(device, kind, points, npoint):
+    xyz = torch.stack([KINDS[kind](points) for _ in range(2)])
+    expected = torch.stack([oracles.furthest_point_sample(cloud, npoint) for cloud in xyz])
+    assert_equal(furthest_point_sample(xyz.to(device), npoint), expected)
+
+
+@pytest.mark.parametrize("kind", ["random", "lattice"])
+def test_each_pick_is_farthest_by_ckdtree(device, kind):
+    xyz = KINDS[kind](20_000).double()
+    picks = furthest_point_sample(xyz.to(device), 40, start="random").cpu()
+    for count in range(1, 40):
+        gaps = cKDTree(xyz[picks[:count]]).query(xyz)[0]
+        assert gaps[picks[count]] == pytest.approx(gaps.max(), rel=1e-12)
+
+
+def test_coincident_points_never_repeat(device):
+    assert furthest_point_sample(torch.ones(200, 3, device=device), 200, start=7).tolist() == [
+        7,
+        *range(7),
+        *range(8, 200),
+    ]
+
+
+@pytest.mark.parametrize("amount", [{"npoint": 5}, {"ratio": 0.3}, {"ratio": 1}])
+def test_packed_clouds_with_gaps_and_trailing_empties(device, amount):
+    sizes, starts = [0, 70, 0, 0, 5, 131, 0], [9, 69, 0, 0, 2, 100, 0]
+    xyz, expected = KINDS["non-finite"](sum(sizes)), []
+    for cloud, start, first_row in zip(
+        xyz.split(sizes), starts, [0, *torch.tensor(sizes).cumsum(0)], strict=False
+    ):
+        count = amount.get("npoint") or math.ceil(amount["ratio"] * len(cloud))
+        picks = oracles.furthest_point_sample(cloud, count, start)
+        expected.append(torch.where(picks < 0, -1, picks + first_row))
+    batch, start = batch_of(sizes).to(device), torch.tensor(starts)
+    picks = furthest_point_sample(xyz.to(device), batch=batch, batch_size=7, start=start, **amount)
+    assert_equal(picks, torch.cat(expected))
+
+
+def test_number_of_clouds_follows_the_last_id(device):
+    xyz, batch = torch.rand(4, 3, device=device), torch.tensor([0, 0, 2, 2], dtype=torch.int32, device=device)
+    assert furthest_point_sample(xyz, 2, batch=batch).tolist() == [0, 1, -1, -1, 2, 3]
+    assert furthest_point_sample(xyz, 1, batch_size=2).tolist() == [0, -1]
+
+
+def test_ratio_rounds_up(device):
+    assert furthest_point_sample(torch.rand(2, 10, 3, device=device), ratio=0.25).shape == (2, 3)
+    assert furthest_point_sample(torch.rand(10, 3, device=device), ratio=0.01).shape == (1,)
+
+
+def test_non_finite_start_moves_to_the_first_finite_point(device):
+    xyz = torch.tensor([[math.nan, 0, 0], [1, 0, 0], [0, math.inf, 0], [2, 0, 0]], device=device)
+    assert furthest_point_sample(xyz, 4, start=2).tolist() == [1, 3, -1, -1]
+    assert furthest_point_sample(xyz * math.nan, 2).tolist() == [-1, -1]
+
+
+def test_random_start_follows_the_generator(device):
+    xyz = torch.rand(40, 4, 3, device=device)
+
+    def starts(seed):
+        return (
+            furthest_point_sample(xyz, 1, start="random", generator=torch.Generator().manual_seed(seed))
+            .flatten()
+            .tolist()
+        )
+
+    assert starts(1) == starts(1) != starts(2)
+    assert set(starts(1)) == {0, 1, 2, 3}
+
+
+def test_empty_input(device):
+    nothing, no_ids = torch.empty(0, 3, device=device), torch.empty(0, dtype=torch.int64, device=device)
+    assert furthest_point_sample(nothing.expand(2, 0, 3), 2).tolist() == [[-1, -1], [-1, -1]]
+    assert furthest_point_sample(torch.empty(0, 5, 3, device=device), 2).shape == (0, 2)
+    assert furthest_point_sample(torch.rand(5, 3, device=device), 0).shape == (0,)
+    assert furthest_point_sample(nothing, 2, batch=no_ids).shape == (0,)
+    assert furthest_point_sample(nothing, ratio=0.5, batch=no_ids, batch_size=3).shape == (0,)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ({"npoint": 7}, ValueError, "npoint .* 6 points .* got 7"),
+        ({"npoint": 2**30}, ValueError, "npoint .* 6 points"),
+        ({"npoint": -1}, ValueError, "npoint .* got -1"),
+        ({"npoint": 2.0}, TypeError, "npoint must be an int, got float"),
+        ({}, ValueError, "either npoint or ratio"),
+        ({"npoint": 1, "ratio": 0.5}, ValueError, "either npoint or ratio"),
+        ({"ratio": 1.5}, ValueError, "ratio .* got 1.5"),
+        ({"ratio": math.nan}, ValueError, "ratio .* got nan"),
+        ({"npoint": 1, "start": 6}, ValueError, "start .* 6 points .* got 6"),
+        ({"npoint": 1, "start": "first"}, ValueError, "start .* got 'first'"),
+        ({"npoint": 1, "start": torch.tensor([0, 0])}, ValueError, r"start .* got \[2\]"),
+        ({"npoint": 1, "batch": batch_of([3, 4])}, ValueError, r"batch .* \[6\], got \[7\]"),
+        ({"npoint": 1, "batch": torch.zeros(6)}, TypeError, "batch .* got torch.float32"),
+        ({"npoint": 4, "batch": batch_of([3, 3])}, ValueError, "npoint .* 3 points .* got 4"),
+        ({"npoint": 1, "batch": batch_of([3, 3]).flip(0)}, ValueError, "batch must ascend"),
+        ({"npoint": 1, "batch": batch_of([3, 3]) - 1}, ValueError, "batch must not be negative"),
+        ({"npoint": 1, "batch": batch_of([3, 3]) << 40}, ValueError, "batch .* clouds"),
+        (
+            {"npoint": 1, "batch": batch_of([3, 3]), "batch_size": 1},
+            ValueError,
+            "batch .* batch_size 1, got 1",
+        ),
+    ],
+)
+def test_bad_input(arguments, error, message):
+    with pytest.raises(error, match=f"furthest_point_sample: .*{message}"):
+        furthest_point_sample(torch.rand(6, 3), **arguments)

@@ -1,0 +1,61 @@
+import math
+
+import pytest
+import torch
+
+import oracles
+from clouds import FLOATS, assert_equal, assert_rounded
+from points_kernels import scatter
+
+REDUCTIONS = pytest.mark.parametrize("reduce", ["sum", "mean", "max", "min"])
+
+
+@REDUCTIONS
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize(
+    ("rows", "channels", "size"), [(0, 3, 2), (1, 1, 1), (40, 0, 3), (90, 5, 60), (900, 37, 50)]
+)
+def test_matches_oracle_with_ties(device, reduce, dtype, rows, channels, size):
+    features, index = (torch.randint(-9, 9, (rows, channels)) / 4).double(), torch.randint(-1, size, (rows,))
+    ours = features.to(device, dtype, copy=True).requires_grad_()
+    out = scatter(ours, index.to(device), size, reduce)
+    expected = oracles.scatter(features.requires_grad_(), index, size, reduce)
+    assert_rounded(out, expected, dtype)
+    grad = torch.randn(out.shape).to(dtype)
+    out.backward(grad.to(device))
+    expected.backward(grad.double())
+    assert_rounded(ours.grad, features.grad, dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_values_are_added_in_float32(device, dtype):
+    ones, index = (
+        torch.ones(6400, 2, dtype=dtype, device=device),
+        torch.zeros(6400, dtype=torch.int32, device=device),
+    )
+    assert scatter(ones, index, 1, "sum").tolist() == [[6400, 6400]]
+    assert scatter(ones * 1024, index, 1).tolist() == [[1024, 1024]]
+
+
+@REDUCTIONS
+def test_nan_and_infinity_propagate(device, reduce):
+    features = torch.tensor(
+        [[1, -math.inf, math.inf], [math.nan, -math.inf, math.inf], [2, -math.inf, math.inf]]
+    )
+    out = scatter(features.to(device), torch.zeros(3, dtype=torch.int64, device=device), 1, reduce)
+    assert_equal(out, features[1:2])
+
+
+@pytest.mark.parametrize(
+    ("index", "size", "reduce", "message"),
+    [
+        ([0, 2], 2, "sum", "index .* 2 rows, got 2"),
+        ([0, -2], 2, "max", "index .* got -2"),
+        ([0], 2, "sum", r"index must have shape \[2\], got \[1\]"),
+        ([0, 0], -1, "sum", "size .* got -1"),
+        ([0, 0], 1, "median", "reduce .* got 'median'"),
+    ],
+)
+def test_bad_input(index, size, reduce, message):
+    with pytest.raises(ValueError, match=f"scatter: {message}"):
+        scatter(torch.rand(2, 3), torch.tensor(index), size, reduce)
