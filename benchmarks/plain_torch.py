@@ -1,4 +1,4 @@
-"""Sparse convolution in plain torch, the fastest CPU peer: sorted keys, then gather, `mm` and `index_add_`."""
+"""Sparse convolution in plain torch, the fastest CPU peer: sorted keys, gather, `mm` and `index_add_`."""
 
 from itertools import product
 from typing import Any

@@ -51,7 +51,7 @@ def assert_equal(actual, expected):
 
 
 def assert_rounded(actual, exact, dtype, terms=64):
-    """`actual` is float64 `exact`, from sums of up to about `terms` values in float32 or better, rounded once."""
+    """`actual` is float64 `exact`, summed over about `terms` values in float32 or better, rounded once."""
     assert actual.dtype == dtype
     wide = torch.finfo(torch.promote_types(dtype, torch.float32)).eps
     scale = float(exact.detach().abs().max()) if exact.numel() else 0.0

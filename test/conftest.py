@@ -7,7 +7,9 @@ def seeded():
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=["cpu-1-thread", "cpu-2-threads"])
+@pytest.fixture(
+    params=[pytest.param(name, marks=pytest.mark.cpu_kernels) for name in ("cpu-1-thread", "cpu-2-threads")]
+)
 def device(request):
     """Each back end in turn. Tests make their data on the CPU, and move it here to run an op."""
     before = torch.get_num_threads()

@@ -66,7 +66,7 @@ def scatter(features, index, size, reduce):
 
 
 class DenseGrid:
-    """Runs torch's dense convolutions on a box around sparse sites, with room for the kernel on every side."""
+    """Runs torch's dense convolutions on a box around sparse sites, with room for the kernel all round."""
 
     def __init__(self, size, stride, padding, dilation):
         self.stride, self.padding, self.dilation = (

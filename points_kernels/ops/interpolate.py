@@ -128,7 +128,8 @@ def three_interpolate(features: Tensor, idx: Tensor, weight: Tensor) -> Tensor:
         `[B, C, M]` or `[M, C]`, in the features' dtype.
 
     Example:
-        >>> three_interpolate(torch.tensor([[4.0], [8]]), torch.tensor([[0, 1]]), torch.tensor([[0.75, 0.25]]))
+        >>> features, idx = torch.tensor([[4.0], [8]]), torch.tensor([[0, 1]])
+        >>> three_interpolate(features, idx, torch.tensor([[0.75, 0.25]]))
         tensor([[5.]])
     """
     check = Checker("three_interpolate")

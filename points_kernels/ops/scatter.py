@@ -35,12 +35,8 @@ class Scatter(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         index, trace = ctx.saved_tensors
         if ctx.reduce in _EXTREMES:  # empty groups name row -1, and land in a row that is dropped
-            return (
-                grad.new_zeros(index.shape[0] + 1, grad.shape[1]).scatter(0, trace + 1, grad)[1:],
-                None,
-                None,
-                None,
-            )
+            rows = grad.new_zeros(index.shape[0] + 1, grad.shape[1]).scatter(0, trace + 1, grad)
+            return rows[1:], None, None, None
         if ctx.reduce == "mean":  # counts need more digits than half has
             grad = (grad / trace.clamp(min=1).to(sum_dtype(grad.dtype))).to(grad.dtype)
         return gather(grad, index.unsqueeze(1), "scatter").squeeze(1), None, None, None

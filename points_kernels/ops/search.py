@@ -46,8 +46,8 @@ def _knn(
 
 
 @define(
-    "ball_query(Tensor x, Tensor y, Tensor? batch_x, Tensor? batch_y, float radius, SymInt nsample, bool sort)"
-    " -> (Tensor, Tensor)"
+    "ball_query(Tensor x, Tensor y, Tensor? batch_x, Tensor? batch_y, float radius, SymInt nsample,"
+    " bool sort) -> (Tensor, Tensor)"
 )
 def _ball_query(
     x: Tensor,
@@ -127,9 +127,8 @@ def three_nn(
     check = Checker("three_nn")
     clouds = check_clouds(check, Clouds(known, unknown, batch_known, batch_unknown), 3, ("known", "unknown"))
     idx, dist2 = nearest(check, clouds, 3)
-    return ThreeNearest(
-        dist2.sqrt_().nan_to_num_(nan=math.inf, posinf=math.inf), idx
-    )  # the root of -1 is NaN
+    dist = dist2.sqrt_().nan_to_num_(nan=math.inf, posinf=math.inf)  # the root of -1 is NaN
+    return ThreeNearest(dist, idx)
 
 
 def ball_query(

@@ -18,7 +18,7 @@ def sort_sites(coords: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 @define("reach_sites(Tensor coords, Tensor offsets, int[] up, int[] down, bool exact) -> Tensor")
 def reach_sites(coords: Tensor, offsets: Tensor, up: list[int], down: list[int], exact: bool) -> Tensor:
-    """Every distinct `floor((site * up + offset) / down)`, sorted; if `exact`, only those with no remainder."""
+    """Every distinct `floor((site * up + offset) / down)`, sorted; if `exact`, only those that divide."""
     return coords.new_empty(dynamic_size(), 4)
 
 

@@ -18,8 +18,8 @@ def _check_parameters(
     groups = check.integer("groups", groups, 1)
     if weight.shape[3] * groups != channels:
         raise check.error(
-            f"weight of shape {list(weight.shape)} with groups={groups} expects {weight.shape[3] * groups} input"
-            f" channels, but x has {channels}"
+            f"weight of shape {list(weight.shape)} with groups={groups} expects {weight.shape[3] * groups}"
+            f" input channels, but x has {channels}"
         )
     if weight.shape[4] % groups:
         raise check.error(f"groups must divide the weight's {weight.shape[4]} output channels, got {groups}")
@@ -111,8 +111,8 @@ def conv_transpose3d(
     steps = list(zip(x.stride, geometry.stride, strict=True))
     if any(own % step for own, step in steps):
         raise check.error(
-            f"stride must divide x.stride, {x.stride}, got {geometry.stride}. To upsample a new tensor, give it"
-            f" a stride, then {_NO_SITES}"
+            f"stride must divide x.stride, {x.stride}, got {geometry.stride}. To upsample a new tensor,"
+            f" give it a stride, then {_NO_SITES}"
         )
     out_stride = check.integers("stride", [own // step for own, step in steps], 1)
 

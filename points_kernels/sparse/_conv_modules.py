@@ -48,7 +48,8 @@ class _Convolution(nn.Module):
     def extra_repr(self) -> str:
         return (
             f"{self.in_channels}, {self.out_channels}, kernel_size={self.kernel_size}, stride={self.stride},"
-            f" padding={self.padding}, dilation={self.dilation}, groups={self.groups}, bias={self.bias is not None}"
+            f" padding={self.padding}, dilation={self.dilation}, groups={self.groups},"
+            f" bias={self.bias is not None}"
         )
 
 

@@ -123,11 +123,10 @@ class Sites:
             fine, coarse = (target.order(), self.order()) if transposed else (self.order(), target.order())
             self._report_duplicates()
             offsets = geometry.offsets(self.coords.device)
-            pairs = KernelMap(
-                *kernel_map(fine.sites, coarse.sites, offsets, geometry.stride, transposed),
-                fine.rows,
-                coarse.rows,
+            sources, targets, starts = kernel_map(
+                fine.sites, coarse.sites, offsets, geometry.stride, transposed
             )
+            pairs = KernelMap(sources, targets, starts, fine.rows, coarse.rows)
             return pairs.reversed() if transposed else pairs
 
     def _report_duplicates(self) -> None:

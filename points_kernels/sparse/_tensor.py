@@ -143,7 +143,10 @@ class SparseTensor:
 
     def __repr__(self) -> str:
         rows, channels = self._feats.shape
-        return f"SparseTensor(rows={rows}, channels={channels}, stride={self._stride}, dtype={self.dtype}, device={self.device})"
+        return (
+            f"SparseTensor(rows={rows}, channels={channels}, stride={self._stride}, dtype={self.dtype},"
+            f" device={self.device})"
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         return {
@@ -157,14 +160,11 @@ class SparseTensor:
     def __setstate__(self, state: dict[str, Any]) -> None:
         if state.get("version") != _FORMAT_VERSION:
             raise ValueError(
-                f"SparseTensor: this release reads format version {_FORMAT_VERSION}, got {state.get('version')};"
-                " upgrade points-kernels"
+                f"SparseTensor: this release reads format version {_FORMAT_VERSION},"
+                f" got {state.get('version')}; upgrade points-kernels"
             )
-        self._feats, self._sites, self._stride = (
-            state["feats"],
-            Sites.copy_of(state["coords"]),
-            state["stride"],
-        )
+        self._feats, self._stride = state["feats"], state["stride"]
+        self._sites = Sites.copy_of(state["coords"])
         self._ancestors = {stride: Sites.copy_of(coords) for stride, coords in state["ancestors"]}
 
     def _moved(self, feats: Tensor, move: Callable[[Tensor], Sites]) -> "SparseTensor":

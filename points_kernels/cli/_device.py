@@ -1,0 +1,33 @@
+"""The `--device` option."""
+
+import re
+
+import torch
+
+from .. import _C
+from ._errors import UserError
+
+
+def choose_device(name: str | None) -> torch.device:
+    """The named device, if the kernels can run there. By default, CUDA where they can."""
+    if name is None:
+        return torch.device("cpu" if _cuda_obstacle(0) else "cuda")
+    if name == "cpu":
+        return torch.device(name)
+    match = re.fullmatch(r"cuda(?::([0-9]+))?", name)
+    if not match:
+        raise UserError(f"unknown device {name!r}; use cpu, cuda or cuda:N")
+    index = int(match[1] or 0)
+    if obstacle := _cuda_obstacle(index):
+        raise UserError(f"device {name} is not available: {obstacle}")
+    return torch.device("cuda", index)
+
+
+def _cuda_obstacle(index: int) -> str | None:
+    if not torch.cuda.is_available():
+        return "torch finds no CUDA device"
+    if index >= torch.cuda.device_count():
+        return f"the last device is cuda:{torch.cuda.device_count() - 1}"
+    if not _C.build_info()["cuda_architectures"]:
+        return "points-kernels was built for the CPU only; reinstall it with nvcc on the PATH"
+    return None
