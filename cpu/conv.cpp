@@ -173,8 +173,16 @@ class Convolution {
   T* out_;
 };
 
+// This kernel walks the pair lists as they are, so its plan is empty.
+Tensor plan_conv(Tensor sources, Tensor targets, Tensor tap_starts, Tensor source_rows, Tensor target_rows) {
+  const Call call("plan_conv", sources);
+  const KernelMapView checked(call, {sources, targets, tap_starts, source_rows, target_rows});
+  return call.allocate({0}, ScalarType::Int);
+}
+
 Tensor sparse_conv(Tensor features, Tensor weight, OptionalTensor bias, Tensor sources, Tensor targets,
-                   Tensor tap_starts, Tensor source_rows, Tensor target_rows, int64_t groups) {
+                   Tensor tap_starts, Tensor source_rows, Tensor target_rows, OptionalTensor /*plan*/,
+                   OptionalTensor /*reversed_plan*/, int64_t groups, bool /*tf32*/) {
   return dispatch_features("sparse_conv", features, [&]<class T>() {
     const ConvArgs<T> args(features, weight, bias, {sources, targets, tap_starts, source_rows, target_rows},
                            groups);
@@ -186,4 +194,7 @@ Tensor sparse_conv(Tensor features, Tensor weight, OptionalTensor bias, Tensor s
 }  // namespace
 PK_ISA_END
 
-PK_REGISTER_CPU_OPS { PK_CPU_OP(sparse_conv); }
+PK_REGISTER_CPU_OPS {
+  PK_CPU_OP(plan_conv);
+  PK_CPU_OP(sparse_conv);
+}

@@ -135,7 +135,9 @@ class WeightGradient {
 };
 
 Tensor sparse_conv_weight_grad(Tensor features, Tensor grad, Tensor sources, Tensor targets,
-                               Tensor tap_starts, Tensor source_rows, Tensor target_rows, int64_t groups) {
+                               Tensor tap_starts, Tensor source_rows, Tensor target_rows,
+                               OptionalTensor /*plan*/, OptionalTensor /*reversed_plan*/, int64_t groups,
+                               bool /*tf32*/) {
   return dispatch_features("sparse_conv_weight_grad", features, [&]<class T>() {
     const WeightGradArgs<T> args(features, grad, {sources, targets, tap_starts, source_rows, target_rows},
                                  groups);

@@ -196,7 +196,9 @@ Tensor interpolate(Tensor features, Tensor idx, Tensor weight) {
   return check_and_run<InterpolateArgs>("three_interpolate", features, idx, weight);
 }
 
-Tensor spread(Tensor values, Tensor idx, OptionalTensor weight, int64_t size) {
+// Here sums are always ordered and wide.
+Tensor spread(Tensor values, Tensor idx, OptionalTensor weight, int64_t size, bool /*ordered*/,
+              bool /*narrow*/) {
   return check_and_run<SpreadArgs>("spread", values, idx, weight, size);
 }
 

@@ -174,7 +174,7 @@ def test_compiles_whole(name):
 def test_direct_calls_refuse_tensors_of_the_wrong_kind(name):
     for op, args in kernel_calls(name, "cpu"):
         for position, tensor in enumerate(args):
-            if isinstance(tensor, torch.Tensor):
+            if isinstance(tensor, torch.Tensor) and tensor.numel():  # the CPU's plans are empty, and unread
                 for wrong in (tensor[None, None], tensor.to(torch.complex128)):
                     with pytest.raises(ValueError), torch.no_grad():
                         op(*args[:position], wrong, *args[position + 1 :])
@@ -185,7 +185,7 @@ def test_direct_calls_refuse_tensors_of_the_wrong_kind(name):
 def test_direct_calls_refuse_a_broken_kernel_map(part, value):
     for op, args in kernel_calls("conv", "cpu"):
         if "sparse_conv" in op.name():
-            position = len(args) - 6 + part
+            position = len(args) - 9 + part
             broken = args[position].index_fill(0, torch.tensor([1]), value)
             with pytest.raises(ValueError, match="kernel map"):
                 op(*args[:position], broken, *args[position + 1 :])

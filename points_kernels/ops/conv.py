@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from ._checks import sum_dtype
-from ._library import define, derivative_of
+from ._library import define, derivative_of, dynamic_size
 
-_MAP = "Tensor sources, Tensor targets, Tensor tap_starts, Tensor source_rows, Tensor target_rows"
+_PAIRS = "Tensor sources, Tensor targets, Tensor tap_starts, Tensor source_rows, Tensor target_rows"
+_REST = f"{_PAIRS}, Tensor? plan, Tensor? reversed_plan, int groups, bool tf32"
 
 
 class KernelMap(NamedTuple):
@@ -17,6 +18,8 @@ class KernelMap(NamedTuple):
     Tap `t` owns pairs `tap_starts[t]` to `tap_starts[t + 1]`. A pair holds two ranks: positions among the
     sorted sites, which `source_rows` and `target_rows` turn into feature rows. Both ranks ascend within a
     tap, so the same lists serve the backward pass.
+
+    A plan is the same pairs, arranged as the device's kernel walks them. A call without one makes its own.
     """
 
     sources: Tensor
@@ -24,65 +27,77 @@ class KernelMap(NamedTuple):
     tap_starts: Tensor
     source_rows: Tensor
     target_rows: Tensor
+    plan: Tensor | None = None
+    reversed_plan: Tensor | None = None
 
     def reversed(self) -> "KernelMap":
-        return KernelMap(self.targets, self.sources, self.tap_starts, self.target_rows, self.source_rows)
+        sources, targets, tap_starts, source_rows, target_rows, plan, reversed_plan = self
+        return KernelMap(targets, sources, tap_starts, target_rows, source_rows, reversed_plan, plan)
+
+    def planned(self, *, backward: bool) -> "KernelMap":
+        """With the plans that all layers on this map can share."""
+        return KernelMap(*self[:5], _plan(*self[:5]), _plan(*self.reversed()[:5]) if backward else None)
 
 
-@define(f"sparse_conv(Tensor features, Tensor weight, Tensor? bias, {_MAP}, int groups) -> Tensor")
+@define(f"plan_conv({_PAIRS}) -> Tensor")
+def _plan(sources: Tensor, *rest: Tensor) -> Tensor:
+    return sources.new_empty(dynamic_size())
+
+
+@define(f"sparse_conv(Tensor features, Tensor weight, Tensor? bias, {_REST}) -> Tensor")
 def _conv(features: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
-    return features.new_empty(KernelMap(*rest[:-1]).target_rows.shape[0], weight.shape[2])
+    return features.new_empty(KernelMap(*rest[:-2]).target_rows.shape[0], weight.shape[2])
 
 
-@define(f"sparse_conv_weight_grad(Tensor features, Tensor grad, {_MAP}, int groups) -> Tensor")
+@define(f"sparse_conv_weight_grad(Tensor features, Tensor grad, {_REST}) -> Tensor")
 def _weight_grad(features: Tensor, grad: Tensor, *rest: Any) -> Tensor:
-    taps, groups = KernelMap(*rest[:-1]).tap_starts.shape[0] - 1, rest[-1]
-    return features.new_empty(
-        taps, features.shape[1] // groups, grad.shape[1], dtype=sum_dtype(features.dtype)
+    *pairs, groups, _ = rest
+    shape = (KernelMap(*pairs).tap_starts.shape[0] - 1, features.shape[1] // groups, grad.shape[1])
+    return features.new_empty(shape, dtype=sum_dtype(features.dtype))
+
+
+def _input_grad(grad: Tensor, weight: Tensor, pairs: KernelMap, groups: int, tf32: bool) -> Tensor:
+    transposed = weight.unflatten(2, (groups, weight.shape[2] // groups)).transpose(1, 3).flatten(2)
+    return _conv(grad, transposed, None, *pairs.reversed(), groups, tf32)
+
+
+def autocast(tensor: Tensor) -> Tensor:
+    """In the active autocast dtype, if there is one. float64 is left alone."""
+    device = tensor.device.type
+    enabled = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    return (
+        tensor.to(torch.get_autocast_dtype(device)) if enabled and tensor.dtype != torch.float64 else tensor
     )
 
 
-def _input_grad(grad: Tensor, weight: Tensor, pairs: KernelMap, groups: int) -> Tensor:
-    transposed = weight.unflatten(2, (groups, weight.shape[2] // groups)).transpose(1, 3).flatten(2)
-    return _conv(grad, transposed, None, *pairs.reversed(), groups)
+@torch.compiler.assume_constant_result  # compiled code is already guarded on this setting
+def _tf32_allowed() -> bool:
+    return torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
-def _autocast(tensor: Tensor) -> Tensor:
-    device = tensor.device.type
-    if (
-        tensor.dtype != torch.float64
-        and torch.amp.is_autocast_available(device)
-        and torch.is_autocast_enabled(device)
-    ):
-        return tensor.to(torch.get_autocast_dtype(device))
-    return tensor
+def _cast_and_convolve(features: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
+    features = autocast(features)
+    wide = sum_dtype(features.dtype)
+    return _conv(
+        features, autocast(weight).to(wide), None if bias is None else autocast(bias).to(wide), *rest
+    )
 
 
 def sparse_conv(
     features: Tensor, weight: Tensor, bias: Tensor | None, pairs: KernelMap, groups: int
 ) -> Tensor:
     """Convolves `[N, Cin]` features with `[taps, Cin / groups, Cout]` weights of any float dtype."""
-    features = _autocast(features)
-    wide = sum_dtype(features.dtype)
-    return _conv(
-        features,
-        _autocast(weight).to(wide),
-        None if bias is None else _autocast(bias).to(wide),
-        *pairs,
-        groups,
-    )
+    return _cast_and_convolve(features, weight, bias, *pairs, groups, _tf32_allowed())
 
 
 @derivative_of(_conv)
 class SparseConv(torch.autograd.Function):
-    @staticmethod
-    def forward(features: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
-        return sparse_conv(features, weight, bias, KernelMap(*rest[:-1]), rest[-1])
+    forward = staticmethod(_cast_and_convolve)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        features, weight, _, *pairs, ctx.groups = inputs
-        ctx.save_for_backward(features, weight, *pairs)
+        ctx.save_for_backward(*inputs[:2], *inputs[3:-2])
+        ctx.settings = inputs[-2:]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -91,9 +106,9 @@ class SparseConv(torch.autograd.Function):
         grads: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
         # The casts matter only after `apply`, which saves its inputs as they were before autocast.
         if ctx.needs_input_grad[0]:
-            grads[0] = _input_grad(grad, weight.to(wide), pairs, ctx.groups)
+            grads[0] = _input_grad(grad, weight.to(wide), pairs, *ctx.settings)
         if ctx.needs_input_grad[1]:
-            grads[1] = _weight_grad(features.to(grad.dtype), grad, *pairs, ctx.groups)
+            grads[1] = _weight_grad(features.to(grad.dtype), grad, *pairs, *ctx.settings)
         if ctx.needs_input_grad[2]:
             grads[2] = grad.sum(0, dtype=wide)
         return tuple(grads)
@@ -107,15 +122,15 @@ class SparseConvWeightGrad(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        *tensors, ctx.groups = inputs
-        ctx.save_for_backward(*tensors)
+        ctx.save_for_backward(*inputs[:-2])
+        ctx.settings = inputs[-2:]
 
     @staticmethod
     def backward(ctx: Any, weight_like: Tensor) -> tuple[Tensor | None, ...]:
         features, grad, *rest = ctx.saved_tensors
         grads: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
         if ctx.needs_input_grad[0]:
-            grads[0] = _input_grad(grad, weight_like, KernelMap(*rest), ctx.groups)
+            grads[0] = _input_grad(grad, weight_like, KernelMap(*rest), *ctx.settings)
         if ctx.needs_input_grad[1]:
-            grads[1] = _conv(features, weight_like, None, *rest, ctx.groups)
+            grads[1] = _conv(features, weight_like, None, *rest, *ctx.settings)
         return tuple(grads)

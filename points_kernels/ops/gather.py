@@ -25,15 +25,18 @@ class Gather(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        features, idx, _ = inputs
+        features, idx, caller = inputs
         ctx.save_for_backward(idx)
         ctx.rows = feature_rows(features)
+        ctx.narrow = (
+            caller == "gather_operation"
+        )  # its indices seldom repeat, so it adds as torch.gather does
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         [idx] = ctx.saved_tensors
         values = grad.flatten(2) if idx.dim() == 3 else grad.flatten(0, 1)
-        return spread(values, idx.flatten(-2).unsqueeze(-1), None, ctx.rows), None, None
+        return spread(values, idx.flatten(-2).unsqueeze(-1), None, ctx.rows, narrow=ctx.narrow), None, None
 
 
 def grouping_operation(features: Tensor, idx: Tensor) -> Tensor:

@@ -30,10 +30,14 @@ def interpolate(features: Tensor, idx: Tensor, weight: Tensor) -> Tensor:
     return _with_rows(features, idx.shape[-2])
 
 
-@define("spread(Tensor values, Tensor idx, Tensor? weight, SymInt size) -> Tensor")
-def spread(values: Tensor, idx: Tensor, weight: Tensor | None, size: int) -> Tensor:
-    """Adds each query's weighted values into its neighbours' rows."""
+@define("spread(Tensor values, Tensor idx, Tensor? weight, SymInt size, bool ordered, bool narrow) -> Tensor")
+def _spread(values: Tensor, idx: Tensor, weight: Tensor | None, size: int, *modes: bool) -> Tensor:
     return _with_rows(values, size)
+
+
+def spread(values: Tensor, idx: Tensor, weight: Tensor | None, size: int, *, narrow: bool = False) -> Tensor:
+    """Adds each query's weighted values into its neighbours' rows; if `narrow`, maybe in their own dtype."""
+    return _spread(values, idx, weight, size, torch.are_deterministic_algorithms_enabled(), narrow)
 
 
 @define("neighbour_dot(Tensor features, Tensor idx, Tensor values) -> Tensor")
@@ -67,23 +71,20 @@ class Interpolate(_SavesInputs):
         )
 
 
-@derivative_of(spread)
+@derivative_of(_spread)
 class Spread(_SavesInputs):
     @staticmethod
-    def forward(values: Tensor, idx: Tensor, weight: Tensor | None, size: int) -> Tensor:
-        return spread(values, idx, weight, size)
+    def forward(values: Tensor, idx: Tensor, weight: Tensor | None, size: int, *modes: bool) -> Tensor:
+        return _spread(values, idx, weight, size, *modes)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         values, idx, weight = ctx.saved_tensors
         if weight is None:
             weight = torch.ones_like(idx, dtype=sum_dtype(grad.dtype))
-        return (
-            interpolate(grad, idx, weight) if ctx.needs_input_grad[0] else None,
-            None,
-            None if values is None else neighbour_dot(grad, idx, values),
-            None,
-        )
+        grad_values = interpolate(grad, idx, weight) if ctx.needs_input_grad[0] else None
+        grad_weight = None if values is None else neighbour_dot(grad, idx, values)
+        return grad_values, None, grad_weight, None, None, None
 
 
 @derivative_of(neighbour_dot)

@@ -116,18 +116,20 @@ class Sites:
         return self._derived[key]
 
     def _build_map(self, target: "Sites", geometry: Geometry, transposed: bool) -> KernelMap:
+        backward = torch.is_grad_enabled()
         with _reusable():
-            if target is self and geometry.is_pointwise():  # row by row, duplicates or not
-                rows = self._row_numbers()
-                return KernelMap(rows, rows, torch.arange(2, device=rows.device) * rows.shape[0], rows, rows)
-            fine, coarse = (target.order(), self.order()) if transposed else (self.order(), target.order())
-            self._report_duplicates()
-            offsets = geometry.offsets(self.coords.device)
-            sources, targets, starts = kernel_map(
-                fine.sites, coarse.sites, offsets, geometry.stride, transposed
-            )
-            pairs = KernelMap(sources, targets, starts, fine.rows, coarse.rows)
-            return pairs.reversed() if transposed else pairs
+            return self._pair_with(target, geometry, transposed).planned(backward=backward)
+
+    def _pair_with(self, target: "Sites", geometry: Geometry, transposed: bool) -> KernelMap:
+        if target is self and geometry.is_pointwise():  # row by row, duplicates or not
+            rows = self._row_numbers()
+            return KernelMap(rows, rows, torch.arange(2, device=rows.device) * rows.shape[0], rows, rows)
+        fine, coarse = (target.order(), self.order()) if transposed else (self.order(), target.order())
+        self._report_duplicates()
+        offsets = geometry.offsets(self.coords.device)
+        sources, targets, starts = kernel_map(fine.sites, coarse.sites, offsets, geometry.stride, transposed)
+        pairs = KernelMap(sources, targets, starts, fine.rows, coarse.rows)
+        return pairs.reversed() if transposed else pairs
 
     def _report_duplicates(self) -> None:
         if torch.compiler.is_compiling() or self._unreported_duplicates is None:
@@ -137,5 +139,5 @@ class Sites:
             warnings.warn(
                 f"SparseTensor has {count} duplicate coordinates; a convolution reads only the first row at"
                 " each site. Merge them with coalesce().",
-                stacklevel=5,
+                stacklevel=6,
             )
