@@ -1,4 +1,4 @@
-// kNN and ball query.
+// kNN, ball query and radius search.
 //
 // Centres are searched in packets, one per lane. In three dimensions they are ordered along a curve and walk
 // a k-d tree together; with few centres or other dimensions they meet every point. Lowest-index ball queries
@@ -17,7 +17,9 @@ constexpr int kPacketsWorthATree = 6;    // building costs about this many passe
 constexpr int kMaxScannedVectors = 256;  // a longer scan loses to the tree
 constexpr int kScanStep = 64;            // points between looks at the slots
 
-// One cloud's points, centres and results.
+using RowList = std::vector<int32_t>;
+
+// One cloud's points, centres and results: slots, or for a radius search a list per centre.
 template <class T>
 struct Cloud {
   const SearchRule& rule;
@@ -29,10 +31,13 @@ struct Cloud {
   int64_t centres;
   int64_t* idx;
   T* dist2;
+  RowList* lists;
 
   const T* point(int64_t id) const { return x + id * dims; }
   const T* centre(int64_t id) const { return y + id * dims; }
   int64_t usable_slots() const { return std::min(rule.slots, support); }
+  bool wants_tree() const { return dims == 3 && centres > kPacketsWorthATree * kLanes<T>; }
+  bool wants_scan() const { return !wants_tree() || support <= kMaxScannedVectors * kLanes<T>; }
 };
 
 // Fills one centre's slots.
@@ -70,8 +75,24 @@ class RowWriter {
   T* dist2_;
 };
 
+// Fills one centre's list, which is never full.
+template <class T>
+class ListWriter {
+ public:
+  PK_INLINE ListWriter(const Cloud<T>& cloud, int64_t centre)
+      : first_row_(cloud.first_row), list_(cloud.lists[centre]) {}
+
+  PK_INLINE bool full() const { return false; }
+  PK_INLINE void operator()(int64_t id, T /*dist2*/ = 0) { list_.push_back(first_row_ + id); }
+  PK_INLINE void pad() {}
+
+ private:
+  int64_t first_row_;
+  RowList& list_;
+};
+
 // Runs `search(first, collector)` on each packet of `count` centres, whose ids `centre_id` gives.
-template <class Collector, class T, class CentreId, class Search>
+template <class Collector, template <class> class Writer = RowWriter, class T, class CentreId, class Search>
 void for_each_packet(const Cloud<T>& cloud, int64_t count, int64_t packets_per_task,
                      const CentreId& centre_id, const Search& search) {
   parallel_ranges(count, packets_per_task * kLanes<T>, [&](int64_t begin, int64_t end) {
@@ -81,7 +102,7 @@ void for_each_packet(const Cloud<T>& cloud, int64_t count, int64_t packets_per_t
       search(first, collector);
       collector.finish();
       for (int lane = 0; lane < kLanes<T> && first + lane < end; ++lane) {
-        RowWriter<T> row(cloud, centre_id(first + lane));
+        Writer<T> row(cloud, centre_id(first + lane));
         collector.drain(lane, row);
         row.pad();
       }
@@ -89,7 +110,7 @@ void for_each_packet(const Cloud<T>& cloud, int64_t count, int64_t packets_per_t
   });
 }
 
-template <class Collector, class T>
+template <class Collector, template <class> class Writer = RowWriter, class T>
 void search_tree(const Cloud<T>& cloud) {
   const KdTree<T> tree(cloud.x, cloud.support);
   const bool on_itself = cloud.x == cloud.y && cloud.support == cloud.centres;
@@ -99,7 +120,7 @@ void search_tree(const Cloud<T>& cloud) {
   const Point<T>* centres = curve.points();
 
   const auto centre_id = [=](int64_t at) { return centres[at].id; };
-  for_each_packet<Collector>(
+  for_each_packet<Collector, Writer>(
       cloud, curve.size(), kPacketsPerTask, centre_id, [&](int64_t first, Collector& collector) {
         T planes[3][kLanes<T>];
         for (int lane = 0; lane < kLanes<T>; ++lane) {  // spare lanes repeat the last centre
@@ -154,7 +175,7 @@ void search_all_pairs(const Cloud<T>& cloud) {
   });
 }
 
-template <class T>
+template <template <class> class Writer = RowWriter, class T>
 void scan_in_index_order(const Cloud<T>& cloud) {
   const int64_t pitch = round_up(cloud.support, kScanStep);
   const Buffer<T> planes(3 * pitch);
@@ -169,7 +190,7 @@ void scan_in_index_order(const Cloud<T>& cloud) {
     for (int64_t id = begin; id < end; ++id) {
       if (!is_finite(cloud.centre(id))) continue;
       const auto centre = Points<T>::splat(cloud.centre(id));
-      RowWriter<T> row(cloud, id);
+      Writer<T> row(cloud, id);
       for (int64_t base = 0; base < pitch && !row.full(); base += kScanStep) {
         T dist2[kScanStep];
         uint64_t hits = 0;
@@ -187,7 +208,7 @@ void scan_in_index_order(const Cloud<T>& cloud) {
 }
 
 template <class T>
-void search_cloud(const Cloud<T>& cloud) {
+void fill_slots(const Cloud<T>& cloud) {
   const bool nothing_to_find = cloud.usable_slots() == 0;
   parallel_ranges(cloud.centres, grain_for(cloud.dims), [&](int64_t begin, int64_t end) {
     for (int64_t id = begin; id < end; ++id) {
@@ -197,25 +218,30 @@ void search_cloud(const Cloud<T>& cloud) {
   if (nothing_to_find) return;
 
   const bool fits_list = cloud.usable_slots() <= kMaxListSlots;
-  const bool wants_tree = cloud.dims == 3 && cloud.centres > kPacketsWorthATree * kLanes<T>;
   if (cloud.rule.nearest_first) {
-    if (wants_tree)
+    if (cloud.wants_tree())
       return fits_list ? search_tree<NearestList<T>>(cloud) : search_tree<Selection<T, true>>(cloud);
     return fits_list ? search_all_pairs<NearestList<T>>(cloud) : search_all_pairs<Selection<T, true>>(cloud);
   }
-  if (!wants_tree || cloud.support <= kMaxScannedVectors * kLanes<T>) return scan_in_index_order(cloud);
+  if (cloud.wants_scan()) return scan_in_index_order(cloud);
   fits_list ? search_tree<LowestList<T>>(cloud) : search_tree<Selection<T, false>>(cloud);
 }
 
 template <class T>
-std::vector<Cloud<T>> match_clouds(const SearchArgs<T>& args) {
+void fill_lists(const Cloud<T>& cloud) {
+  cloud.wants_scan() ? scan_in_index_order<ListWriter>(cloud) : search_tree<WholeBall<T>, ListWriter>(cloud);
+}
+
+template <class T>
+std::vector<Cloud<T>> match_clouds(const SearchArgs<T>& args, RowList* lists = nullptr) {
   int64_t* idx = writable(args.idx);
   T* dist2 = writable(args.dist2);
   std::vector<Cloud<T>> clouds;
   const auto add = [&](const CloudRows& x, const CloudRows& y) {
     clouds.push_back({args.rule, args.radius2, args.dims, args.x.host() + x.begin * args.dims,
                       x.end - x.begin, args.dense ? 0 : x.begin, args.y.host() + y.begin * args.dims,
-                      y.end - y.begin, idx + y.begin * args.rule.slots, dist2 + y.begin * args.rule.slots});
+                      y.end - y.begin, idx + y.begin * args.rule.slots, dist2 + y.begin * args.rule.slots,
+                      lists ? lists + y.begin : nullptr});
   };
   if (args.dense) {
     for (int64_t id = 0; id < args.clouds; ++id) {
@@ -237,19 +263,23 @@ std::vector<Cloud<T>> match_clouds(const SearchArgs<T>& args) {
   return clouds;
 }
 
+// A cloud too large to balance against the others gets every thread; the rest get one each.
+template <class T>
+void for_each_cloud(const std::vector<Cloud<T>>& clouds, int64_t centres, void (*search)(const Cloud<T>&)) {
+  const int64_t fair_share = centres / (2 * available_threads());
+  for (const Cloud<T>& cloud : clouds) {
+    if (cloud.centres > fair_share) search(cloud);
+  }
+  parallel_tasks(clouds.size(), [&](int64_t index) {
+    if (clouds[index].centres <= fair_share) search(clouds[index]);
+  });
+}
+
 std::tuple<Tensor, Tensor> search(const SearchRule& rule, const Tensor& x, const Tensor& y,
                                   const OptionalTensor& batch_x, const OptionalTensor& batch_y) {
   return dispatch_positions(rule.op, x, [&]<class T>() {
     const SearchArgs<T> args(rule, x, y, batch_x, batch_y);
-    const std::vector<Cloud<T>> clouds = match_clouds(args);
-    // A cloud too large to balance against the others gets every thread; the rest get one each.
-    const int64_t fair_share = args.clouds * args.centres / (2 * available_threads());
-    for (const Cloud<T>& cloud : clouds) {
-      if (cloud.centres > fair_share) search_cloud(cloud);
-    }
-    parallel_tasks(clouds.size(), [&](int64_t index) {
-      if (clouds[index].centres <= fair_share) search_cloud(clouds[index]);
-    });
+    for_each_cloud(match_clouds(args), args.clouds * args.centres, fill_slots<T>);
     return std::tuple(args.idx.tensor(), args.dist2.tensor());
   });
 }
@@ -264,10 +294,39 @@ std::tuple<Tensor, Tensor> ball_query(Tensor x, Tensor y, OptionalTensor batch_x
   return search(SearchRule::ball(x, radius, nsample, sort), x, y, batch_x, batch_y);
 }
 
+std::tuple<Tensor, Tensor, Tensor> radius_search(Tensor x, Tensor y, OptionalTensor batch_x,
+                                                 OptionalTensor batch_y, double radius) {
+  const SearchRule rule = {"radius_search", 0, radius, false, false};
+  require(x.dim() == 2, rule.op, "x must have 2 dimensions, got ", x.dim());
+  return dispatch_positions(rule.op, x, [&]<class T>() {
+    const SearchArgs<T> args(rule, x, y, batch_x, batch_y);
+    std::vector<RowList> lists(args.centres);
+    for_each_cloud(match_clouds(args, lists.data()), args.centres, fill_lists<T>);
+
+    const auto offsets = args.template output<int64_t>({args.centres + 1});
+    int64_t *starts = writable(offsets), hits = starts[0] = 0;
+    for (int64_t id = 0; id < args.centres; ++id) starts[id + 1] = hits += lists[id].size();
+    const auto idx = args.template output<int64_t>({hits});
+    const auto dist2 = args.template output<T>({hits});
+    int64_t* rows = writable(idx);
+    T* distances = writable(dist2);
+    parallel_ranges(args.centres, grain_for(hits / (1 + args.centres)), [&](int64_t begin, int64_t end) {
+      for (int64_t id = begin, at = starts[begin]; id < end; ++id) {
+        for (const int64_t row : std::exchange(lists[id], {})) {
+          rows[at] = row;
+          distances[at++] = squared_distance(args.x.host() + 3 * row, args.y.host() + 3 * id);
+        }
+      }
+    });
+    return std::tuple(offsets.tensor(), idx.tensor(), dist2.tensor());
+  });
+}
+
 }  // namespace
 PK_ISA_END
 
 PK_REGISTER_CPU_OPS {
   PK_CPU_OP(knn);
   PK_CPU_OP(ball_query);
+  PK_CPU_OP(radius_search);
 }

@@ -4,27 +4,37 @@ The public API is what `__all__` lists here and in `sparse`, `models` and `io`.
 """
 
 from . import io, models, sparse
+from .ops.chamfer import chamfer_dist
 from .ops.gather import gather_operation, grouping_operation
+from .ops.grid import cubic_feature_sampling, gridding
+from .ops.instances import instance_iou, region_grow
 from .ops.interpolate import knn_interpolate, three_interpolate
 from .ops.sampling import furthest_point_sample
 from .ops.scatter import scatter
-from .ops.search import Neighbours, ThreeNearest, ball_query, knn, three_nn
+from .ops.search import NeighbourLists, Neighbours, ThreeNearest, ball_query, knn, radius_search, three_nn
 from .ops.voxelize import Voxels, voxelize
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "NeighbourLists",
     "Neighbours",
     "ThreeNearest",
     "Voxels",
     "ball_query",
+    "chamfer_dist",
+    "cubic_feature_sampling",
     "furthest_point_sample",
     "gather_operation",
+    "gridding",
     "grouping_operation",
+    "instance_iou",
     "io",
     "knn",
     "knn_interpolate",
     "models",
+    "radius_search",
+    "region_grow",
     "scatter",
     "sparse",
     "three_interpolate",

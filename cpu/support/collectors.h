@@ -1,10 +1,10 @@
 // What a search keeps for a packet of centres, one per lane. Collectors are interchangeable:
 //
-//   reset()                  starts a new packet
-//   wants(dist2, id)         whether any lane would take such a point; given a node's bounds, whether to
-//   enter offer(dist2, id)         keeps the point in the lanes that want it finish()                 ends
-//   the packet drain(lane, keep)        calls keep(id, dist2), or keep(id) if it holds no distances, best
-//   first
+//   reset()            starts a new packet
+//   wants(dist2, id)   whether any lane would take such a point; given a node's bounds, whether to enter
+//   offer(dist2, id)   keeps the point in the lanes that want it
+//   finish()           ends the packet
+//   drain(lane, keep)  calls keep(id, dist2), or keep(id) if it holds no distances, best first
 #pragma once
 
 #include <algorithm>
@@ -233,6 +233,38 @@ class Selection {
   T radius2_;
   Ranked<T> worst_;
   std::array<std::vector<std::pair<T, Id>>, kLanes<T>> piles_;
+};
+
+// Every id within a radius, ascending. A packet's balls overlap, so they share one list and one sort.
+template <class T>
+class WholeBall {
+ public:
+  using Id = IntLike<T>;
+  static constexpr bool kNearestFirst = false;
+
+  WholeBall(int64_t /*slots*/, T radius2) : radius2_(radius2) {}
+
+  void reset() { hits_.clear(); }
+
+  // As a set of lanes.
+  PK_INLINE uint32_t wants(Vec<T> dist2, Id) const { return bits(dist2 <= radius2_); }
+
+  PK_INLINE void offer(Vec<T> dist2, Id id) {
+    if (const uint32_t lanes = wants(dist2, id)) hits_.push_back(int64_t{id} << 32 | lanes);
+  }
+
+  void finish() { std::sort(hits_.begin(), hits_.end()); }
+
+  template <class Keep>
+  PK_INLINE void drain(int lane, Keep& keep) const {
+    for (const int64_t hit : hits_) {
+      if (hit >> lane & 1) keep(hit >> 32);
+    }
+  }
+
+ private:
+  T radius2_;
+  std::vector<int64_t> hits_;  // an id above the set of lanes whose ball holds it
 };
 
 PK_ISA_END

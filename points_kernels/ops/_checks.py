@@ -2,6 +2,7 @@
 
 import math
 import numbers
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -23,10 +24,16 @@ def sum_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
-def widen_positions(*points: Tensor) -> list[Tensor]:
-    """Detached positions, all in the dtype that distances between them are measured in."""
+def distance_dtype(*points: Tensor) -> torch.dtype:
+    """The dtype in which distances between these positions are measured."""
     narrow = all(p.dtype.is_floating_point and p.dtype != torch.float64 for p in points)
-    return [p.detach().to(torch.float32 if narrow else torch.float64) for p in points]
+    return torch.float32 if narrow else torch.float64
+
+
+def widen_positions(*points: Tensor) -> list[Tensor]:
+    """Detached positions, all in their `distance_dtype`."""
+    dtype = distance_dtype(*points)
+    return [p.detach().to(dtype) for p in points]
 
 
 def _fits(tensor: Tensor, shape: Shape) -> bool:
@@ -83,6 +90,14 @@ class Checker:
             raise self.error(f"{name} is for packed points [N, 3], got dense ones, {_show(points.shape)}")
         return self.indices(name, value, (points.shape[0],))
 
+    def contents(self, valid: Tensor, rule: str, offender: Callable[[], object]) -> None:
+        """Requires all of `valid`, without a host sync: on CUDA, or compiled, a failure is an assert."""
+        verdict = valid.all()
+        try:
+            torch._assert_async(verdict, f"{self.op}: {rule}")
+        except RuntimeError:
+            raise self.error(f"{rule}, got {offender()}") from None
+
     def integer(self, name: str, value: Any, least: int) -> int:
         if isinstance(value, np.integer) or (
             isinstance(value, Tensor) and value.dtype in INTEGERS and value.dim() == 0
@@ -105,6 +120,12 @@ class Checker:
             raise self.type_error(name, "a number", value)
         return float(value)
 
+    def radius(self, name: str, value: Any) -> float:
+        value = self.real(name, value)
+        if not value >= 0:
+            raise self.error(f"{name} must be at least 0, got {value}")
+        return value
+
     def choice(self, name: str, value: object, options: tuple[str, ...]) -> str:
         if not isinstance(value, str) or value not in options:
             raise self.error(f"{name} must be one of {', '.join(map(repr, options))}; got {value!r}")
@@ -120,6 +141,13 @@ class Checker:
         values = [self.real(name, item) for item in self._per_axis(name, value)]
         if not all(-math.inf < item < math.inf for item in values):
             raise self.error(f"{name} must be finite, got {values}")
+        return values
+
+    def lengths(self, name: str, value: Any) -> list[float]:
+        """One positive number or three, as three."""
+        values = self.reals(name, value)
+        if min(values) <= 0:
+            raise self.error(f"{name} must be above 0, got {values}")
         return values
 
     def _per_axis(self, name: str, value: Any) -> list[Any]:

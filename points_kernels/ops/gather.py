@@ -39,6 +39,11 @@ class Gather(torch.autograd.Function):
         return spread(values, idx.flatten(-2).unsqueeze(-1), None, ctx.rows, narrow=ctx.narrow), None, None
 
 
+def take_rows(features: Tensor, rows: Tensor, caller: str) -> Tensor:
+    """Packed `features[rows]`, with zeros for -1."""
+    return gather(features, rows.long().unsqueeze(1), caller).squeeze(1)
+
+
 def grouping_operation(features: Tensor, idx: Tensor) -> Tensor:
     """The features of each centre's neighbours. Index -1 gives zeros.
 

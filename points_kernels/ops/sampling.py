@@ -16,6 +16,13 @@ def batch_offsets(batch: Tensor, batch_size: int | None, caller: str) -> Tensor:
     return batch.new_empty(dynamic_size() if batch_size is None else batch_size + 1)
 
 
+def count_clouds(check: Checker, batch: Tensor, batch_size: int | None) -> int:
+    """Validates an ascending batch vector. Without `batch_size`, the count is its last id plus one."""
+    if batch_size is not None:
+        batch_size = check.integer("batch_size", batch_size, 0)
+    return batch_offsets(batch, batch_size, check.op).shape[0] - 1
+
+
 @define(
     "furthest_point_sample(Tensor xyz, Tensor? offsets, Tensor start, SymInt npoint, float? ratio) -> Tensor"
 )

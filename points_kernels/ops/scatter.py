@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ._checks import FLOATS, Checker, sum_dtype
 from ._library import define, derivative_of
-from .gather import gather
+from .gather import take_rows
 
 REDUCTIONS = ("sum", "mean", "max", "min")
 _EXTREMES = ("max", "min")
@@ -39,7 +39,7 @@ class Scatter(torch.autograd.Function):
             return rows[1:], None, None, None
         if ctx.reduce == "mean":  # counts need more digits than half has
             grad = (grad / trace.clamp(min=1).to(sum_dtype(grad.dtype))).to(grad.dtype)
-        return gather(grad, index.unsqueeze(1), "scatter").squeeze(1), None, None, None
+        return take_rows(grad, index, "scatter"), None, None, None
 
 
 def scatter(features: Tensor, index: Tensor, size: int, reduce: str = "mean") -> Tensor:

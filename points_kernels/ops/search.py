@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ._checks import POSITIONS, Checker, widen_positions
-from ._library import define
+from ._library import define, dynamic_size
 
 
 class Neighbours(NamedTuple):
@@ -22,6 +22,14 @@ class ThreeNearest(NamedTuple):
 
     dist: Tensor
     idx: Tensor
+
+
+class NeighbourLists(NamedTuple):
+    """Centre `i` owns entries `offsets[i]` to `offsets[i + 1]` of the int64 `idx` and of `dist2`."""
+
+    offsets: Tensor
+    idx: Tensor
+    dist2: Tensor
 
 
 class Clouds(NamedTuple):
@@ -59,6 +67,18 @@ def _ball_query(
     sort: bool,
 ) -> tuple[Tensor, Tensor]:
     return _fake_neighbours(y, nsample)
+
+
+@define(
+    "radius_search(Tensor x, Tensor y, Tensor? batch_x, Tensor? batch_y, float radius)"
+    " -> (Tensor, Tensor, Tensor)"
+)
+def _radius_search(
+    x: Tensor, y: Tensor, batch_x: Tensor | None, batch_y: Tensor | None, radius: float
+) -> tuple[Tensor, ...]:
+    hits = dynamic_size()
+    offsets, idx = (y.new_empty(length, dtype=torch.int64) for length in (y.shape[0] + 1, hits))
+    return offsets, idx, y.new_empty(hits)
 
 
 def check_clouds(
@@ -171,7 +191,30 @@ def ball_query(
         if (mode == "dense") != (x.dim() == 3):
             expected = "[B, N, 3]" if mode == "dense" else "[N, 3]"
             raise check.error(f"mode {mode!r} needs x of shape {expected}, got {list(x.shape)}")
-    radius = check.real("radius", radius)
-    if not radius >= 0:
-        raise check.error(f"radius must be at least 0, got {radius}")
+    radius = check.radius("radius", radius)
     return Neighbours(*_ball_query(*clouds, radius, check.integer("nsample", nsample, 1), bool(sort)))
+
+
+def radius_search(
+    x: Tensor, y: Tensor, radius: float, *, batch_x: Tensor | None = None, batch_y: Tensor | None = None
+) -> NeighbourLists:
+    """Every point of `x` within `radius`, inclusive, of each point of `y`, by ascending index.
+
+    Args:
+        x: The packed support, `[N, 3]`.
+        y: The centres, `[M, 3]`.
+        radius: The ball's radius.
+        batch_x, batch_y: Ascending cloud ids.
+
+    Returns:
+        `(offsets[M + 1], idx[E], dist2[E])`, for `E` hits in all.
+
+    Example:
+        >>> x = torch.tensor([[0.0, 0, 0], [5, 0, 0], [2, 0, 0]])
+        >>> radius_search(x, x[:2], 2.0)
+        NeighbourLists(offsets=tensor([0, 2, 3]), idx=tensor([0, 2, 1]), dist2=tensor([0., 4., 0.]))
+    """
+    check = Checker("radius_search")
+    check.tensor("x", x, POSITIONS, ("N", 3))
+    clouds = check_clouds(check, Clouds(x, y, batch_x, batch_y), 3)
+    return NeighbourLists(*_radius_search(*clouds, check.radius("radius", radius)))

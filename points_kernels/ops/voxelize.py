@@ -57,8 +57,6 @@ def voxelize(
     """
     check = Checker("voxelize")
     [points] = widen_positions(check.tensor("points", points, POSITIONS, ("N", 3)))
-    size = check.reals("voxel_size", voxel_size)
-    if min(size) <= 0:
-        raise check.error(f"voxel_size must be above 0, got {size}")
+    size = check.lengths("voxel_size", voxel_size)
     corner = check.reals("origin", 0 if origin is None else origin)
     return Voxels(*_voxelize(points, check.batch("batch", batch, points), size, corner))

@@ -1,0 +1,88 @@
+"""The chamfer distance: a nearest-neighbour search, then a differentiable gather of what it found."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ._checks import POSITIONS, Checker, distance_dtype
+from .gather import gather, take_rows
+from .sampling import count_clouds
+from .scatter import scatter
+from .search import Clouds, nearest
+
+
+def nearest_dist2(check: Checker, clouds: Clouds, ignore_zeros: bool = False) -> Tensor:
+    """Differentiable `[..., M]` squared distances from each point of `y` to the nearest of `x`.
+
+    A point that is ignored, or has no neighbour, gives 0. A non-finite one gives NaN.
+    """
+    dtype = distance_dtype(clouds.x, clouds.y)
+    x, y = clouds.x.to(dtype), clouds.y.to(dtype)
+    seen_x, seen_y = x.detach(), y.detach()
+    if ignore_zeros:  # searches pass over NaN
+        seen_x, seen_y = (p.masked_fill((p == 0).all(-1, keepdim=True), math.nan) for p in (seen_x, seen_y))
+    idx = nearest(check, Clouds(seen_x, seen_y, clouds.batch_x, clouds.batch_y), 1).idx
+    found = gather(x.mT, idx, check.op).squeeze(3).mT if x.dim() == 3 else take_rows(x, idx[:, 0], check.op)
+    dx, dy, dz = ((y - found) * (idx >= 0)).square().unbind(-1)
+    return dx + dy + dz
+
+
+def _mean_per_cloud(check: Checker, clouds: Clouds, ignore_zeros: bool, count: int) -> Tensor:
+    dist2 = nearest_dist2(check, clouds, ignore_zeros)
+    counted = (clouds.y != 0).any(-1) if ignore_zeros else torch.ones_like(dist2, dtype=torch.bool)
+    if clouds.batch_y is None:
+        return (dist2.sum(-1) / counted.sum(-1).clamp(min=1)).view(-1)
+    # A running float32 sum would drift over a large cloud.
+    means = scatter(dist2[:, None].double(), torch.where(counted, clouds.batch_y, -1), count)
+    return means[:, 0].to(dist2.dtype)
+
+
+def chamfer_dist(
+    xyz1: Tensor,
+    xyz2: Tensor,
+    ignore_zeros: bool = False,
+    *,
+    batch1: Tensor | None = None,
+    batch2: Tensor | None = None,
+    batch_size: int | None = None,
+    reduction: str = "mean",
+) -> Tensor:
+    """The mean squared distance from a cloud's points to the nearest of its partner, plus the reverse.
+
+    Both inputs get gradients. A pair with an empty side scores 0, and one with a non-finite point NaN.
+
+    Args:
+        xyz1: Dense `[B, N, 3]` or packed `[N, 3]` positions.
+        xyz2: `[B, M, 3]` or `[M, 3]`.
+        ignore_zeros: Takes points at exactly (0, 0, 0) for padding, and leaves them out.
+        batch1, batch2: Ascending cloud ids of packed points; both or neither.
+        batch_size: The number of packed clouds; by default the largest id plus one.
+        reduction: `"mean"` or `"sum"` over the clouds, or `"none"`.
+
+    Returns:
+        A scalar, or `[B]` for `"none"`: float64 if either input is float64 or integer, otherwise float32.
+
+    Example:
+        >>> chamfer_dist(torch.tensor([[0.0, 0, 0], [3, 0, 0]]), torch.tensor([[1.0, 0, 0]]))
+        tensor(3.5000)
+    """
+    check = Checker("chamfer_dist")
+    check.tensor("xyz1", xyz1, POSITIONS, ("B", "N", 3), ("N", 3))
+    check.tensor("xyz2", xyz2, POSITIONS, (*xyz1.shape[:-2], "M", 3))
+    batch1, batch2 = check.batch("batch1", batch1, xyz1), check.batch("batch2", batch2, xyz2)
+    check.choice("reduction", reduction, ("mean", "sum", "none"))
+    if batch1 is not None and batch2 is not None:
+        count = torch.sym_max(*(count_clouds(check, batch, batch_size) for batch in (batch1, batch2)))
+    elif batch1 is not None or batch2 is not None:
+        raise check.error("give both batch1 and batch2 or neither, got one")
+    else:
+        count = xyz1.shape[0] if xyz1.dim() == 3 else 1
+        if batch_size is not None and batch_size != count:
+            raise check.error(f"batch_size must match the {count} clouds given, got {batch_size}")
+
+    losses = _mean_per_cloud(check, Clouds(xyz2, xyz1, batch2, batch1), ignore_zeros, count)
+    losses = losses + _mean_per_cloud(check, Clouds(xyz1, xyz2, batch1, batch2), ignore_zeros, count)
+    if reduction == "none":
+        return losses
+    return losses.sum() / (torch.sym_max(count, 1) if reduction == "mean" else 1)
