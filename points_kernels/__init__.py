@@ -1,9 +1,9 @@
 """Fast, exact point-cloud ops and sparse 3D convolution for PyTorch.
 
-The public API is what `__all__` lists here and in `sparse`, `models` and `io`.
+The public API is what `__all__` lists here and in `sparse`, `nn`, `models` and `io`.
 """
 
-from . import io, models, sparse
+from . import io, models, nn, sparse
 from .ops.chamfer import chamfer_dist
 from .ops.gather import gather_operation, grouping_operation
 from .ops.grid import cubic_feature_sampling, gridding
@@ -33,6 +33,7 @@ __all__ = [
     "knn",
     "knn_interpolate",
     "models",
+    "nn",
     "radius_search",
     "region_grow",
     "scatter",

@@ -1,9 +1,11 @@
 """Sparse convolution and its transpose."""
 
+from collections.abc import Callable
+
 from torch import Tensor
 
 from ..ops._checks import FLOATS, Checker, Triple
-from ..ops.conv import sparse_conv
+from ..ops.conv import KernelMap, sparse_conv
 from ._geometry import ONES, Geometry, Size
 from ._tensor import SparseTensor, assemble, check_sparse
 
@@ -30,6 +32,18 @@ def _check_parameters(
 
 def _is_finer(stride: Triple, than: Triple) -> bool:
     return stride != than and all(fine <= coarse for fine, coarse in zip(stride, than, strict=True))
+
+
+def output_of(
+    check: Checker, x: SparseTensor, geometry: Geometry, *, grow: bool
+) -> tuple[KernelMap, Callable[[Tensor], SparseTensor]]:
+    """The map of a window that slides over `x`, and a function that makes the output from its features."""
+    stride = check.integers(
+        "x.stride * stride", [a * b for a, b in zip(x.stride, geometry.stride, strict=True)], 1
+    )
+    sites, pairs = x._sites.convolve(geometry, transposed=False, grow=grow)
+    ancestors = x._ancestors if geometry.stride == ONES else {**x._ancestors, x.stride: x._sites}
+    return pairs, lambda feats: assemble(feats, sites, stride, ancestors)
 
 
 def conv3d(
@@ -68,14 +82,8 @@ def conv3d(
     check = Checker("conv3d")
     groups = _check_parameters(check, x, weight, bias, groups)
     geometry = Geometry.checked(check, weight.shape[:3], stride, padding, dilation)
-    out_stride = check.integers(
-        "x.stride * stride", [a * b for a, b in zip(x.stride, geometry.stride, strict=True)], 1
-    )
-    sites, pairs = x._sites.convolve(geometry, transposed=False, grow=bool(expand))
-    ancestors = x._ancestors if geometry.stride == ONES else {**x._ancestors, x.stride: x._sites}
-    return assemble(
-        sparse_conv(x.feats, weight.flatten(0, 2), bias, pairs, groups), sites, out_stride, ancestors
-    )
+    pairs, with_feats = output_of(check, x, geometry, grow=bool(expand))
+    return with_feats(sparse_conv(x.feats, weight.flatten(0, 2), bias, pairs, groups))
 
 
 def conv_transpose3d(

@@ -85,10 +85,21 @@ class Sites:
 
     def merged(self) -> tuple["Sites", Tensor]:
         """The distinct sites, sorted, and each row's place among them."""
-        sites, rows = self.order()
+        return self._downsampled(ONES), self._by_row(self._run_starts().cumsum(0) - 1)
+
+    def first_at_site(self) -> Tensor:
+        """Whether each row is the one that is read at its site."""
+        firsts = self._by_row(self._run_starts())
+        self._report_duplicates()
+        return firsts
+
+    def _run_starts(self) -> Tensor:
+        sites = self.order().sites
         # Rolling avoids slicing, which would branch on a row count that tracing may not know.
-        starts = (sites != sites.roll(1, 0)).any(1) & (self._row_numbers() > 0)
-        return self._downsampled(ONES), torch.empty_like(rows).index_put_((rows,), starts.cumsum(0).int())
+        return (sites != sites.roll(1, 0)).any(1) | (self._row_numbers() == 0)
+
+    def _by_row(self, by_rank: Tensor) -> Tensor:
+        return torch.empty_like(by_rank).index_put_((self.order().rows,), by_rank)
 
     def _row_numbers(self) -> Tensor:
         return torch.arange(self.coords.shape[0], dtype=torch.int32, device=self.coords.device)
@@ -118,9 +129,10 @@ class Sites:
     def _build_map(self, target: "Sites", geometry: Geometry, transposed: bool) -> KernelMap:
         backward = torch.is_grad_enabled()
         with _reusable():
-            return self._pair_with(target, geometry, transposed).planned(backward=backward)
+            return self.pair_with(target, geometry, transposed).planned(backward=backward)
 
-    def _pair_with(self, target: "Sites", geometry: Geometry, transposed: bool) -> KernelMap:
+    def pair_with(self, target: "Sites", geometry: Geometry, transposed: bool) -> KernelMap:
+        """A fresh map, without plans."""
         if target is self and geometry.is_pointwise():  # row by row, duplicates or not
             rows = self._row_numbers()
             return KernelMap(rows, rows, torch.arange(2, device=rows.device) * rows.shape[0], rows, rows)

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from ..ops._checks import FLOATS, INTEGERS, POSITIONS, Checker, Triple
+from ..ops.sampling import count_clouds
 from ..ops.scatter import REDUCTIONS, scatter
 from ..ops.voxelize import PerAxis, voxelize
 from ._geometry import Size
@@ -198,6 +199,11 @@ def check_sparse(check: Checker, name: str, value: object) -> SparseTensor:
         raise check.type_error(name, "a SparseTensor", value)
     check.tensor(name, value.feats, FLOATS, ("N", "C"))
     return value
+
+
+def cloud_ids(check: Checker, x: SparseTensor, batch_size: int | None) -> tuple[Tensor, int]:
+    """Each row's int64 batch id, and the number of clouds."""
+    return x._sites.coords[:, 0].long(), count_clouds(check, x._sites.order().sites[:, 0].long(), batch_size)
 
 
 def _check_same_sites(check: Checker, first: SparseTensor, other: SparseTensor) -> None:

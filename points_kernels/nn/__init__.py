@@ -1,0 +1,6 @@
+"""Layers for point networks and voxel encoders."""
+
+from ._batch_norm import SyncBatchNorm, convert_sync_batchnorm
+from ._voxels import DynamicScatter, Voxelization
+
+__all__ = ["DynamicScatter", "SyncBatchNorm", "Voxelization", "convert_sync_batchnorm"]

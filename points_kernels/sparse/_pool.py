@@ -1,0 +1,81 @@
+"""Pooling, over windows and over whole clouds."""
+
+from torch import Tensor, nn
+
+from ..ops._checks import Checker
+from ..ops.conv import KernelMap
+from ..ops.gather import take_rows
+from ..ops.scatter import REDUCTIONS, scatter
+from ._conv import output_of
+from ._geometry import Geometry, Size
+from ._tensor import SparseTensor, check_sparse, cloud_ids
+
+
+def pool(feats: Tensor, pairs: KernelMap, reduce: str) -> Tensor:
+    """Reduces the inputs that a kernel map pairs with each output."""
+    inputs = take_rows(feats, pairs.source_rows[pairs.sources], "pooling")
+    return scatter(inputs, pairs.target_rows[pairs.targets], pairs.target_rows.shape[0], reduce)
+
+
+class _Pool(nn.Module):
+    _reduce: str
+
+    def __init__(self, kernel_size: Size, stride: Size | None = None, padding: Size | None = None) -> None:
+        super().__init__()
+        stride = kernel_size if stride is None else stride
+        geometry = Geometry.checked(Checker(type(self).__name__), kernel_size, stride, padding, 1)
+        self.kernel_size, self.stride, self.padding, _ = geometry
+
+    def forward(self, x: SparseTensor) -> SparseTensor:
+        check = Checker(type(self).__name__)
+        geometry = Geometry.checked(check, self.kernel_size, self.stride, self.padding, 1)
+        pairs, with_feats = output_of(check, check_sparse(check, "x", x), geometry, grow=False)
+        return with_feats(pool(x.feats, pairs, self._reduce))
+
+    def extra_repr(self) -> str:
+        return f"kernel_size={self.kernel_size}, stride={self.stride}, padding={self.padding}"
+
+
+class MaxPool3d(_Pool):
+    """The maximum of the voxels present in each window, at the sites of the same `Conv3d`.
+
+    A window that holds no voxel gives zeros.
+
+    Args:
+        kernel_size: An int, or one per axis.
+        stride: Likewise; `kernel_size` by default.
+        padding: As for `conv3d`.
+
+    Example:
+        >>> import torch
+        >>> x = SparseTensor(torch.tensor([[-3.0], [-1]]), torch.tensor([[0, 0, 0, 0], [0, 1, 0, 0]]))
+        >>> MaxPool3d(2)(x).feats
+        tensor([[-1.]])
+    """
+
+    _reduce = "max"
+
+
+class AvgPool3d(_Pool):
+    """As `MaxPool3d`, but the mean. Absent voxels do not count."""
+
+    _reduce = "mean"
+
+
+def global_pool(x: SparseTensor, reduce: str = "mean", batch_size: int | None = None) -> Tensor:
+    """Reduces each cloud's rows to one, giving `[B, C]`, with zeros for an empty cloud.
+
+    Args:
+        x: The input.
+        reduce: `"sum"`, `"mean"`, `"max"` or `"min"`.
+        batch_size: The number of clouds; by default the largest id plus one.
+
+    Example:
+        >>> import torch
+        >>> x = SparseTensor(torch.ones(2, 1), torch.tensor([[1, 0, 0, 0], [1, 5, 0, 0]]))
+        >>> global_pool(x, "sum", batch_size=3).tolist()
+        [[0.0], [2.0], [0.0]]
+    """
+    check = Checker("global_pool")
+    batch, clouds = cloud_ids(check, check_sparse(check, "x", x), batch_size)
+    return scatter(x.feats, batch, clouds, check.choice("reduce", reduce, REDUCTIONS))

@@ -1,0 +1,71 @@
+import pytest
+import torch
+
+import oracles
+from clouds import FLOATS, assert_equal, assert_rounded, voxel_coords
+from points_kernels.sparse import AvgPool3d, Conv3d, ConvTranspose3d, MaxPool3d, SparseTensor, global_pool
+
+POOLS = {"max": MaxPool3d, "mean": AvgPool3d}
+
+
+def pooled(feats, coords, sites, layer, reduce):
+    size, stride, padding = map(torch.tensor, (layer.kernel_size, layer.stride, layer.padding))
+    taps = coords[:, 1:] - (sites[:, None, 1:] * stride - padding)
+    windows = ((taps >= 0) & (taps < size)).all(2) & (coords[:, 0] == sites[:, :1])
+    return torch.cat([oracles.scatter(feats, window.long() - 1, 1, reduce) for window in windows])
+
+
+@pytest.mark.parametrize("reduce", POOLS)
+@pytest.mark.parametrize("window", [(2,), (3, 2), (3, 1), (1, 2), ((3, 1, 2), (2, 1, 1), 1)], ids=str)
+def test_pools_the_voxels_present(device, reduce, window):
+    feats, coords = torch.randn(90, 3, dtype=torch.float64, requires_grad=True), voxel_coords(90, 5)
+    layer = POOLS[reduce](*window)
+    out = layer(SparseTensor(feats, coords).to(device))
+    convolved = Conv3d(3, 1, layer.kernel_size, layer.stride)(SparseTensor(feats, coords))
+    assert_equal(out.coords, convolved.coords)
+    assert out.stride == convolved.stride
+    actual, expected = out.feats.cpu(), pooled(feats, coords, convolved.coords, layer, reduce)
+    torch.testing.assert_close(actual, expected)
+    grad = torch.randn_like(expected)
+    torch.testing.assert_close(*(torch.autograd.grad(y, feats, grad) for y in (actual, expected)))
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_pooling_keeps_the_dtype_under_autocast(device, dtype):
+    feats, coords, layer = torch.randn(60, 3).to(dtype), voxel_coords(60, 4), AvgPool3d(2)
+    with torch.autocast(device.type, torch.bfloat16):
+        out = layer(SparseTensor(feats, coords).to(device))
+    assert_rounded(out.feats, pooled(feats.double(), coords, out.coords.cpu(), layer, "mean"), dtype)
+
+
+@pytest.mark.parametrize("rows", [0, 40])
+def test_a_transposed_convolution_undoes_the_stride(device, rows):
+    x = SparseTensor(torch.randn(rows, 2), voxel_coords(rows))
+    restored = ConvTranspose3d(2, 2, 2, stride=2).to(device)(MaxPool3d(2)(x.to(device)))
+    assert_equal(restored.coords, x.coords)
+
+
+def test_pooling_reads_the_first_of_duplicates(device):
+    x = SparseTensor(
+        torch.tensor([[1.0], [9], [3]]), torch.tensor([[0, 0, 0, 0], [0, 0, 0, 0], [0, 1, 0, 0]])
+    )
+    with pytest.warns(UserWarning, match="1 duplicate"):
+        assert AvgPool3d(3, 1)(x.to(device)).feats.flatten().tolist() == [2, 2, 2]
+
+
+@pytest.mark.parametrize("reduce", ["sum", "mean", "max", "min"])
+@pytest.mark.parametrize(("rows", "batch_size", "clouds"), [(50, None, 3), (50, 5, 5), (0, 2, 2)])
+def test_global_pool(device, reduce, rows, batch_size, clouds):
+    feats, coords = torch.randn(rows, 3), voxel_coords(rows) * 2
+    actual = global_pool(SparseTensor(feats, coords).to(device), reduce, batch_size)
+    assert_rounded(actual, oracles.scatter(feats.double(), coords[:, 0], clouds, reduce), torch.float32)
+
+
+def test_bad_arguments():
+    x = SparseTensor(torch.randn(50, 3), voxel_coords(50))
+    with pytest.raises(ValueError, match="global_pool: batch must stay below batch_size 1, got 1"):
+        global_pool(x, batch_size=1)
+    with pytest.raises(TypeError, match="MaxPool3d: x must be a SparseTensor, got Tensor"):
+        MaxPool3d(2)(x.feats)
+    with pytest.raises(ValueError, match="AvgPool3d: kernel_size must be from 1"):
+        AvgPool3d(0)
