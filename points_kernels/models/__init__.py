@@ -1,5 +1,6 @@
 """Reference networks."""
 
+from ._pointnet2 import PointNet2Segmenter
 from ._sparse_unet import SparseUNet
 
-__all__ = ["SparseUNet"]
+__all__ = ["PointNet2Segmenter", "SparseUNet"]

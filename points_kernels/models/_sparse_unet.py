@@ -62,11 +62,7 @@ class SparseUNet(nn.Module):
     ) -> None:
         super().__init__()
         check = Checker("SparseUNet")
-        if not isinstance(channels, Sequence):
-            raise check.type_error("channels", "a sequence of ints", channels)
-        if not channels:
-            raise check.error("channels must give at least one width, got none")
-        widths = [check.integer("channels", width, 1) for width in channels]
+        widths = check.widths("channels", channels)
         blocks = check.integer("blocks", blocks, 1)
         stem = Conv3d(check.integer("in_channels", in_channels, 1), widths[0], bias=False)
         self.stem = nn.Sequential(_activated(stem), *_stage(widths[0], widths[0], blocks))

@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -130,6 +130,18 @@ class Checker:
         if not isinstance(value, str) or value not in options:
             raise self.error(f"{name} must be one of {', '.join(map(repr, options))}; got {value!r}")
         return value
+
+    def sequence(self, name: str, value: Any, length: int | None = None) -> Sequence[Any]:
+        """Requires `length` entries, or by default at least one."""
+        if not isinstance(value, Sequence):
+            raise self.type_error(name, "a sequence", value)
+        if not value or length not in (None, len(value)):
+            raise self.error(f"{name} must have {length or 'one or more'} entries, got {len(value)}")
+        return value
+
+    def widths(self, name: str, value: Any, length: int | None = None) -> list[int]:
+        """A `sequence` of positive ints."""
+        return [self.integer(name, item, 1) for item in self.sequence(name, value, length)]
 
     def integers(self, name: str, value: Any, least: int) -> Triple:
         """One int or three, as three."""

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ._checks import POSITIONS, Checker, distance_dtype
-from .gather import gather, take_rows
+from .gather import group_rows, take_rows
 from .sampling import count_clouds
 from .scatter import scatter
 from .search import Clouds, nearest
@@ -23,7 +23,7 @@ def nearest_dist2(check: Checker, clouds: Clouds, ignore_zeros: bool = False) ->
     if ignore_zeros:  # searches pass over NaN
         seen_x, seen_y = (p.masked_fill((p == 0).all(-1, keepdim=True), math.nan) for p in (seen_x, seen_y))
     idx = nearest(check, Clouds(seen_x, seen_y, clouds.batch_x, clouds.batch_y), 1).idx
-    found = gather(x.mT, idx, check.op).squeeze(3).mT if x.dim() == 3 else take_rows(x, idx[:, 0], check.op)
+    found = group_rows(x, idx, check.op)[:, :, 0] if x.dim() == 3 else take_rows(x, idx[:, 0], check.op)
     dx, dy, dz = ((y - found) * (idx >= 0)).square().unbind(-1)
     return dx + dy + dz
 

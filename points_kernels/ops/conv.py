@@ -61,13 +61,15 @@ def _input_grad(grad: Tensor, weight: Tensor, pairs: KernelMap, groups: int, tf3
     return _conv(grad, transposed, None, *pairs.reversed(), groups, tf32)
 
 
-def autocast(tensor: Tensor) -> Tensor:
-    """In the active autocast dtype, if there is one. float64 is left alone."""
+def autocast_dtype(tensor: Tensor) -> torch.dtype:
+    """The active autocast dtype, if there is one, and otherwise the tensor's. float64 is left alone."""
     device = tensor.device.type
     enabled = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-    return (
-        tensor.to(torch.get_autocast_dtype(device)) if enabled and tensor.dtype != torch.float64 else tensor
-    )
+    return torch.get_autocast_dtype(device) if enabled and tensor.dtype != torch.float64 else tensor.dtype
+
+
+def autocast(tensor: Tensor) -> Tensor:
+    return tensor.to(autocast_dtype(tensor))
 
 
 @torch.compiler.assume_constant_result  # compiled code is already guarded on this setting

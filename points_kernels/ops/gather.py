@@ -44,6 +44,13 @@ def take_rows(features: Tensor, rows: Tensor, caller: str) -> Tensor:
     return gather(features, rows.long().unsqueeze(1), caller).squeeze(1)
 
 
+def group_rows(points: Tensor, idx: Tensor, caller: str) -> Tensor:
+    """Dense grouping with channels last: `[B, N, C]` and valid `[B, M, K]` indices give `[B, M, K, C]`."""
+    first_rows = torch.arange(idx.shape[0], device=idx.device)[:, None, None] * points.shape[1]
+    rows = torch.where(idx < 0, -1, idx + first_rows).flatten(0, 1)
+    return gather(points.flatten(0, 1), rows, caller).view(*idx.shape, points.shape[2])
+
+
 def grouping_operation(features: Tensor, idx: Tensor) -> Tensor:
     """The features of each centre's neighbours. Index -1 gives zeros.
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ._checks import FLOATS, MAX_ROWS, POSITIONS, Checker, distance_dtype
-from .gather import gather
+from .gather import group_rows
 from .interpolate import spread
 
 _MAX_SCALE = 645  # the largest whose (2 * scale)³ vertices can be numbered in int32
@@ -79,14 +79,10 @@ def check_cubes(check: Checker, points: Tensor, cubes: Tensor, reach: int) -> in
 
 def sample_cubes(u: Tensor, cubes: Tensor, reach: int) -> Tensor:
     """`cubic_feature_sampling` at float32 or float64 points that are already in grid units."""
-    clouds, side = cubes.shape[0], cubes.shape[2]
-    idx = _vertices(u, reach, 0, side)
-    first_rows = torch.arange(clouds, device=u.device)[:, None, None] * side**3
-    rows = cubes.movedim(1, 4).flatten(0, 3)
+    rows = cubes.flatten(2).mT
     if u.requires_grad:  # an empty sum changes nothing, and gives the points a gradient of zeros
         rows = rows + u[..., :0].sum().to(rows.dtype)
-    samples = gather(rows, torch.where(idx < 0, -1, idx + first_rows).flatten(0, 1), "cubic_feature_sampling")
-    return samples.view(*idx.shape, cubes.shape[1])
+    return group_rows(rows, _vertices(u, reach, 0, cubes.shape[2]), "cubic_feature_sampling")
 
 
 def cubic_feature_sampling(ptcloud: Tensor, cubic_features: Tensor, neighborhood_size: int = 1) -> Tensor:
