@@ -1,0 +1,149 @@
+"""What convolution and pooling share: a sliding window, and the sites that it moves features between."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from ....ops._checks import Checker
+from ....ops.conv import KernelMap
+from ....sparse._geometry import ONES, Geometry, Size
+from ..._level import Level, output_shape
+from .core import SparseConvTensor
+from .modules import SparseModule
+
+
+class Keyed(NamedTuple):
+    """What a layer leaves in `indice_dict`: its input's sites and shape, and its window."""
+
+    level: Level
+    spatial_shape: list[int]
+    geometry: Geometry
+    subm: bool = False
+    transposed: bool = False
+
+
+class Route(NamedTuple):
+    """Where a layer sends features."""
+
+    pairs: KernelMap
+    level: Level
+    spatial_shape: list[int]
+    indice_dict: dict[Any, Any]
+
+    def deliver(self, x: SparseConvTensor, features: Tensor) -> SparseConvTensor:
+        out = x.replace_feature(features)
+        out.indices = x.indices if self.level is x._level else self.level.coords()
+        out._level, out.spatial_shape, out.indice_dict = (
+            self.level,
+            list(self.spatial_shape),
+            self.indice_dict,
+        )
+        return out
+
+
+def per_axis(check: Checker, name: str, value: Any, ndim: int, least: int) -> list[int]:
+    values = value.tolist() if hasattr(value, "tolist") else value
+    values = values if isinstance(values, Sequence) else [values] * ndim
+    if len(values) != ndim:
+        raise check.error(f"{name} must be one value or {ndim}, got {len(values)}")
+    return [check.integer(name, item, least) for item in values]
+
+
+def _in_3d(values: Sequence[int], neutral: int) -> tuple[int, ...]:
+    return (*values, neutral)[:3]
+
+
+class Window(SparseModule):
+    def __init__(
+        self,
+        ndim: int,
+        kernel_size: Size,
+        stride: Size,
+        padding: Size,
+        dilation: Size,
+        indice_key: str | None,
+        name: str | None,
+    ) -> None:
+        super().__init__(name)
+        check = Checker(type(self).__name__)
+        if ndim not in (2, 3):
+            raise NotImplementedError(f"{check.op}: only 2-D and 3-D layers are supported, got {ndim}-D")
+        self.ndim, self.indice_key = ndim, indice_key
+        self.kernel_size = per_axis(check, "kernel_size", kernel_size, ndim, 1)
+        self.stride = per_axis(check, "stride", stride, ndim, 1)
+        self.padding = per_axis(check, "padding", padding, ndim, 0)
+        self.dilation = per_axis(check, "dilation", dilation, ndim, 1)
+
+    def extra_repr(self) -> str:
+        return (
+            f"kernel_size={self.kernel_size}, stride={self.stride}, padding={self.padding},"
+            f" dilation={self.dilation}, indice_key={self.indice_key!r}"
+        )
+
+    def _checker_for(self, x: object) -> Checker:
+        check = Checker(type(self).__name__)
+        if not isinstance(x, SparseConvTensor):
+            raise check.type_error("input", "a SparseConvTensor", x)
+        return check
+
+    def _geometry(self, check: Checker) -> Geometry:
+        size, stride, dilation = (_in_3d(v, 1) for v in (self.kernel_size, self.stride, self.dilation))
+        return Geometry.checked(check, size, stride, _in_3d(self.padding, 0), dilation)
+
+    def _keyed(self, x: SparseConvTensor, entry: Keyed) -> dict[Any, Any]:
+        """The input's dictionary is left alone, so that it can be sent through the layer again."""
+        return x.indice_dict if self.indice_key is None else {**x.indice_dict, self.indice_key: entry}
+
+    def _route_regular(self, check: Checker, x: SparseConvTensor) -> Route:
+        """To every site that the window reaches."""
+        shape = output_shape(_in_3d(x.spatial_shape, 1), self._geometry(check))
+        return self._route_within(check, x, list(shape[: self.ndim]), transposed=False)
+
+    def _route_transposed(self, check: Checker, x: SparseConvTensor, output_padding: list[int]) -> Route:
+        axes = zip(x.spatial_shape, output_padding, *self._geometry(check), strict=False)
+        shape = [(length - 1) * s - 2 * p + d * (k - 1) + 1 + extra for length, extra, k, s, p, d in axes]
+        return self._route_within(check, x, shape, transposed=True)
+
+    def _route_within(
+        self, check: Checker, x: SparseConvTensor, shape: list[int], *, transposed: bool
+    ) -> Route:
+        level, geometry = x._locate(check, self.ndim), self._geometry(check)
+        if self.indice_key in x.indice_dict:
+            raise check.error(f"indice_key {self.indice_key!r} is taken; only submanifold layers share a key")
+        if min(shape) < 1:
+            raise check.error(f"spatial_shape {x.spatial_shape} is too small; the output's would be {shape}")
+        target = level.reached(geometry, (0, 0, 0), _in_3d(shape, 1), transposed=transposed)
+        keys = self._keyed(x, Keyed(level, list(x.spatial_shape), geometry, transposed=transposed))
+        return Route(level.pairs(target, geometry, transposed=transposed), target, shape, keys)
+
+    def _route_subm(self, check: Checker, x: SparseConvTensor) -> Route:
+        """To the input's own rows."""
+        size, _, _, dilation = self._geometry(check)
+        geometry = Geometry.checked(check, size, ONES, None, dilation)
+        shared = x.indice_dict.get(self.indice_key)
+        if shared is not None and not (shared.subm and shared.geometry == geometry):
+            raise check.error(
+                f"layers that share indice_key {self.indice_key!r} must be submanifold, with one kernel_size"
+                f" and dilation; got {shared.geometry}, then {geometry}"
+            )
+        level = x._locate(check, self.ndim, shared and shared.level)
+        entry = Keyed(level, list(x.spatial_shape), geometry, subm=True)
+        return Route(level.pairs(level, geometry), level, x.spatial_shape, self._keyed(x, entry))
+
+    def _route_inverse(self, check: Checker, x: SparseConvTensor) -> Route:
+        """Back to the input of the layer with the same key."""
+        undone = x.indice_dict.get(self.indice_key)
+        if undone is None or undone.subm:
+            keys = [key for key, entry in x.indice_dict.items() if not entry.subm]
+            raise check.error(
+                f"indice_key must name an earlier regular layer, one of {keys}; got {self.indice_key!r}"
+            )
+        if undone.geometry.size != _in_3d(self.kernel_size, 1):
+            size = list(undone.geometry.size[: self.ndim])
+            raise check.error(
+                f"kernel_size must be that of layer {self.indice_key!r}, {size}, got {self.kernel_size}"
+            )
+        target = undone.level.to(x.indices.device)
+        pairs = x._locate(check, self.ndim).pairs(target, undone.geometry, transposed=not undone.transposed)
+        return Route(pairs, target, undone.spatial_shape, x.indice_dict)

@@ -1,0 +1,65 @@
+"""Containers."""
+
+from collections import OrderedDict
+from typing import Any
+
+from torch import Tensor, nn
+
+from .core import SparseConvTensor
+
+__all__ = ["Identity", "SparseModule", "SparseSequential", "ToDense", "is_spconv_module"]
+
+
+class SparseModule(nn.Module):
+    """Marks a module that takes the sparse tensor itself, rather than its features."""
+
+    def __init__(self, name: str | None = None) -> None:
+        super().__init__()
+        self.name = name
+
+
+def is_spconv_module(module: nn.Module) -> bool:
+    return isinstance(module, SparseModule)
+
+
+class Identity(nn.Identity):
+    pass
+
+
+class ToDense(SparseModule):
+    def forward(self, x: SparseConvTensor) -> Tensor:
+        return x.dense()
+
+
+class SparseSequential(SparseModule):
+    """Runs modules given by position, in an `OrderedDict` or by keyword.
+
+    One that is not a `SparseModule` gets the features, and is skipped if there are none.
+    """
+
+    def __init__(self, *args: Any, **kwargs: nn.Module) -> None:
+        super().__init__()
+        named = args[0] if len(args) == 1 and isinstance(args[0], OrderedDict) else dict(enumerate(args))
+        for name, module in (*named.items(), *kwargs.items()):
+            self.add(module, str(name))
+
+    def add(self, module: nn.Module, name: str | None = None) -> None:
+        name = str(len(self)) if name is None else name
+        if name in self._modules:
+            raise ValueError(f"SparseSequential: there is already a module named {name!r}")
+        self.add_module(name, module)
+
+    def __getitem__(self, index: int) -> Any:
+        return list(self._modules.values())[index]
+
+    def __len__(self) -> int:
+        return len(self._modules)
+
+    def forward(self, input: Any) -> Any:
+        module: Any
+        for module in self._modules.values():
+            if is_spconv_module(module) or not isinstance(input, SparseConvTensor):
+                input = module(input)
+            elif len(input.indices):
+                input = input.replace_feature(module(input.features))
+        return input

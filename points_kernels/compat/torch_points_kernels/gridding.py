@@ -1,0 +1,19 @@
+from torch import Tensor
+
+from ...ops._checks import POSITIONS, Checker, distance_dtype
+from ...ops.grid import gridding, spread_on_grid
+from .._install import make_callable
+
+__all__ = ["GriddingFunction", "gridding"]
+
+
+class GriddingFunction:
+    @staticmethod
+    def apply(ptcloud: Tensor, scale: int) -> Tensor:
+        """`gridding` of points that are already scaled, all-zero ones included."""
+        check = Checker("gridding")
+        check.tensor("ptcloud", ptcloud, POSITIONS, ("B", "N", 3))
+        return spread_on_grid(ptcloud.to(distance_dtype(ptcloud)), check.integer("scale", scale, 1))
+
+
+make_callable(__name__)

@@ -1,0 +1,16 @@
+from torch import Tensor
+
+from ...ops import search
+from ...ops._checks import POSITIONS, Checker
+
+__all__ = ["knn"]
+
+
+def knn(pos_support: Tensor, pos: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """`(idx, dist2)`, each `[B, M, k]`, nearest first."""
+    check = Checker("knn")
+    count = check.tensor("pos_support", pos_support, POSITIONS, ("B", "N", "D")).shape[1]
+    if check.integer("k", k, 1) > count:
+        raise RuntimeError(f"knn: k must be at most the {count} points of a cloud, got {k}")
+    idx, dist2 = search.knn(pos_support, pos, k)
+    return idx, dist2.float()

@@ -1,0 +1,3 @@
+from ...ops.instances import instance_iou
+
+__all__ = ["instance_iou"]

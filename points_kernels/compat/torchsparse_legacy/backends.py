@@ -1,0 +1,3 @@
+"""A speed setting. It may be assigned, and has no effect."""
+
+benchmark = False
