@@ -1,0 +1,82 @@
+"""What each rank of `test_distributed.py` runs. Spawned processes can import this, but not a test file."""
+
+from datetime import timedelta
+
+import torch
+from torch import distributed, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from clouds import voxel_coords
+from points_kernels.models import PointNet2Segmenter, SparseUNet
+from points_kernels.nn import SyncBatchNorm, convert_sync_batchnorm
+from points_kernels.sparse import SparseTensor, collate
+
+
+def sparse_unet(*sizes):
+    clouds = [SparseTensor(torch.randn(rows, 3).double(), voxel_coords(rows, clouds=1)) for rows in sizes]
+    return SparseUNet(3, 4, channels=(4, 6)), [(x,) for x in (*clouds, collate(clouds))]
+
+
+def split(model, sizes, *shapes):
+    joined = [torch.randn(sum(sizes), *shape).double() + 3 for shape in shapes]
+    return model, [*zip(*(tensor.split(sizes) for tensor in joined), strict=True), joined]
+
+
+def pointnet2(*sizes):
+    model = PointNet2Segmenter(2, 4, npoints=[10], radii=[1], channels=[6], nsample=4)
+    return split(model, sizes, (30, 3), (2, 30))
+
+
+def encoder(*sizes):
+    return split(nn.Sequential(nn.Linear(3, 4), SyncBatchNorm(4, momentum=None)), sizes, (3,))
+
+
+def torch_converter(model):
+    """DistributedDataParallel refuses torch's norm on the CPU, so it converts what is already wrapped."""
+    return nn.SyncBatchNorm.convert_sync_batchnorm(DistributedDataParallel(model))
+
+
+def our_converter(model):
+    return DistributedDataParallel(convert_sync_batchnorm(model))
+
+
+def compiled(model):
+    return DistributedDataParallel(torch.compile(model, fullgraph=True, backend="aot_eager"))
+
+
+# A model with each rank's inputs and then the joined ones; the ranks' sizes; how the model is wrapped.
+CASES = {
+    "sparse, unequal ranks": (sparse_unet, (90, 25), our_converter),
+    "sparse, an empty rank": (sparse_unet, (0, 60), our_converter),
+    "sparse, torch's converter": (sparse_unet, (40, 0), torch_converter),
+    "dense, unequal ranks": (pointnet2, (1, 2), our_converter),
+    "dense, an empty rank": (pointnet2, (2, 0), our_converter),
+    "a row on each rank": (encoder, (1, 1), our_converter),
+    "one row in all": (encoder, (0, 1), our_converter),
+    "no rows at all": (encoder, (0, 0), our_converter),
+    "compiled": (encoder, (5, 3), compiled),
+}
+
+
+def train(name, rank=None):
+    """Gradients and statistics after two passes on one rank's inputs, or on the joined ones."""
+    torch.manual_seed(0)
+    make, sizes, wrap = CASES[name]
+    model, inputs = make(*sizes)
+    run = model.double() if rank is None else wrap(model.double())
+    for _ in range(2):
+        loss = run(*inputs[-1 if rank is None else rank]).sin().sum()
+        (loss if rank is None else loss * len(sizes)).backward()  # the ranks' gradients are averaged
+    return [p.grad for p in model.parameters()], model.state_dict()
+
+
+def run_rank(rank, folder):
+    torch.set_num_threads(1)
+    store = distributed.FileStore(str(folder / "store"), 2)
+    distributed.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=timedelta(minutes=5))
+    results = {name: train(name, rank) for name in CASES}
+    own_group, _ = distributed.new_subgroups(1)
+    results["alone"] = SyncBatchNorm(1, process_group=own_group)(torch.tensor([[0.0], [2]]) + 10 * rank)
+    results["half"] = SyncBatchNorm(1)(torch.full((40_000, 1), 300.0 * rank, dtype=torch.float16)).unique()
+    torch.save(results, folder / f"{rank}.pt")
+    distributed.destroy_process_group()

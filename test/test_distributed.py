@@ -1,0 +1,34 @@
+"""Two gloo ranks under DistributedDataParallel, against one process on the joined batch."""
+
+import socket
+
+import pytest
+import torch
+from torch import multiprocessing
+
+from ranks import CASES, run_rank, train
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))  # loopback
+        multiprocessing.spawn(run_rank, (folder,), nprocs=2)
+    return [torch.load(folder / f"{rank}.pt") for rank in range(2)]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_two_ranks_equal_one_process(ranks, name):
+    expected = train(name)
+    for results in ranks:
+        torch.testing.assert_close(results[name], expected)
+
+
+def test_only_the_process_group_is_pooled(ranks):
+    for results in ranks:
+        torch.testing.assert_close(results["alone"], torch.tensor([[-1.0], [1]]))
+
+
+def test_half_sums_do_not_overflow(ranks):
+    torch.testing.assert_close(torch.cat([r["half"] for r in ranks]), torch.tensor([-1, 1]).half())
