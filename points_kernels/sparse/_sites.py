@@ -38,6 +38,7 @@ class Sites:
         self.coords = coords
         self._sorted_and_distinct = sorted_and_distinct
         self._order: Order | None = None
+        self._leaf: Tensor | None = None
         self._unreported_duplicates: Tensor | None = None
         self._derived: dict[tuple[Any, ...], Sites] = {}
         self._maps: dict[tuple[Any, ...], KernelMap] = {}
@@ -49,6 +50,15 @@ class Sites:
             return Sites(
                 coords.to(device, torch.int32, non_blocking, copy=True, memory_format=torch.contiguous_format)
             )
+
+    def leaf(self) -> Tensor:
+        """A copy of `coords`: the same one until it is edited, since export tracks inputs by identity."""
+        if torch.compiler.is_compiling():
+            return self.coords.clone()
+        if self._leaf is None or self._leaf._version:
+            with _reusable():
+                self._leaf = self.coords.clone()
+        return self._leaf
 
     def order(self) -> Order:
         """Sorts the set, and so validates it, on first use."""
@@ -94,9 +104,9 @@ class Sites:
         return firsts
 
     def _run_starts(self) -> Tensor:
-        sites = self.order().sites
-        # Rolling avoids slicing, which would branch on a row count that tracing may not know.
-        return (sites != sites.roll(1, 0)).any(1) | (self._row_numbers() == 0)
+        sites, ranks = self.order().sites, self._row_numbers()
+        # Slicing or rolling would branch on a row count that tracing may not know.
+        return (sites != sites[ranks - 1]).any(1) | (ranks == 0)
 
     def _by_row(self, by_rank: Tensor) -> Tensor:
         return torch.empty_like(by_rank).index_put_((self.order().rows,), by_rank)

@@ -236,9 +236,9 @@ def cat(tensors: Sequence[SparseTensor]) -> SparseTensor:
 # As a pytree, the leaves are the features, the coordinates and each ancestor's coordinates. A transform may
 # put anything in their place, and whatever comes back is copied like any other caller's coordinates.
 def _flatten(tensor: SparseTensor) -> tuple[list[Any], tuple[Triple, ...]]:
-    coords = [sites.coords for sites in (tensor._sites, *tensor._ancestors.values())]
-    leaves = [tensor._feats, *(leaf.clone() if isinstance(leaf, Tensor) else leaf for leaf in coords)]
-    return leaves, (tensor._stride, *tensor._ancestors)
+    sets = tensor._sites, *tensor._ancestors.values()
+    coords = [sites.leaf() if isinstance(sites.coords, Tensor) else sites.coords for sites in sets]
+    return [tensor._feats, *coords], (tensor._stride, *tensor._ancestors)
 
 
 def _flatten_with_keys(tensor: SparseTensor) -> tuple[list[tuple[Any, Any]], tuple[Triple, ...]]:

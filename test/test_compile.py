@@ -1,0 +1,159 @@
+"""torch.compile and torch.export: whole models, and the calls that `test_contract.py` does not cover."""
+
+import copy
+import io
+from functools import partial
+
+import pytest
+import torch
+from torch.export import Dim
+from torch.utils._pytree import tree_leaves
+
+import points_kernels as pk
+from clouds import batch_of, voxel_coords
+from points_kernels import sparse
+from points_kernels.models import PointNet2Segmenter, SparseUNet
+from points_kernels.sparse import SparseTensor
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+MODELS = {
+    "pointnet2": (
+        partial(PointNet2Segmenter, 3, 4, npoints=[20], radii=[0.3], channels=[8], nsample=5),
+        lambda count: (torch.rand(2, count, 3).double(), torch.randn(2, 3, count).double()),
+    ),
+    "sparse_unet": (
+        partial(SparseUNet, 3, 4, channels=(6, 8)),
+        lambda count: (SparseTensor(torch.randn(count, 3).double(), voxel_coords(count)),),
+    ),
+}
+
+
+def step(run, model, inputs):
+    logits = run(*inputs)
+    return logits, torch.autograd.grad(logits.square().mean(), list(model.parameters())), model.state_dict()
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("name", MODELS)
+def test_models_compile_whole_and_once(name, backend):
+    make, inputs_of = MODELS[name]
+    model = make().double()
+    twin = copy.deepcopy(model)
+    compiled = torch.compile(twin, fullgraph=True, dynamic=True, backend=backend)
+    for count in (70, 91, 333):
+        inputs = inputs_of(count)
+        with torch.compiler.set_stance("default" if count == 70 else "fail_on_recompile"):
+            actual = step(compiled, twin, inputs)
+        torch.testing.assert_close(actual, step(model, model, inputs))
+
+
+class FromParts(SparseUNet):
+    def forward(self, feats, coords):
+        return super().forward(SparseTensor(feats, coords))
+
+
+POINTS = Dim("points", min=20)
+EXPORTS = {
+    "pointnet2": (*MODELS["pointnet2"], ({1: POINTS}, {2: POINTS})),
+    "sparse_unet": (*MODELS["sparse_unet"], ([{0: POINTS}, {0: POINTS}],)),
+    "sparse_unet, fixed size": (*MODELS["sparse_unet"], None),
+    "sparse_unet from parts": (
+        partial(FromParts, 3, 4, channels=(6, 8)),
+        lambda count: (torch.randn(count, 3).double(), voxel_coords(count)),
+        ({0: POINTS}, {0: POINTS}),
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "strict"),
+    [
+        ("pointnet2", False),
+        ("pointnet2", True),
+        ("sparse_unet", False),
+        ("sparse_unet, fixed size", True),
+        ("sparse_unet from parts", True),
+    ],
+)
+def test_models_export(name, strict):
+    make, inputs_of, shapes = EXPORTS[name]
+    model, file = make().double().eval(), io.BytesIO()
+    torch.export.save(torch.export.export(model, inputs_of(70), dynamic_shapes=shapes, strict=strict), file)
+    exported, inputs = torch.export.load(file).module(), inputs_of(123 if shapes else 70)
+    torch.testing.assert_close(step(exported, exported, inputs)[:2], step(model, model, inputs)[:2])
+
+
+def on_voxels(layer):
+    """Runs `layer` where even the number of rows is unknown to tracing."""
+
+    def run(points, feats):
+        out = layer(SparseTensor.from_points(points, feats, 0.3, IDS)[0])
+        return out.feats if isinstance(out, SparseTensor) else out
+
+    return run, torch.rand(12, 3), floats(12, 2)
+
+
+def floats(*shape):
+    return torch.rand(shape, dtype=torch.float64, requires_grad=True)
+
+
+IDS, GRID = batch_of([5, 0, 7]), (0.5, [0, 0, 0, 1, 1, 1])
+SMOOTH = {
+    "chamfer dense": lambda: (pk.chamfer_dist, floats(2, 5, 3), floats(2, 4, 3)),
+    "chamfer packed": lambda: (
+        partial(pk.chamfer_dist, batch1=IDS, batch2=IDS),
+        floats(12, 3),
+        floats(12, 3),
+    ),
+    "gridding": lambda: (partial(pk.gridding, scale=2), floats(2, 4, 3)),
+    "cubic sampling": lambda: (pk.cubic_feature_sampling, floats(2, 3, 3), floats(2, 1, 2, 2, 2)),
+    "max pool": lambda: on_voxels(sparse.MaxPool3d(2)),
+    "average pool": lambda: on_voxels(sparse.AvgPool3d(3, 2)),
+    "global pool": lambda: on_voxels(sparse.global_pool),
+    "batch norm": lambda: on_voxels(sparse.BatchNorm(2)),
+    "group norm": lambda: on_voxels(sparse.GroupNorm(1, 2)),
+    "instance norm": lambda: on_voxels(sparse.InstanceNorm(2, track_running_stats=True)),
+    "layer norm": lambda: on_voxels(sparse.LayerNorm(2)),
+    "linear": lambda: on_voxels(torch.nn.Sequential(sparse.Linear(2, 3), sparse.SiLU())),
+    "union, prune": lambda: on_voxels(lambda x: sparse.union(x, sparse.prune(x, x.feats[:, 0] > 0.5))),
+    "to_dense": lambda: on_voxels(partial(sparse.to_dense, shape=4)),
+    "devoxelize": lambda: on_voxels(partial(sparse.devoxelize, points=torch.rand(5, 3), voxel_size=0.3)),
+    "dynamic scatter": lambda: (pk.nn.DynamicScatter(*GRID, False), floats(12, 2), torch.randint(2, (12, 4))),
+    "voxelization": lambda: (pk.nn.Voxelization(*GRID, 2, 4), floats(12, 4)),
+    "sync batch norm": lambda: (pk.nn.SyncBatchNorm(2), floats(3, 2, 4)),
+}
+CALLS = SMOOTH | {
+    "radius_search": lambda: (partial(pk.radius_search, radius=0.5), floats(9, 3), floats(4, 3)),
+}
+
+
+def values_and_gradients(op, inputs):
+    out = tree_leaves(op(*inputs))
+    if out[0].requires_grad:
+        out += torch.autograd.grad(out[0].exp().sum(), [t for t in inputs if t.requires_grad])
+    return out
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_calls_compile_whole(name):
+    op, *inputs = CALLS[name]()
+    compiled = torch.compile(lambda *tensors: op(*tensors), fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(values_and_gradients(compiled, inputs), values_and_gradients(op, inputs))
+
+
+@pytest.mark.parametrize("name", SMOOTH)
+def test_calls_have_second_derivatives(name):
+    op, *inputs = SMOOTH[name]()
+    assert torch.autograd.gradcheck(op, inputs, fast_mode=True)
+    assert torch.autograd.gradgradcheck(op, inputs, fast_mode=True)
+
+
+def test_opcheck():
+    ops, x = torch.ops.points_kernels, torch.rand(12, 3)
+    torch.library.opcheck(ops.radius_search.default, (x, x, IDS, IDS, 0.5))
+    torch.library.opcheck(ops.grow_clusters.default, (pk.ball_query(0.4, 3, x, x).idx, 2))
