@@ -1,0 +1,41 @@
+"""Both models behind one call: `xyz[B, N, 3]` and `features[B, N, C]` give `[B, classes, N]` logits."""
+
+import torch
+from torch import Tensor, nn
+
+from points_kernels.models import PointNet2Segmenter, SparseUNet
+from points_kernels.sparse import SparseTensor
+
+
+class VoxelNetwork(nn.Module):
+    """Gives each point its voxel's logits."""
+
+    def __init__(self, in_channels: int, classes: int, spacing: float) -> None:
+        super().__init__()
+        self.voxel_size = 2 * spacing
+        self.unet = SparseUNet(in_channels, classes, channels=(16, 32, 48, 64, 96))
+
+    def forward(self, xyz: Tensor, features: Tensor) -> Tensor:
+        batch = torch.arange(len(xyz), device=xyz.device).repeat_interleave(xyz.shape[1])
+        x, voxel_of_point = SparseTensor.from_points(
+            xyz.flatten(0, 1), features.flatten(0, 1), self.voxel_size, batch
+        )
+        return self.unet(x)[voxel_of_point].unflatten(0, xyz.shape[:2]).mT
+
+
+class PointNetwork(nn.Module):
+    """Each level has a quarter of the points before it, and twice the radius."""
+
+    def __init__(self, in_channels: int, classes: int, spacing: float, points: int) -> None:
+        super().__init__()
+        self.pointnet = PointNet2Segmenter(
+            in_channels,
+            classes,
+            npoints=[max(1, points // (8 * 4**level)) for level in range(4)],
+            radii=[6 * spacing * 2**level for level in range(4)],
+            channels=(32, 64, 128, 192),
+            nsample=16,
+        )
+
+    def forward(self, xyz: Tensor, features: Tensor) -> Tensor:
+        return self.pointnet(xyz, features.mT)

@@ -1,0 +1,44 @@
+"""Scores and a picture of a scan's predicted labels."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from matplotlib import colormaps
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+from scans import UNLABELLED, Scan
+from torch import Tensor
+
+
+def scores(predicted: Tensor, truth: Tensor, names: Sequence[str]) -> dict[str, float]:
+    """Accuracy, then the mean IoU and each IoU of the classes that `truth` holds, all in percent."""
+    count, labelled = len(names), truth != UNLABELLED
+    confusion = torch.bincount((truth * count + predicted)[labelled], minlength=count**2).view(count, count)
+    right, actual = confusion.diag(), confusion.sum(1)
+    iou = 100 * right / (actual + confusion.sum(0) - right)
+    present = actual.nonzero()[:, 0].tolist()
+    overall = {"accuracy": float(100 * right.sum() / actual.sum()), "mIoU": float(iou[present].mean())}
+    return overall | {f"IoU of {names[label]}": float(iou[label]) for label in present}
+
+
+def print_table(columns: dict[str, dict[str, float]]) -> None:
+    print(" " * 22 + "".join(f"{title:>16}" for title in columns))
+    for row in next(iter(columns.values())):
+        print(f"{row:<22}" + "".join(f"{column[row]:>16.1f}" for column in columns.values()))
+
+
+def draw(scan: Scan, predicted: Tensor, names: Sequence[str], path: Path) -> None:
+    """Prediction beside truth, from above, without the farthest points."""
+    palette = colormaps["tab20"](np.r_[0:20:2, 1:20:2])  # the strong colours first
+    colours = np.vstack([palette[np.arange(len(names)) % 20], (0, 0, 0, 1)])  # the last is for UNLABELLED
+    order, reach = scan.xyz[:, 2].argsort(), np.quantile(scan.xyz[:, :2].abs().amax(1).numpy(), 0.97)
+    figure = Figure((14, 7.8), dpi=110, layout="constrained")
+    panels = {"Prediction": predicted, "Truth (black is unlabelled)": scan.labels}
+    for axes, (title, labels) in zip(figure.subplots(1, 2), panels.items(), strict=True):
+        axes.scatter(*scan.xyz[order, :2].T, c=colours[labels[order].numpy()], s=1.5, linewidths=0)
+        axes.set(title=title, xlim=(-reach, reach), ylim=(-reach, reach), aspect="equal")
+    legend = [Patch(color=colour, label=name) for name, colour in zip(names, colours[:-1], strict=True)]
+    figure.legend(handles=legend, loc="outside lower center", ncols=10, frameon=False)
+    figure.savefig(path)

@@ -1,0 +1,179 @@
+"""Trains a sparse U-Net or PointNet++ to label points, then scores it on held-out scans.
+
+    python examples/segmentation.py --model sparse_unet --amp
+    python examples/segmentation.py --train a.las classification --test b.las classification --ignore 0
+    torchrun --standalone --nproc-per-node 2 examples/segmentation.py --model pointnet2
+
+Without --train and --test it uses generated street scenes. It needs matplotlib and tqdm.
+"""
+
+import argparse
+import json
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+import report
+import torch
+from networks import PointNetwork, VoxelNetwork
+from scans import UNLABELLED, Patches, Scan, covering_patches, from_files, generated, thinned
+from torch import Tensor, distributed, nn
+from torch.utils.data import DataLoader
+from tqdm import tqdm
+
+import points_kernels as pk
+
+RANK, LOCAL_RANK = (int(os.environ.get(name, 0)) for name in ("RANK", "LOCAL_RANK"))
+RANKS = int(os.environ.get("WORLD_SIZE", 1))
+SAVE_EVERY = 50  # steps
+GENERATED_SCENES = 5  # the last is held out
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be at least 1, got {text}")
+    return int(text)
+
+
+def parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    add = parser.add_argument
+    scan: dict[str, Any] = {"nargs": 2, "action": "append", "default": [], "metavar": ("SCAN", "LABELS")}
+    add("--model", choices=["sparse_unet", "pointnet2"], default="sparse_unet")
+    add("--train", **scan, help="a scan, z up, and its labels: a field, .npy or .label file; repeatable")
+    add("--test", **scan, help="likewise, a scan to hold out")
+    add("--ignore", type=int, nargs="+", default=[], metavar="ID", help="labels that mean unlabelled")
+    add("--fields", nargs="+", default=[], metavar="NAME", help="fields to use as features, beside height")
+    add("--spacing", type=float, default=0.1, help="scans are thinned to this (default: %(default)s)")
+    add("--points", type=positive, default=8192, help="points per patch (default: %(default)s)")
+    add("--batch-size", type=positive, default=4, help="patches per process (default: %(default)s)")
+    add("--steps", type=positive, default=300, help="the length of the run (default: %(default)s)")
+    add("--stop-after", type=positive, metavar="STEP", help="stop early, to resume later")
+    add("--learning-rate", type=float, default=0.01, help="its peak (default: %(default)s)")
+    add("--amp", action="store_true", help="train and score under bfloat16 autocast")
+    add("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
+    add("--workers", type=int, default=0, help="data loader processes (default: %(default)s)")
+    add("--seed", type=int, default=0)
+    add("--out", type=Path, help="the folder for results (default: runs/MODEL)")
+    add("--resume", action="store_true", help="continue from the checkpoint in that folder")
+    options = parser.parse_args()
+    options.out = options.out or Path("runs", options.model)
+    options.checkpoint = options.out / "checkpoint.pt"
+    if bool(options.train) != bool(options.test):
+        parser.error("give both --train and --test, or neither")
+    if not options.train and (options.fields or options.ignore):
+        parser.error("--fields and --ignore are for your own scans; give --train and --test")
+    if not options.spacing > 0:
+        parser.error(f"--spacing must be above 0, got {options.spacing}")
+    if options.resume and not options.checkpoint.exists():
+        parser.error(f"there is no {options.checkpoint} to resume from")
+    if not options.resume and options.checkpoint.exists():
+        parser.error(f"{options.checkpoint} exists; pass --resume, or another --out")
+    return options
+
+
+def load_scans(options: argparse.Namespace) -> tuple[list[Scan], list[Scan], list[str]]:
+    """The training scans, the held-out ones, and the names of their classes."""
+    if not options.train:
+        scans, names = generated(GENERATED_SCENES)
+        return scans[:-1], scans[-1:], names
+    try:
+        scans, names = from_files(options.train + options.test, options.fields, options.ignore)
+    except (OSError, ValueError) as error:
+        raise SystemExit(f"error: {error}") from error
+    return scans[: len(options.train)], scans[len(options.train) :], names
+
+
+def logits_of(model: nn.Module, patches: Scan, options: argparse.Namespace) -> Tensor:
+    with torch.autocast(options.device, torch.bfloat16, enabled=options.amp):
+        return model(patches.xyz.to(options.device), patches.features.to(options.device)).float()
+
+
+def train(model: nn.Module, scans: list[Scan], names: list[str], options: argparse.Namespace) -> None:
+    optimiser = torch.optim.AdamW(model.parameters(), options.learning_rate)
+    # What must not change for a checkpoint to mean the same thing.
+    settings = {"classes": names} | {name: vars(options)[name] for name in ("model", "fields", "spacing")}
+    done, last = 0, min(options.steps, options.stop_after or options.steps)
+    if options.resume:
+        state = torch.load(options.checkpoint, options.device)
+        if state["settings"] != settings:
+            raise SystemExit(f"error: the checkpoint was made with {state['settings']}, not {settings}")
+        model.load_state_dict(state["model"])
+        optimiser.load_state_dict(state["optimiser"])
+        done = state["step"]
+
+    per_step = options.batch_size * RANKS
+    indices = range(done * per_step + RANK, last * per_step, RANKS)
+    patches = Patches([thinned(scan, options.spacing) for scan in scans], options.points, options.seed)
+    loader = DataLoader(patches, options.batch_size, sampler=indices, num_workers=options.workers)
+    parallel = nn.parallel.DistributedDataParallel(model) if RANKS > 1 else model
+    progress = tqdm(loader, options.model, options.steps, initial=done, unit="step", disable=RANK > 0)
+    for step, batch in enumerate(progress, done + 1):
+        warm_up, decay = min(1, 10 * step / options.steps), math.cos(math.pi / 2 * (step - 1) / options.steps)
+        optimiser.param_groups[0]["lr"] = options.learning_rate * warm_up * decay**2
+        logits, labels = logits_of(parallel, batch, options), batch.labels.to(options.device)
+        loss = nn.functional.cross_entropy(logits, labels, ignore_index=UNLABELLED)
+        optimiser.zero_grad()
+        loss.backward()
+        optimiser.step()
+        progress.set_postfix(loss=f"{loss.item():.3f}", refresh=False)
+        if RANK == 0 and (step % SAVE_EVERY == 0 or step == last):
+            state = {"model": model.state_dict(), "optimiser": optimiser.state_dict()}
+            partial = options.checkpoint.with_suffix(
+                ".partial"
+            )  # an interrupted save must not spoil the last
+            torch.save(state | {"step": step, "settings": settings}, partial)
+            partial.replace(options.checkpoint)
+
+
+@torch.inference_mode()
+def predict(model: nn.Module, scan: Scan, classes: int, options: argparse.Namespace) -> Tensor:
+    """Sums the votes of overlapping patches, then carries them back onto every point of the scan."""
+    thin = thinned(scan, options.spacing)
+    votes = torch.zeros(len(thin.xyz), classes)
+    for rows in torch.stack(covering_patches(thin, options.points)).split(options.batch_size):
+        chances = logits_of(model, thin.rows(rows), options).softmax(1).cpu()
+        votes += pk.scatter(chances.mT.flatten(0, 1), rows.flatten(), len(votes), "sum")
+    return pk.knn_interpolate(votes, thin.xyz, scan.xyz).argmax(1)
+
+
+def evaluate(
+    model: nn.Module, scans: list[Scan], names: list[str], options: argparse.Namespace
+) -> dict[str, dict[str, float]]:
+    predictions = [predict(model.eval(), scan, len(names), options) for scan in scans]
+    report.draw(scans[0], predictions[0], names, options.out / "prediction.png")
+    truth = torch.cat([scan.labels for scan in scans])
+    majority = truth[truth != UNLABELLED].bincount().argmax().expand_as(truth)
+    return {
+        options.model: report.scores(torch.cat(predictions), truth, names),
+        "majority class": report.scores(majority, truth, names),
+    }
+
+
+def main() -> None:
+    options = parse_options()
+    training, held_out, names = load_scans(options)
+    options.out.mkdir(parents=True, exist_ok=True)
+    torch.manual_seed(options.seed)
+    sizes = training[0].features.shape[1], len(names), options.spacing
+    model = VoxelNetwork(*sizes) if options.model == "sparse_unet" else PointNetwork(*sizes, options.points)
+    if options.device == "cuda":
+        torch.cuda.set_device(LOCAL_RANK)
+    if RANKS > 1:
+        distributed.init_process_group("nccl" if options.device == "cuda" else "gloo")
+        pk.nn.convert_sync_batchnorm(model)
+    train(model.to(options.device), training, names, options)
+    if RANKS > 1:
+        distributed.destroy_process_group()
+    if RANK == 0:
+        results = evaluate(model, held_out, names, options)
+        (options.out / "scores.json").write_text(json.dumps(results, indent=2) + "\n")
+        report.print_table(results)
+        print(f"The checkpoint, scores.json and prediction.png are in {options.out}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,92 @@
+"""Short runs of the example, started as a user would start them."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+ROOT = Path(__file__).parents[2]
+SHORT = "--device", "cpu", "--spacing", "0.5", "--points", "1024"
+TWO_RANKS = (
+    "-m",
+    "torch.distributed.run",
+    "--standalone",
+    "--local-addr",
+    "127.0.0.1",
+    "--nproc-per-node",
+    "2",
+)
+
+
+def run(out, *arguments, launcher=(), succeeds=True):
+    command = [sys.executable, *launcher, ROOT / "examples/segmentation.py", "--out", out, *SHORT, *arguments]
+    loopback = socket.if_indextoname(1)
+    settings = {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": loopback}
+    result = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True, timeout=600)
+    assert (result.returncode == 0) == succeeds, result.stderr
+    return result
+
+
+def checkpoint(out):
+    state = torch.load(out / "checkpoint.pt")
+    return state["step"], state["model"], state["optimiser"]["state"]
+
+
+@pytest.fixture
+def own_scans(tmp_path):
+    """Floors and walls at map coordinates, labelled by a field in one scan and by a file in the other."""
+    rng = np.random.default_rng(0)
+    labels = rng.choice([0, 40, 50], 1500)
+    xyz = rng.random((1500, 3)) * np.where(labels[:, None] == 50, [20, 0, 9], [20, 20, 0]) + [7e5, 6e6, 90]
+    xyz[5] = np.nan
+    np.savetxt(tmp_path / "a.txt", np.c_[xyz, labels], header="x y z label", comments="")
+    np.save(tmp_path / "b.npy", xyz[:900])
+    (labels[:900] | 7 << 16).astype("<u4").tofile(tmp_path / "b.label")
+    return "--train", tmp_path / "a.txt", "label", "--test", tmp_path / "b.npy", tmp_path / "b.label"
+
+
+@pytest.mark.parametrize(("model", "flags"), [("sparse_unet", ["--amp"]), ("pointnet2", ["--workers", "1"])])
+def test_beats_the_majority_class_on_generated_scenes(tmp_path, model, flags):
+    result = run(tmp_path, "--model", model, "--steps", "30", *flags)
+    scores = json.loads((tmp_path / "scores.json").read_text())
+    assert scores[model]["accuracy"] > scores["majority class"]["accuracy"] + 10
+    assert scores[model]["mIoU"] > 2 * scores["majority class"]["mIoU"]
+    assert "IoU of road" in result.stdout
+    assert "30/30" in result.stderr
+    assert (tmp_path / "prediction.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_resumed_run_equals_an_unbroken_one(tmp_path, own_scans):
+    arguments = *own_scans, "--ignore", "0", "--steps", "4"
+    run(tmp_path / "whole", *arguments)
+    run(tmp_path / "parts", *arguments, "--stop-after", "2")
+    assert checkpoint(tmp_path / "parts")[0] == 2
+    result = run(tmp_path / "parts", *arguments, "--resume")
+    torch.testing.assert_close(checkpoint(tmp_path / "parts"), checkpoint(tmp_path / "whole"), rtol=0, atol=0)
+    assert [line.split()[3] for line in result.stdout.splitlines() if line.startswith("IoU")] == ["40", "50"]
+
+
+def test_two_ranks_see_the_batch_of_one(tmp_path, own_scans):
+    run(tmp_path / "one", *own_scans, "--steps", "1", "--batch-size", "2")
+    result = run(tmp_path / "two", *own_scans, "--steps", "1", "--batch-size", "1", launcher=TWO_RANKS)
+    assert result.stdout.count("mIoU") == 1
+    one, two = (checkpoint(tmp_path / name)[1] for name in ("one", "two"))
+    statistics = [name for name in one if "running" in name]
+    torch.testing.assert_close(*([state[name] for name in statistics] for state in (two, one)))
+
+
+def test_a_checkpoint_is_not_overwritten_by_accident(tmp_path):
+    (tmp_path / "checkpoint.pt").touch()
+    assert "pass --resume, or another --out" in run(tmp_path, succeeds=False).stderr
+
+
+def test_labels_must_match_their_scan(tmp_path, own_scans):
+    stderr = run(tmp_path, *own_scans, "--test", own_scans[1], own_scans[-1], succeeds=False).stderr
+    assert "has 1500 points, but" in stderr
+    assert "Traceback" not in stderr
