@@ -342,3 +342,6 @@ def test_bad_input(ts):
     if ts is torchsparse_legacy:
         with pytest.raises(ValueError, match="multiples of the stride"):
             layer(ts.SparseTensor(x.F, written(ts, sites_of(x)), 2))
+    else:
+        with pytest.raises(ValueError, match="too small"):
+            ts.nn.Conv3d(3, 2, 3, 2)(ts.SparseTensor(x.F, x.C, spatial_range=(2, 9, 2, 9)))

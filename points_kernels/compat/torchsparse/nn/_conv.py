@@ -36,7 +36,12 @@ class _Rule(NamedTuple):
 
     def resample(self, level: Level, spatial_range: Range | None) -> tuple[Level, Range | None]:
         if spatial_range is not None:
-            spatial_range = (spatial_range[0], *output_shape(spatial_range[1:], self.declared))
+            shape = output_shape(spatial_range[1:], self.declared)
+            if min(shape) < 1:
+                raise ValueError(
+                    f"conv3d: spatial_range {spatial_range} is too small; the output's is {shape}"
+                )
+            spatial_range = (spatial_range[0], *shape)
         return self.sites(level, spatial_range), spatial_range
 
     def sites(self, level: Level, out_range: Range | None) -> Level:
