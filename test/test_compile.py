@@ -139,10 +139,12 @@ def values_and_gradients(op, inputs):
     return out
 
 
-@pytest.mark.parametrize("name", CALLS)
-def test_calls_compile_whole(name):
+@pytest.mark.parametrize(
+    ("name", "backend"), [*((name, "aot_eager") for name in CALLS), ("chamfer packed", "inductor")]
+)
+def test_calls_compile_whole(name, backend):
     op, *inputs = CALLS[name]()
-    compiled = torch.compile(lambda *tensors: op(*tensors), fullgraph=True, backend="aot_eager")
+    compiled = torch.compile(lambda *tensors: op(*tensors), fullgraph=True, backend=backend)
     torch.testing.assert_close(values_and_gradients(compiled, inputs), values_and_gradients(op, inputs))
 
 

@@ -38,6 +38,12 @@ def _mean_per_cloud(check: Checker, clouds: Clouds, ignore_zeros: bool, count: i
     return means[:, 0].to(dist2.dtype)
 
 
+def _last_id(check: Checker, name: str, batch: Tensor) -> Tensor:
+    ascends = batch.diff(prepend=batch.new_zeros(1)) >= 0
+    check.contents(ascends, f"{name} must ascend from 0 or more", lambda: int(batch[~ascends][0]))
+    return batch[-1:]
+
+
 def chamfer_dist(
     xyz1: Tensor,
     xyz2: Tensor,
@@ -73,7 +79,8 @@ def chamfer_dist(
     batch1, batch2 = check.batch("batch1", batch1, xyz1), check.batch("batch2", batch2, xyz2)
     check.choice("reduction", reduction, ("mean", "sum", "none"))
     if batch1 is not None and batch2 is not None:
-        count = torch.sym_max(*(count_clouds(check, batch, batch_size) for batch in (batch1, batch2)))
+        last_ids = torch.cat([_last_id(check, "batch1", batch1), _last_id(check, "batch2", batch2)])
+        count = count_clouds(check, last_ids.sort().values, batch_size)
     elif batch1 is not None or batch2 is not None:
         raise check.error("give both batch1 and batch2 or neither, got one")
     else:

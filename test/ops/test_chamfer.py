@@ -78,6 +78,7 @@ def test_empty_input(device, shape):
     ("options", "message"),
     [
         ({"batch1": batch_of([4])}, "both batch1 and batch2"),
+        ({"batch1": batch_of([4]), "batch2": batch_of([2, 2]).flip(0)}, "batch2 must ascend from 0.*got 0"),
         ({"reduction": "max"}, "reduction must be one of"),
         ({"batch_size": 2}, "batch_size must match the 1 clouds given, got 2"),
         ({"batch1": batch_of([2, 2]), "batch2": batch_of([4]), "batch_size": 1}, "below batch_size 1, got 1"),
