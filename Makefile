@@ -4,10 +4,13 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 NATIVE_SOURCES = $(shell git ls-files '*.h' '*.cpp' '*.cuh' '*.cu')
 
+# The oldest GPU and a recent one compile every path. An install builds for all.
+export TORCH_CUDA_ARCH_LIST ?= 7.5;9.0+PTX
+
 # Two test processes share the cores, so an idle thread must sleep rather than spin.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2
 
-.PHONY: build demo test lint format benchmark clean
+.PHONY: build demo test lint format interop benchmark clean
 
 build: $(INSTALLED)
 	$(BIN)/python setup.py --quiet build_ext --inplace
@@ -30,6 +33,9 @@ format: $(INSTALLED)
 	$(BIN)/ruff check --fix
 	$(BIN)/ruff format
 	$(BIN)/clang-format -i $(NATIVE_SOURCES)
+
+interop: build
+	PYTHON=$(PYTHON) interop/run
 
 benchmark: build
 	$(BIN)/pip install --quiet --no-deps -r benchmarks/requirements.txt

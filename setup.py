@@ -1,7 +1,15 @@
-"""Builds points_kernels._C, the one extension, against torch's stable ABI."""
+"""Builds points_kernels._C, the one extension, against torch's stable ABI.
+
+CUDA is built whenever nvcc is found. FORCE_CUDA=1 makes a missing nvcc an error, FORCE_ONLY_CPU=1 ignores it,
+and TORCH_CUDA_ARCH_LIST, as in "8.6;9.0+PTX", chooses the GPUs.
+"""
 
 import os
 import platform
+import re
+import shlex
+import shutil
+import subprocess
 import sys
 from importlib.util import find_spec
 from pathlib import Path
@@ -13,23 +21,32 @@ ROOT = Path(__file__).resolve().parent
 TORCH_2_10 = "0x020a000000000000"
 ISAS = ["baseline", "avx2", "avx512"] if platform.machine() in ("x86_64", "AMD64") else ["baseline"]
 
+# PTX for compute_90 lets every later GPU run the code; PTX for a newer one would not serve sm_100.
+DEFAULT_ARCHITECTURES = "7.5 8.0 8.6 8.9 9.0+PTX 10.0 12.0"
+
 # Contraction is off because distances must round the same everywhere; kernels ask for FMA by name.
 CXX_FLAGS = ["-std=c++20", "-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden"]
 CXX_FLAGS += ["-Wall", "-Wno-psabi"]
+NVCC_FLAGS = ["-std=c++20", "-O3", "--fmad=false", "--expt-relaxed-constexpr", "-Xfatbin=-compress-all"]
+NVCC_FLAGS += ["-Werror=cross-execution-space-call", "-Xcompiler=-fPIC,-fvisibility=hidden"]
 
 
 def files(pattern: str) -> list[str]:
     return sorted(str(path.relative_to(ROOT)) for path in ROOT.glob(pattern))
 
 
-def compiled_for(isa: str, source: str) -> str:
-    """Writes the two-line file that compiles `source` for one instruction set (see cpu/support/isa.h)."""
-    path = Path("build", "isa", f"{Path(source).stem}_{isa}.cpp")
-    text = f'#define PK_ISA_{isa.upper()}\n#include "../../{source}"\n'
-    if not path.exists() or path.read_text() != text:  # a fresh timestamp would force a rebuild
+def write_if_changed(path: Path, text: str) -> str:
+    """A fresh timestamp would force a rebuild."""
+    if not path.exists() or path.read_text() != text:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text)
     return str(path)
+
+
+def compiled_for(isa: str, source: str) -> str:
+    """Writes the two-line file that compiles `source` for one instruction set (see cpu/support/isa.h)."""
+    path = Path("build", "isa", f"{Path(source).stem}_{isa}.cpp")
+    return write_if_changed(path, f'#define PK_ISA_{isa.upper()}\n#include "../../{source}"\n')
 
 
 def pybind11_includes() -> list[str]:
@@ -41,12 +58,96 @@ def pybind11_includes() -> list[str]:
     return [pybind11.get_include()]
 
 
+def is_set(variable: str) -> bool:
+    return os.environ.get(variable, "0") not in ("", "0")
+
+
+def find_nvcc() -> str | None:
+    if is_set("FORCE_ONLY_CPU"):
+        if is_set("FORCE_CUDA"):
+            sys.exit("FORCE_CUDA and FORCE_ONLY_CPU are both set; unset one")
+        return None
+    home = os.environ.get("CUDA_HOME")
+    nvcc = shutil.which(f"{home}/bin/nvcc") if home else None
+    nvcc = nvcc or shutil.which("nvcc") or shutil.which("/usr/local/cuda/bin/nvcc")
+    if nvcc is None and is_set("FORCE_CUDA"):
+        sys.exit("FORCE_CUDA is set, but there is no nvcc in CUDA_HOME, on the PATH or in /usr/local/cuda")
+    return nvcc
+
+
+class Cuda:
+    """Compiles cuda/. torch's own rules would miss changes to headers, and tie nvcc's version to torch's."""
+
+    def __init__(self, nvcc: str) -> None:
+        self.nvcc = nvcc
+        self.objects = {source: f"build/{source}.o" for source in files("cuda/**/*.cu")}
+        self.architectures = self._choose_architectures()
+
+    def library_dirs(self) -> list[str]:
+        """Asks nvcc, since the one on the PATH may be a wrapper that lies outside its toolkit."""
+        settings = self._ask("--dryrun", "probe.cu")
+        top = re.findall(r"^#\$ TOP=(.*)", settings, re.MULTILINE)
+        return re.findall(r'"-L([^"]+)"', settings) + [f"{folder}/lib" for folder in top]
+
+    def compile(self, include_dirs: list[str]) -> None:
+        flags = [*NVCC_FLAGS, f"-DTORCH_TARGET_VERSION={TORCH_2_10}", f"-I{ROOT / 'include'}"]
+        flags += [f"-isystem={folder}" for folder in include_dirs]
+        flags += [f"-gencode=arch=compute_{name.split('_')[1]},code={name}" for name in self.architectures]
+        flags += ["-ccbin", os.environ["CXX"]] if "CXX" in os.environ else []
+        command = shlex.join([self.nvcc, *flags]).replace("$", "$$")
+        rules = ["builddir = build/cuda", "rule nvcc", f"  command = {command} -MD -MF $out.d -c $in -o $out"]
+        rules += ["  description = nvcc $in", "  depfile = $out.d", "  deps = gcc"]
+        rules += [f"build {target}: nvcc {source}" for source, target in self.objects.items()]
+        script = write_if_changed(Path("build/cuda/build.ninja"), "\n".join(rules) + "\n")
+        jobs = os.environ.get("MAX_JOBS", str(os.cpu_count() or 1))
+        subprocess.run(["ninja", "-f", script, "-j", jobs], check=True)
+
+    def _ask(self, *arguments: str) -> str:
+        return subprocess.check_output([self.nvcc, *arguments], stderr=subprocess.STDOUT, text=True)
+
+    def _choose_architectures(self) -> list[str]:
+        known, chosen = self._ask("--list-gpu-code").split(), []
+        wanted = os.environ.get("TORCH_CUDA_ARCH_LIST")
+        for item in (wanted or DEFAULT_ARCHITECTURES).replace(";", " ").split():
+            match = re.fullmatch(r"(\d+)\.(\d)[af]?(\+PTX)?", item)
+            if not match:
+                sys.exit(f"TORCH_CUDA_ARCH_LIST must hold entries like 8.6 or 9.0+PTX, got {item}")
+            number = match[1] + match[2]
+            if int(number) >= 75 and f"sm_{number}" in known:
+                chosen += [f"sm_{number}", f"compute_{number}"] if match[3] else [f"sm_{number}"]
+            elif wanted:
+                print(
+                    f"warning: skipping GPU architecture {item}: below 7.5, or unknown to nvcc",
+                    file=sys.stderr,
+                )
+        if not chosen:
+            sys.exit(
+                f"{self.nvcc} knows none of the GPU architectures; set FORCE_ONLY_CPU=1 to build without"
+            )
+        return list(dict.fromkeys(chosen))
+
+
+class BuildWithCuda(cpp_extension.BuildExtension):
+    def build_extension(self, module: Extension) -> None:
+        cuda = Cuda(nvcc) if (nvcc := find_nvcc()) else None
+        if cuda:
+            cuda.compile(cpp_extension.include_paths())
+            module.extra_objects = list(cuda.objects.values())
+            module.library_dirs += cuda.library_dirs()
+            module.libraries += ["cudart_static", "dl", "rt"]
+            module.extra_link_args += ["-Wl,--exclude-libs,libcudart_static.a"]  # torch has its own copy
+        names = " ".join(cuda.architectures if cuda else [])
+        text = f'namespace pk {{ const char* cuda_architectures() {{ return "{names}"; }} }}\n'
+        module.sources.append(write_if_changed(Path("build/cuda_architectures.cpp"), text))
+        super().build_extension(module)
+
+
 def extension() -> Extension:
     kernels = [compiled_for(isa, source) for source in files("cpu/*.cpp") for isa in ISAS]
     module = cpp_extension.CppExtension(
         "points_kernels._C",
         sources=files("cpu/support/*.cpp") + kernels,
-        depends=files("cpu/*.cpp") + files("cpu/**/*.h") + files("include/**/*.h"),
+        depends=files("cpu/**/*.*") + files("cuda/**/*.*") + files("include/**/*.h"),
         include_dirs=[str(ROOT / "include"), *pybind11_includes()],
         define_macros=[("TORCH_TARGET_VERSION", TORCH_2_10)],
         extra_compile_args={"cxx": CXX_FLAGS},
@@ -57,4 +158,4 @@ def extension() -> Extension:
 
 # ninja sits beside the interpreter, which is not on the PATH unless the environment is activated.
 os.environ["PATH"] += os.pathsep + str(Path(sys.executable).parent)
-setup(ext_modules=[extension()], cmdclass={"build_ext": cpp_extension.BuildExtension})
+setup(ext_modules=[extension()], cmdclass={"build_ext": BuildWithCuda})

@@ -170,8 +170,7 @@ std::vector<Job> plan(const SamplingArgs<T>& args) {
     const int64_t rows = offsets ? offsets[cloud + 1] - offsets[cloud] : args.rows,
                   start = args.start.host()[cloud];
     const int64_t picks = args.ratio ? picks_at_ratio(*args.ratio, rows) : args.npoint;
-    require(rows == 0 || picks <= rows, args.op, "npoint must be at most the ", rows, " points of cloud ",
-            cloud, ", got ", picks);
+    args.require_enough(cloud, rows, picks);
     require(rows == 0 || (0 <= start && start < rows), args.op, "start must be one of the ", rows,
             " points of cloud ", cloud, ", got ", start);
     jobs.push_back({offsets ? offsets[cloud] : cloud * rows, rows, start, first_pick, picks});

@@ -12,7 +12,15 @@
 
 namespace pk {
 
-// The build turns contraction off, so each step is rounded.
+PK_HOST_DEVICE constexpr int64_t ceil_divide(int64_t value, int64_t divisor) {
+  return (value + divisor - 1) / divisor;
+}
+
+PK_HOST_DEVICE constexpr int64_t round_up(int64_t value, int64_t step) {
+  return ceil_divide(value, step) * step;
+}
+
+// The build turns contraction off on both devices, so each step is rounded.
 template <class T>
 PK_HOST_DEVICE inline T squared_distance(const T* a, const T* b) {
   const T dx = a[0] - b[0], dy = a[1] - b[1], dz = a[2] - b[2];

@@ -100,6 +100,8 @@ class Call {
     }
   }
 
+  int device_index() const { return first_.get_device_index(); }
+
   const char* const op;
 
  private:

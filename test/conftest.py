@@ -1,5 +1,16 @@
+import zlib
+
 import pytest
 import torch
+
+from emulator import ORDERS, emulated
+
+GPUS = ["emulated", "cuda"] if torch.cuda.is_available() else ["emulated"]
+BACK_ENDS = [
+    pytest.param("cpu-1-thread", marks=pytest.mark.cpu_kernels),
+    pytest.param("cpu-2-threads", marks=pytest.mark.cpu_kernels),
+    *GPUS,
+]
 
 
 @pytest.fixture(autouse=True)
@@ -7,12 +18,16 @@ def seeded():
     torch.manual_seed(0)
 
 
-@pytest.fixture(
-    params=[pytest.param(name, marks=pytest.mark.cpu_kernels) for name in ("cpu-1-thread", "cpu-2-threads")]
-)
+@pytest.fixture(params=BACK_ENDS)
 def device(request):
     """Each back end in turn. Tests make their data on the CPU, and move it here to run an op."""
-    before = torch.get_num_threads()
-    torch.set_num_threads(1 if request.param == "cpu-1-thread" else 2)
-    yield torch.device("cpu")
-    torch.set_num_threads(before)
+    if request.param == "cuda":
+        yield torch.device("cuda", 0)
+    elif request.param == "emulated":
+        with emulated(ORDERS[zlib.crc32(request.node.name.encode()) % len(ORDERS)]):
+            yield torch.device("cpu")
+    else:
+        before = torch.get_num_threads()
+        torch.set_num_threads(1 if request.param == "cpu-1-thread" else 2)
+        yield torch.device("cpu")
+        torch.set_num_threads(before)

@@ -6,13 +6,17 @@
 
 namespace py = pybind11;
 
+namespace pk {
+const char* cuda_architectures();  // setup.py writes this
+}
+
 PYBIND11_MODULE(_C, module) {
   const std::string isa = pk::active_isa_name();  // a misspelt cap fails the import
   module.def("build_info", [isa] {
     py::dict info;
     info["cpu_isa"] = isa;
     info["compiler"] = __VERSION__;
-    info["cuda_architectures"] = py::list();
+    info["cuda_architectures"] = py::str(pk::cuda_architectures()).attr("split")();
     return info;
   });
 }

@@ -4,12 +4,9 @@
 #include <algorithm>
 #include <cstdint>
 
-namespace pk {
+#include "geometry.h"
 
-inline constexpr int64_t ceil_divide(int64_t value, int64_t divisor) {
-  return (value + divisor - 1) / divisor;
-}
-inline constexpr int64_t round_up(int64_t value, int64_t step) { return ceil_divide(value, step) * step; }
+namespace pk {
 
 // One inside another parallel loop, and in a forked child, whose inherited pool would hang.
 int available_threads();

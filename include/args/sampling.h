@@ -36,6 +36,11 @@ struct SamplingArgs : Call {
     require(!ratio || (offsets && 0 <= *ratio && *ratio <= 1), op, "ratio must be 0 to 1, for packed clouds");
   }
 
+  void require_enough(int64_t cloud, int64_t points, int64_t picks) const {
+    require(points == 0 || picks <= points, op, "npoint must be at most the ", points, " points of cloud ",
+            cloud, ", got ", picks);
+  }
+
   View<const T> xyz;
   View<const int64_t> start, offsets;
   int64_t clouds, rows, npoint;

@@ -19,6 +19,12 @@ struct SearchRule {
     return {op, k, std::numeric_limits<double>::infinity(), true, false};
   }
 
+  // Its results have no fixed number of slots, so the kernel allocates them.
+  static SearchRule uncapped(const Tensor& x, double radius) {
+    require(x.dim() == 2, "radius_search", "x must have shape [*, 3], got ", to_string(x.sizes().vec()));
+    return {"radius_search", 0, radius, false, false};
+  }
+
   static SearchRule ball(const Tensor& x, double radius, int64_t nsample, bool sort) {
     return {"ball_query", nsample, radius, sort, x.dim() == 3};
   }

@@ -9,7 +9,7 @@ import torch
 
 from .. import _C
 from ._cloud import MIN_POINTS, Cloud, choose_scale, load_cloud
-from ._device import choose_device
+from ._device import add_device_option, choose_device
 from ._errors import UserError
 from ._pipeline import Step, run_pipeline
 
@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--out", type=Path, metavar="FILE.png", help=f"the picture (default: {DEFAULT_PICTURE})"
     )
-    parser.add_argument("--device", metavar="D", help="cpu, cuda or cuda:N (default: cuda where it works)")
+    add_device_option(parser)
 
 
 def run(args: argparse.Namespace) -> int:

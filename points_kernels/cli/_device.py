@@ -1,11 +1,16 @@
 """The `--device` option."""
 
+import argparse
 import re
 
 import torch
 
 from .. import _C
 from ._errors import UserError
+
+
+def add_device_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", metavar="D", help="cpu, cuda or cuda:N (default: cuda where it works)")
 
 
 def choose_device(name: str | None) -> torch.device:

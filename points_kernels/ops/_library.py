@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from importlib import import_module
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -16,6 +16,13 @@ except ModuleNotFoundError as error:
 _LIBRARY = torch.library.Library("points_kernels", "FRAGMENT")
 
 
+def _refuse_cuda(*args: Any) -> NoReturn:
+    raise RuntimeError(
+        "points_kernels got a CUDA tensor, but was built for the CPU only. Put nvcc on the PATH and rebuild"
+        " it from its source folder: FORCE_CUDA=1 pip install --force-reinstall --no-deps --no-cache-dir ."
+    )
+
+
 def define(schema: str) -> Callable[[Callable[..., Any]], Any]:
     """Decorates an op's fake, which gives the shapes of its results, and replaces it with the op itself."""
 
@@ -23,6 +30,8 @@ def define(schema: str) -> Callable[[Callable[..., Any]], Any]:
         name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
         op = getattr(torch.ops.points_kernels, name).default
         torch.library.register_fake(op, fake, lib=_LIBRARY)
+        if not extension.build_info()["cuda_architectures"]:
+            _LIBRARY.impl(name, _refuse_cuda, "CUDA")
         return op
 
     return register

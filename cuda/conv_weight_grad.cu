@@ -1,0 +1,184 @@
+// The weight gradient of sparse convolution: per tap, the sum over its pairs of input x output gradient.
+//
+// The pairs are the depth of a matrix product, so there is no padding to multiply. They are cut into slabs,
+// one per block, and a second kernel adds each tap's slabs in order: results repeat bit for bit.
+#include "support/plan.cuh"
+#include "support/product.cuh"
+
+namespace pk {
+namespace {
+
+constexpr int kBlocksToFill = 4;  // for each multiprocessor
+constexpr int kMinSlab = 256;     // pairs; fewer would not pay for writing the slab's sums
+constexpr int kTabledPairs = 512;
+
+// Slabs end at multiples of `length` and at the ends of taps. Counting both kinds of end numbers them without
+// a running sum, and without the host knowing the taps' sizes. Some numbers get no pairs.
+struct Slabs {
+  PairLists map;
+  int64_t length;
+
+  int64_t count() const { return map.pairs / length + map.taps; }
+  PK_DEVICE int64_t number(int64_t tap, int64_t pair) const { return tap + pair / length; }
+
+  PK_DEVICE Range pairs_of(int64_t slab) const {
+    const int64_t tap =
+        partition_point(1, map.taps, [&](int64_t t) { return number(t, map.tap_starts[t]) <= slab; }) - 1;
+    const Range all = map.pairs_of(tap);
+    return {max(all.begin, (slab - tap) * length), min(all.end, (slab - tap + 1) * length)};
+  }
+};
+
+template <class T>
+struct WeightGradient {
+  Slabs slabs;
+  Channels channels;
+  Matrix<const T> features, grad;
+  Ptr<Sum<T>> partials;  // [slab][input channel of a group][output channel]
+};
+
+template <class Tiling>
+__global__ void __launch_bounds__(kProductThreads, 1)
+    weight_grad_kernel(const WeightGradient<typename Tiling::Value> job, uint32_t down, uint32_t across) {
+  using T = typename Tiling::Value;
+  using Stage = typename Tiling::Stage;
+  PK_SHARED(stages, Stage[kStages]);
+  PK_SHARED(rows, int32_t[2][kTabledPairs]);  // of the features, and of the gradient
+  if (!Tiling::runs_here()) return;
+
+  const Channels& channels = job.channels;
+  const uint32_t groups = channels.groups, matrix = blockIdx.x / across / down;
+  const int64_t slab = matrix / groups, group = matrix % groups;
+  const int64_t first_in = blockIdx.x / across % down * Tiling::kRows,
+                first_out = blockIdx.x % across * Tiling::kColumns;
+  const int64_t input_base = group * channels.group_in, grad_base = group * channels.group_out;
+  const Range pairs = job.slabs.pairs_of(slab);
+  if (pairs.size() <= 0) return;
+
+  typename Tiling::Product product;
+  for (int64_t first = pairs.begin; first < pairs.end; first += kTabledPairs) {
+    // Two dependent loads lead to each row. Here they are all in flight at once, rather than in the
+    // pipeline's way.
+    const int count = min<int64_t>(kTabledPairs, pairs.end - first);
+    for (int at = threadIdx.x; at < kTabledPairs; at += kProductThreads) {
+      rows[0][at] = at < count ? job.slabs.map.source_row(first + at) : -1;
+      rows[1][at] = at < count ? job.slabs.map.target_row(first + at) : -1;
+    }
+    __syncthreads();
+    int next = 0;
+    const auto load = [&](Stage& stage) {
+      stage.a.load(job.features, input_base + first_in, input_base + channels.group_in,
+                   [&](int pair) { return rows[0][next + pair]; });
+      stage.b.load(job.grad, grad_base + first_out, grad_base + channels.group_out,
+                   [&](int pair) { return rows[1][next + pair]; });
+      next += kStageDepth<T>;
+    };
+    run_pipeline(stages, ceil_divide(count, kStageDepth<T>), load,
+                 [&](const Stage& stage) { product.add(stage.a, stage.b); });
+  }
+
+  Sum<T>* corner =
+      job.partials + (slab * channels.group_in + first_in) * channels.out + grad_base + first_out;
+  product.for_each([&](int row, int column, Sum<T> sum) {
+    if (first_in + row < channels.group_in && first_out + column < channels.group_out) {
+      corner[row * channels.out + column] = sum;
+    }
+  });
+}
+
+// A block takes 32 channels of one slab, whose pairs its warps take in turn.
+template <class T>
+__global__ void __launch_bounds__(kBlockSize, 1)
+    depthwise_weight_grad_kernel(const WeightGradient<T> job, uint32_t across) {
+  constexpr int kWarps = kBlockSize / kWarpSize;
+  PK_SHARED(sums, Sum<T>[kWarps][kWarpSize]);
+  const int64_t channels = job.channels.out, slab = blockIdx.x / across;
+  const int64_t channel = int64_t{blockIdx.x % across} * kWarpSize + lane();
+  const Range pairs = job.slabs.pairs_of(slab);
+  Sum<T> sum = 0;
+  for (int64_t pair = pairs.begin + warp_in_block(); pair < pairs.end && channel < channels; pair += kWarps) {
+    const Sum<T> input = job.features.values[job.slabs.map.source_row(pair) * channels + channel];
+    sum = fma(input, Sum<T>(job.grad.values[job.slabs.map.target_row(pair) * channels + channel]), sum);
+  }
+  sums[warp_in_block()][lane()] = sum;
+  __syncthreads();
+  if (warp_in_block() > 0 || channel >= channels) return;
+  for (int warp = 1; warp < kWarps; ++warp) sum += sums[warp][lane()];
+  job.partials[slab * channels + channel] = sum;
+}
+
+template <class S>
+__global__ void sum_slabs_kernel(Slabs slabs, Ptr<const S> partials, int64_t tap_size, Ptr<S> out) {
+  const int64_t at = thread_number(), tap = at / tap_size;
+  if (tap >= slabs.map.taps) return;
+  const Range pairs = slabs.map.pairs_of(tap);
+  S sum = 0;
+  if (pairs.size() > 0) {
+    for (int64_t slab = slabs.number(tap, pairs.begin); slab <= slabs.number(tap, pairs.end - 1); ++slab) {
+      sum += partials[(slab - tap) * tap_size + at];
+    }
+  }
+  out[at] = sum;
+}
+
+// `launch(job, blocks)` runs a kernel that takes `blocks_per_slab` blocks to sum one slab.
+template <class T, class Launch>
+void sum_in_slabs(const Device& device, const WeightGradArgs<T>& args, int64_t blocks_per_slab,
+                  const Launch& launch) {
+  const Channels& channels = args.channels;
+  const int64_t wanted = ceil_divide(kBlocksToFill * device.multiprocessors(), blocks_per_slab);
+  const Slabs slabs = {PairLists(args.map), round_up(args.map.pairs / wanted + 1, kMinSlab)};
+  const int64_t tap_size = channels.group_in * channels.out;
+  const auto partials = device.scratch<Sum<T>>(slabs.count() * tap_size);
+  launch(WeightGradient<T>{slabs,
+                           channels,
+                           {args.features, channels.in, channels.group_in},
+                           {args.grad, channels.out, channels.group_out},
+                           partials},
+         slabs.count() * blocks_per_slab);
+  device.launch_threads(sum_slabs_kernel<Sum<T>>, args.out.numel(), slabs, partials, tap_size, args.out);
+}
+
+template <class T, int Side, bool TensorCores>
+void sum_in_tiles(const Device& device, const WeightGradArgs<T>& args) {
+  const int64_t down = ceil_divide(args.channels.group_in, Side),
+                across = ceil_divide(args.channels.group_out, Side);
+  sum_in_slabs(device, args, args.channels.groups * down * across, [&](const auto& job, int64_t blocks) {
+    device.launch(weight_grad_kernel<Tiling<T, Side, Side, false, TensorCores>>, blocks, kProductThreads, job,
+                  down, across);
+  });
+}
+
+template <class T>
+void sum_gradient(const Device& device, const WeightGradArgs<T>& args, bool tf32) {
+  const Channels& channels = args.channels;
+  if (channels.depthwise()) {
+    const int64_t across = ceil_divide(channels.out, kWarpSize);
+    return sum_in_slabs(device, args, across, [&](const auto& job, int64_t blocks) {
+      device.launch(depthwise_weight_grad_kernel<T>, blocks, kBlockSize, job, across);
+    });
+  }
+  choose_cores<T>(device, sum_slabs_kernel<Sum<T>>, tf32, [&]<bool TensorCores>() {
+    if (min(channels.group_in, channels.group_out) > 32)
+      return sum_in_tiles<T, 64, TensorCores>(device, args);
+    sum_in_tiles<T, 32, TensorCores>(device, args);
+  });
+}
+
+Tensor sparse_conv_weight_grad(Tensor features, Tensor grad, Tensor sources, Tensor targets,
+                               Tensor tap_starts, Tensor source_rows, Tensor target_rows,
+                               OptionalTensor /*plan*/, OptionalTensor /*reversed_plan*/, int64_t groups,
+                               bool tf32) {
+  return dispatch_features("sparse_conv_weight_grad", features, [&]<class T>() {
+    const WeightGradArgs<T> args(features, grad, {sources, targets, tap_starts, source_rows, target_rows},
+                                 groups);
+    const Device device(args);
+    if (args.out.numel() > 0) sum_gradient(device, args, tf32);
+    return args.out.tensor();
+  });
+}
+
+}  // namespace
+}  // namespace pk
+
+PK_REGISTER_CUDA_OPS { PK_CUDA_OP(sparse_conv_weight_grad); }

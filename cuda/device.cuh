@@ -1,0 +1,266 @@
+// All PTX, and all contact with the CUDA runtime. The other CUDA sources are plain CUDA C++ on top of this
+// file, which is what lets test/emulator run them on a CPU.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <cassert>
+#include <limits>
+
+#include "geometry.h"
+#include "tensor.h"
+
+#define PK_DEVICE __device__ __forceinline__
+
+// Checks the contents of a tensor without a host sync. A failure stops the kernel, and prints the message.
+#define PK_DEVICE_REQUIRE(condition, message) assert((condition) && message)
+#ifdef NDEBUG
+#error "The device asserts guard memory accesses, so these sources must be built without NDEBUG"
+#endif
+
+#ifdef PK_EMULATED
+#include <emulated_device.h>  // its own version of everything down to the #endif
+#else
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <dlfcn.h>
+#include <torch/csrc/stable/accelerator.h>
+
+#define PK_REGISTER_CUDA_OPS STABLE_TORCH_LIBRARY_IMPL(points_kernels, CUDA, library)
+#define PK_SHARED(name, ...) __shared__ std::type_identity_t<__VA_ARGS__> name
+
+namespace pk {
+
+using torch::stable::accelerator::DeviceGuard;
+
+// Looked up late, so that the extension also loads beside a torch that has no libtorch_cuda.
+inline cudaStream_t current_stream(int device) {
+  static const auto find_stream = [] {
+    void* library = dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD);
+    void* symbol = dlsym(library ? library : RTLD_DEFAULT, "aoti_torch_get_current_cuda_stream");
+    return reinterpret_cast<int32_t (*)(int32_t, void**)>(symbol);
+  }();
+  void* stream = nullptr;
+  if (!find_stream || find_stream(device, &stream) != 0) {
+    throw std::runtime_error("points_kernels: this build of torch does not give its current CUDA stream");
+  }
+  return static_cast<cudaStream_t>(stream);
+}
+
+// Every instruction here needs sm_80, so callers first ask `available()`.
+namespace ptx {
+
+#if __CUDA_ARCH__ >= 800
+#define PK_PTX(...) asm volatile(__VA_ARGS__)
+PK_DEVICE constexpr bool available() { return true; }
+#else
+#define PK_PTX(...) __trap()
+PK_DEVICE constexpr bool available() { return false; }
+#endif
+
+PK_DEVICE uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+PK_DEVICE uint32_t redux_min(uint32_t value) {
+  PK_PTX("redux.sync.min.u32 %0, %0, 0xffffffff;" : "+r"(value));
+  return value;
+}
+
+// Copies 16 bytes, or writes 16 zeros and leaves `global` unread.
+PK_DEVICE void cp_async(void* shared, const void* global, bool read) {
+  PK_PTX("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),
+         "l"(__cvta_generic_to_global(global)), "r"(read ? 16 : 0) : "memory");
+}
+
+PK_DEVICE void cp_async_commit() { PK_PTX("cp.async.commit_group;" :: : "memory"); }
+
+template <int Pending>
+PK_DEVICE void cp_async_wait() {
+  PK_PTX("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+}
+
+// Loads four 8x8 matrices of 16-bit items. Lanes 8m to 8m + 7 point at the rows of matrix m.
+template <bool Transposed>
+PK_DEVICE void ldmatrix(uint32_t (&to)[4], const void* row) {
+#define PK_LDMATRIX(mode)                                                                          \
+  PK_PTX("ldmatrix.sync.aligned.m8n8.x4" mode ".shared.b16 {%0, %1, %2, %3}, [%4];" : "=r"(to[0]), \
+         "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(shared_address(row)) : "memory")
+  if constexpr (Transposed) {
+    PK_LDMATRIX(".trans");
+  } else {
+    PK_LDMATRIX("");
+  }
+}
+
+PK_DEVICE uint32_t round_to_tf32(uint32_t bits) {
+  PK_PTX("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
+  return bits;
+}
+
+// sums[16x8] += a[16 x depth] b[depth x 8], for a depth of 32 bytes. `float` stands for TF32.
+template <class T>
+PK_DEVICE void mma(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+#define PK_MMA(shape, type)                                                                                 \
+  PK_PTX("mma.sync.aligned." shape ".row.col.f32." type "." type                                            \
+         ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" : "+f"(sums[0]),            \
+         "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), \
+         "r"(b1))
+  if constexpr (std::is_same_v<T, Half>) {
+    PK_MMA("m16n8k16", "f16");
+  } else if constexpr (std::is_same_v<T, BFloat16>) {
+    PK_MMA("m16n8k16", "bf16");
+  } else {
+    PK_MMA("m16n8k8", "tf32");
+  }
+}
+
+}  // namespace ptx
+}  // namespace pk
+#endif
+
+// The body of PK_REGISTER_CUDA_OPS is made of these.
+#define PK_CUDA_OP(name) library.impl(#name, TORCH_BOX(&pk::name))
+
+namespace pk {
+
+inline constexpr int kWarpSize = 32;
+inline constexpr int kBlockSize = 256;  // unless a kernel says otherwise
+
+template <class T>
+inline constexpr T kInfinity = std::numeric_limits<T>::infinity();
+template <class T>
+inline constexpr T kNaN = std::numeric_limits<T>::quiet_NaN();
+
+// These take values: device code cannot refer to a host constant, as std::min would.
+template <class T>
+PK_HOST_DEVICE constexpr T min(T a, T b) {
+  return b < a ? b : a;
+}
+
+template <class T>
+PK_HOST_DEVICE constexpr T max(T a, T b) {
+  return a < b ? b : a;
+}
+
+PK_DEVICE int64_t thread_number() { return int64_t{blockIdx.x} * blockDim.x + threadIdx.x; }
+PK_DEVICE int64_t warp_number() { return thread_number() / kWarpSize; }
+PK_DEVICE int lane() { return threadIdx.x % kWarpSize; }
+PK_DEVICE int warp_in_block() { return threadIdx.x / kWarpSize; }
+
+template <class T>
+PK_DEVICE void gpuAtomicAdd(T* sum, T value) {
+  atomicAdd(sum, value);
+}
+
+PK_DEVICE void gpuAtomicAdd(Half* sum, Half value) {
+  atomicAdd(reinterpret_cast<__half*>(sum), __ushort_as_half(value.x));
+}
+
+PK_DEVICE void gpuAtomicAdd(BFloat16* sum, BFloat16 value) {
+  atomicAdd(reinterpret_cast<__nv_bfloat16*>(sum), __ushort_as_bfloat16(value.x));
+}
+
+// Device memory, or null. A kernel uses it as a T*; host code cannot, or nvcc stops the build.
+template <class T>
+class Ptr {
+ public:
+  Ptr() = default;
+
+  template <class U>
+    requires std::is_convertible_v<U*, T*> || std::is_void_v<U>
+  Ptr(const View<U>& view) : address_(static_cast<T*>(view.host())) {}
+
+  bool aligned_to(int64_t bytes) const { return reinterpret_cast<uintptr_t>(address_) % bytes == 0; }
+
+  PK_DEVICE operator T*() const { return address_; }
+  PK_DEVICE T* operator->() const { return address_; }
+
+ private:
+  friend class Device;
+  T* address_ = nullptr;
+};
+
+// The GPU that one call's tensors are on. It is current for as long as this lives, and all work goes to
+// torch's current stream there.
+class Device {
+ public:
+  explicit Device(const Call& call)
+      : call(call), index_(call.device_index()), guard_(index_), stream_(current_stream(index_)) {}
+
+  template <class... Parameters>
+  void launch(void (*kernel)(Parameters...), int64_t blocks, int threads,
+              std::type_identity_t<Parameters>... arguments) const {
+    if (blocks == 0) return;
+    require(blocks <= INT32_MAX, call.op, "the input is too large for one launch, at ", blocks, " blocks");
+    cudaLaunchConfig_t config = {};
+    config.gridDim = dim3(blocks);
+    config.blockDim = dim3(threads);
+    config.stream = stream_;
+    check(cudaLaunchKernelEx(&config, kernel, arguments...));
+  }
+
+  // Launches at least `threads` threads, in blocks of kBlockSize.
+  template <class... Parameters>
+  void launch_threads(void (*kernel)(Parameters...), int64_t threads,
+                      std::type_identity_t<Parameters>... arguments) const {
+    launch(kernel, ceil_divide(threads, kBlockSize), kBlockSize, arguments...);
+  }
+
+  // An uninitialised array of any plain type. torch's allocator frees it in stream order.
+  template <class T>
+  View<T> scratch(int64_t count) const {
+    static_assert(sizeof(T) % sizeof(int32_t) == 0);
+    return View<T>(call.allocate({count, sizeof(T) / sizeof(int32_t)}, ScalarType::Int));
+  }
+
+  template <class T>
+  void zero(const View<T>& view) const {
+    const int64_t bytes = view.numel() * view.tensor().element_size();
+    if (bytes > 0) check(cudaMemsetAsync(Ptr<T>(view).address_, 0, bytes, stream_));
+  }
+
+  // The only way to the host, and so the only sync.
+  template <class T>
+  std::remove_const_t<T> read(const View<T>& view, int64_t index = 0) const {
+    std::remove_const_t<T> value;
+    check(cudaMemcpyAsync(&value, Ptr<T>(view).address_ + index, sizeof(T), cudaMemcpyDeviceToHost, stream_));
+    check(cudaStreamSynchronize(stream_));
+    return value;
+  }
+
+  int64_t multiprocessors() const {
+    int count = 0;
+    check(cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, index_));
+    return count;
+  }
+
+  // What ptx::available() says inside `kernel`. A new GPU may be running code built for an old one.
+  template <class Kernel>
+  bool has_ptx(Kernel* kernel) const {
+    cudaFuncAttributes attributes;
+    check(cudaFuncGetAttributes(&attributes, reinterpret_cast<const void*>(kernel)));
+    return attributes.ptxVersion >= 80;
+  }
+
+  const Call& call;
+
+ private:
+  void check(cudaError_t error) const {
+    if (error == cudaSuccess) return;
+    std::string message = std::string(call.op) + ": CUDA error: " + cudaGetErrorString(error);
+    if (error == cudaErrorNoKernelImageForDevice) {
+      message += "; reinstall points-kernels with this GPU in TORCH_CUDA_ARCH_LIST";
+    } else if (error == cudaErrorInsufficientDriver) {
+      message += "; update the driver, or reinstall points-kernels with an older nvcc";
+    }
+    throw std::runtime_error(message);
+  }
+
+  int index_;
+  DeviceGuard guard_;
+  cudaStream_t stream_;
+};
+
+}  // namespace pk
+
+// Reading a device pointer on the host would pass under emulation, and crash on a GPU.
+#pragma GCC poison host data_ptr const_data_ptr mutable_data_ptr

@@ -1,0 +1,50 @@
+// Gathering and grouping: plain copies, so one kernel serves every dtype. Packed rows move in the widest
+// pieces that their size and address allow.
+#include "args/features.h"
+#include "support/indices.cuh"
+#include "support/sweep.cuh"
+
+namespace pk {
+namespace {
+
+template <class Piece>
+__global__ void gather_kernel(Sweep sweep, Ptr<const Piece> features, Layout from, Ptr<const int64_t> idx,
+                              Ptr<Piece> out, Layout to) {
+  const Share share = sweep.share();
+  if (share.count <= 0) return;
+  const int64_t cloud = to.cloud_of(share.item), row = checked_index(idx[share.item], from.rows);
+  const int64_t source = from.start(cloud, row), target = to.start_of_item(cloud, share.item);
+  Piece pieces[Share::kChannels] = {};  // all loads come first, so that they are in flight together
+  if (row >= 0) {
+    share.for_each_channel([&](int i, int64_t c) { pieces[i] = features[source + c * from.channel_pitch]; });
+  }
+  share.for_each_channel([&](int i, int64_t c) { out[target + c * to.channel_pitch] = pieces[i]; });
+}
+
+template <class Piece, class... Narrower>
+void gather_in_pieces(const Device& device, const GatherArgs& args) {
+  const int64_t element = args.features.tensor().element_size(), size = sizeof(Piece);
+  const int64_t adjacent = args.dense ? element : element * args.channels;
+  if constexpr (sizeof...(Narrower) > 0) {
+    if (adjacent % size != 0 || !Ptr<const Piece>(args.features).aligned_to(size)) {
+      return gather_in_pieces<Narrower...>(device, args);
+    }
+  }
+  const int64_t pieces = args.channels * element / size;
+  Sweep(args.idx.numel(), pieces, !args.dense)
+      .launch(device, gather_kernel<Piece>, args.features, Layout(args.dense, args.points, pieces), args.idx,
+              args.out, Layout(args.dense, args.queries * args.neighbours, pieces));
+}
+
+Tensor gather(Tensor features, Tensor idx, std::string caller) {
+  const GatherArgs args(caller.c_str(), features, idx);
+  const Device device(args);
+  require(features.element_size() <= 8, args.op, "dtype ", features.scalar_type(), " is not supported");
+  gather_in_pieces<Pack<uint32_t, 4>, uint64_t, uint32_t, uint16_t, uint8_t>(device, args);
+  return args.out.tensor();
+}
+
+}  // namespace
+}  // namespace pk
+
+PK_REGISTER_CUDA_OPS { PK_CUDA_OP(gather); }

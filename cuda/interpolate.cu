@@ -1,0 +1,182 @@
+// Interpolation and its two adjoints, in both layouts. A thread takes one row and a few channels.
+//
+// Spreading, which is also the gradient of gathering, adds with atomics. If the sums must be ordered it
+// inverts the indices instead, and each output row walks its own contributions.
+#include "args/features.h"
+#include "support/indices.cuh"
+#include "support/sweep.cuh"
+#include "support/warp.cuh"
+
+namespace pk {
+namespace {
+
+// Which points each query touches, and how strongly.
+template <class S>
+struct Links {
+  Links(const IndexedArgs& args, Ptr<const S> weight)
+      : idx(args.idx),
+        weight(weight),
+        neighbours(args.neighbours),
+        points(args.dense, args.points, args.channels),
+        queries(args.dense, args.queries, args.channels) {}
+
+  PK_DEVICE S weight_of(int64_t link) const { return weight ? weight[link] : 1; }
+
+  // Calls `body(where the point's features start, weight)` for each neighbour that is there.
+  template <class Body>
+  PK_DEVICE void for_each_neighbour(int64_t cloud, int64_t query, const Body& body) const {
+    for (int64_t link = query * neighbours; link < (query + 1) * neighbours; ++link) {
+      const int64_t row = checked_index(idx[link], points.rows);
+      if (row >= 0) body(points.start(cloud, row), weight_of(link));
+    }
+  }
+
+  Ptr<const int64_t> idx;
+  Ptr<const S> weight;
+  int64_t neighbours;
+  Layout points, queries;
+};
+
+// A thread's channels of one row.
+template <class S>
+struct RowPart {
+  const Share& share;
+  S values[Share::kChannels] = {};
+
+  template <class T>
+  PK_DEVICE void add(S weight, const T* row, int64_t pitch) {
+    share.for_each_channel([&](int i, int64_t c) { values[i] = fma(weight, S(row[c * pitch]), values[i]); });
+  }
+
+  template <class T>
+  PK_DEVICE void store(T* row, int64_t pitch) const {
+    share.for_each_channel([&](int i, int64_t c) { row[c * pitch] = T(values[i]); });
+  }
+};
+
+template <class T>
+__global__ void interpolate_kernel(Sweep sweep, Links<Sum<T>> links, Ptr<const T> features, Ptr<T> out) {
+  const Share share = sweep.share();
+  if (share.count <= 0) return;
+  const int64_t cloud = links.queries.cloud_of(share.item);
+  RowPart<Sum<T>> sums = {share};
+  links.for_each_neighbour(cloud, share.item, [&](int64_t start, Sum<T> weight) {
+    sums.add(weight, features + start, links.points.channel_pitch);
+  });
+  sums.store(out + links.queries.start_of_item(cloud, share.item), links.queries.channel_pitch);
+}
+
+template <class T, class Total>
+__global__ void spread_atomic_kernel(Sweep sweep, Links<Sum<T>> links, Ptr<const T> values,
+                                     Ptr<Total> totals) {
+  const Share share = sweep.share();
+  if (share.count <= 0) return;
+  const int64_t cloud = links.queries.cloud_of(share.item);
+  RowPart<Sum<T>> own = {share};
+  own.add(1, values + links.queries.start_of_item(cloud, share.item), links.queries.channel_pitch);
+  links.for_each_neighbour(cloud, share.item, [&](int64_t start, Sum<T> weight) {
+    share.for_each_channel([&](int i, int64_t c) {
+      gpuAtomicAdd(totals + start + c * links.points.channel_pitch, Total(weight * own.values[i]));
+    });
+  });
+}
+
+template <class T>
+__global__ void narrow_kernel(Ptr<const float> totals, int64_t count, Ptr<T> out) {
+  const int64_t at = thread_number();
+  if (at < count) out[at] = T(totals[at]);
+}
+
+template <class T>
+__global__ void spread_ordered_kernel(Sweep sweep, Links<Sum<T>> links, Ptr<const int64_t> starts,
+                                      Ptr<const int64_t> positions, Ptr<const T> values, Ptr<T> out) {
+  const Share share = sweep.share();
+  if (share.count <= 0) return;
+  const int64_t cloud = links.points.cloud_of(share.item);
+  RowPart<Sum<T>> sums = {share};
+  for (int64_t at = starts[share.item], end = starts[share.item + 1]; at < end; ++at) {
+    const int64_t link = positions[at], start = links.queries.start_of_item(cloud, link / links.neighbours);
+    sums.add(links.weight_of(link), values + start, links.queries.channel_pitch);
+  }
+  sums.store(out + links.points.start_of_item(cloud, share.item), links.points.channel_pitch);
+}
+
+// 2^lane_bits lanes share the channels of each link.
+template <class T>
+__global__ void neighbour_dot_kernel(Links<Sum<T>> links, int64_t count, int64_t channels, int lane_bits,
+                                     Ptr<const T> features, Ptr<const T> values, Ptr<Sum<T>> out) {
+  using S = Sum<T>;
+  const int width = 1 << lane_bits, first = threadIdx.x & (width - 1);
+  const int64_t link = thread_number() >> lane_bits;
+  const int64_t row = link < count ? checked_index(links.idx[link], links.points.rows) : -1;
+  S dot = 0;
+  if (row >= 0) {
+    const int64_t query = link / links.neighbours, cloud = links.queries.cloud_of(query);
+    const T* feature = features + links.points.start(cloud, row);
+    const T* value = values + links.queries.start_of_item(cloud, query);
+    for (int64_t c = first; c < channels; c += width) {
+      dot = fma(S(feature[c * links.points.channel_pitch]), S(value[c * links.queries.channel_pitch]), dot);
+    }
+  }
+  dot = warp_sum(dot, width);
+  if (link < count && first == 0) out[link] = dot;
+}
+
+Sweep sweep_of(const IndexedArgs& args, int64_t rows) {
+  return {args.clouds * rows, args.channels, !args.dense};
+}
+
+Tensor interpolate(Tensor features, Tensor idx, Tensor weight) {
+  return dispatch_features("three_interpolate", features, [&]<class T>() {
+    const InterpolateArgs<T> args("three_interpolate", features, idx, weight);
+    const Links<Sum<T>> links(args, args.weight);
+    sweep_of(args, args.queries).launch(Device(args), interpolate_kernel<T>, links, args.features, args.out);
+    return args.out.tensor();
+  });
+}
+
+// Half values meet in float32, unless `narrow` says that few will meet.
+Tensor spread(Tensor values, Tensor idx, OptionalTensor weight, int64_t size, bool ordered, bool narrow) {
+  return dispatch_features("spread", values, [&]<class T>() {
+    const SpreadArgs<T> args("spread", values, idx, weight, size);
+    const Device device(args);
+    const Links<Sum<T>> links(args, args.weight);
+    const auto add_into = [&]<class Total>(const View<Total>& totals) {
+      device.zero(totals);
+      sweep_of(args, args.queries).launch(device, spread_atomic_kernel<T, Total>, links, args.values, totals);
+    };
+    if (ordered) {
+      const InvertedIndex inverse(device, args.idx, args.clouds, size);
+      sweep_of(args, size)
+          .launch(device, spread_ordered_kernel<T>, links, inverse.starts, inverse.positions, args.values,
+                  args.out);
+    } else if (narrow || std::is_same_v<T, Sum<T>>) {
+      add_into(args.out);
+    } else if constexpr (!std::is_same_v<T, Sum<T>>) {
+      const auto totals = device.scratch<float>(args.out.numel());
+      add_into(totals);
+      device.launch_threads(narrow_kernel<T>, totals.numel(), totals, totals.numel(), args.out);
+    }
+    return args.out.tensor();
+  });
+}
+
+Tensor neighbour_dot(Tensor features, Tensor idx, Tensor values) {
+  return dispatch_features("neighbour_dot", features, [&]<class T>() {
+    const NeighbourDotArgs<T> args("neighbour_dot", features, idx, values);
+    const int lane_bits = args.dense ? 0 : lane_bits_for(args.channels);
+    Device(args).launch_threads(neighbour_dot_kernel<T>, args.idx.numel() << lane_bits, {args, {}},
+                                args.idx.numel(), args.channels, lane_bits, args.features, args.values,
+                                args.out);
+    return args.out.tensor();
+  });
+}
+
+}  // namespace
+}  // namespace pk
+
+PK_REGISTER_CUDA_OPS {
+  PK_CUDA_OP(interpolate);
+  PK_CUDA_OP(spread);
+  PK_CUDA_OP(neighbour_dot);
+}

@@ -1,0 +1,145 @@
+// Kernel maps by binary search in sorted sites, equal to the CPU's pair for pair.
+//
+// A block takes a stretch of coarse sites through a run of taps. A tap one step up in z from the last needs
+// no search, so a 3x3x3 kernel takes nine. One pass counts each stretch's pairs per tap and a second writes
+// them, so there is never a table of rows by taps.
+#include "args/sites.h"
+#include "support/sort.cuh"
+#include "support/warp.cuh"
+
+namespace pk {
+namespace {
+
+constexpr int kTapsPerBlock = 9;
+
+// A site that compares in two steps and loads in one. It needs no bounding box, and so no sync.
+struct alignas(16) WideKey {
+  int64_t batch_and_x, y_and_z;
+
+  PK_DEVICE static WideKey of(int64_t batch, int64_t x, int64_t y, int64_t z) {
+    return {(batch << 32) + (x - INT32_MIN), (y << 32) + (z - INT32_MIN)};
+  }
+
+  PK_DEVICE bool operator==(const WideKey& other) const {
+    return batch_and_x == other.batch_and_x && y_and_z == other.y_and_z;
+  }
+
+  PK_DEVICE bool operator<(const WideKey& other) const {
+    return batch_and_x < other.batch_and_x || (batch_and_x == other.batch_and_x && y_and_z < other.y_and_z);
+  }
+};
+
+__global__ void wide_key_kernel(Ptr<const Site> sites, int64_t count, Ptr<WideKey> keys) {
+  const auto key_at = [&](int64_t rank) {
+    const Site site = sites[rank];
+    return WideKey::of(site.at[0], site.at[1], site.at[2], site.at[3]);
+  };
+  const int64_t rank = thread_number();
+  if (rank >= count) return;
+  const WideKey key = keys[rank] = key_at(rank);
+  PK_DEVICE_REQUIRE(rank == 0 || !(key < key_at(rank - 1)), "the fine sites must be sorted");
+}
+
+struct Pairing {
+  Ptr<const WideKey> fine;
+  Ptr<const Site> coarse;
+  Ptr<const int32_t> offsets;
+  int64_t fine_count, coarse_count, taps;
+  uint32_t stretches;
+  Stride stride;
+  bool transposed;
+
+  // For each of the block's taps, calls `body(tap, cell, rank, hits, hits before, block's hits)` on every
+  // thread. `cell` numbers the tap and stretch; `hits` are the fine ranks that pair with coarse site `rank`.
+  template <class Body>
+  PK_DEVICE void for_each_tap(const Body& body) const {
+    PK_SHARED(warp_hits, int64_t[2][kBlockSize / kWarpSize]);  // used in turn, which saves a second barrier
+    const int64_t stretch = blockIdx.x % stretches, rank = stretch * kBlockSize + threadIdx.x;
+    const int64_t first_tap = int64_t{blockIdx.x / stretches} * kTapsPerBlock;
+    const bool active = rank < coarse_count && !(transposed && rank > 0 && coarse[rank] == coarse[rank - 1]);
+    const Site site = active ? coarse[rank] : Site{};
+    Range equal = {};
+    WideKey last = {};
+    bool searched = false;
+    for (int64_t tap = first_tap; tap < min(taps, first_tap + kTapsPerBlock); ++tap) {
+      int64_t at[3];
+      bool possible = active;
+#pragma unroll
+      for (int axis = 0; axis < 3; ++axis) {
+        at[axis] = site.at[axis + 1] * stride.at[axis] + offsets[3 * tap + axis];
+        possible &= at[axis] == static_cast<int32_t>(at[axis]);
+      }
+      Range hits = {};
+      if (possible) {
+        const WideKey key = WideKey::of(site.at[0], at[0], at[1], at[2]);
+        const bool follows =
+            searched && last.y_and_z < INT64_MAX && key == WideKey{last.batch_and_x, last.y_and_z + 1};
+        if (!follows) equal.end = partition_point(0, fine_count, [&](int64_t i) { return fine[i] < key; });
+        for (equal.begin = equal.end; equal.end < fine_count && fine[equal.end] == key;) ++equal.end;
+        hits = {equal.begin, transposed ? equal.end : min(equal.end, equal.begin + 1)};
+        last = key;
+        searched = true;
+      }
+      const uint32_t own = hits.size(), through_lane = warp_running_sum(own);  // distinct, so under 2^31
+      if (lane() == kWarpSize - 1) warp_hits[tap & 1][warp_in_block()] = through_lane;
+      __syncthreads();
+      int64_t before = through_lane - own, total = 0;
+#pragma unroll
+      for (int warp = 0; warp < kBlockSize / kWarpSize; ++warp) {
+        total += warp_hits[tap & 1][warp];
+        if (warp + 1 == warp_in_block()) before += total;
+      }
+      body(tap, tap * stretches + stretch, rank, hits, before, total);
+    }
+  }
+};
+
+__global__ void __launch_bounds__(kBlockSize) count_pairs_kernel(Pairing pairing, Ptr<int64_t> counts) {
+  pairing.for_each_tap([&](int64_t, int64_t cell, int64_t, Range, int64_t, int64_t total) {
+    if (threadIdx.x == 0) counts[cell] = total;
+  });
+}
+
+__global__ void __launch_bounds__(kBlockSize)
+    write_pairs_kernel(Pairing pairing, Ptr<const int64_t> ends, Ptr<int32_t> fine_ranks,
+                       Ptr<int32_t> coarse_ranks, Ptr<int64_t> tap_starts) {
+  pairing.for_each_tap(
+      [&](int64_t tap, int64_t cell, int64_t rank, Range hits, int64_t before, int64_t total) {
+        const int64_t start = ends[cell] - total;
+        if (rank == 0) tap_starts[tap + 1] = ends[cell + pairing.stretches - 1];
+        for (int64_t hit = 0; hit < hits.size(); ++hit) {
+          fine_ranks[start + before + hit] = hits.begin + hit;
+          coarse_ranks[start + before + hit] = rank;
+        }
+      });
+}
+
+// The pairs' fine ranks, their coarse ranks, and where each tap's pairs start.
+std::tuple<Tensor, Tensor, Tensor> kernel_map(Tensor fine, Tensor coarse, Tensor offsets,
+                                              std::vector<int64_t> stride, bool transposed) {
+  const KernelMapArgs args(fine, coarse, offsets, stride, transposed);
+  const Device device(args);
+  const int64_t fine_count = args.fine.size(0), coarse_count = args.coarse.size(0);
+  const auto keys = device.scratch<WideKey>(fine_count);
+  device.launch_threads(wide_key_kernel, fine_count, args.fine, fine_count, keys);
+
+  const uint32_t stretches = ceil_divide(coarse_count, kBlockSize);
+  const Pairing pairing = {keys,      args.coarse, args.offsets, fine_count, coarse_count,
+                           args.taps, stretches,   args.stride,  transposed};
+  const int64_t blocks = stretches * ceil_divide(args.taps, kTapsPerBlock);
+  const auto counts = args.output<int64_t>({args.taps * stretches});
+  device.launch(count_pairs_kernel, blocks, kBlockSize, pairing, counts);
+  const auto ends = running_sums(device, counts.tensor());
+  const int64_t pairs = read_total(device, ends);
+
+  const auto fine_ranks = args.output<int32_t>({pairs}), coarse_ranks = args.output<int32_t>({pairs});
+  const auto tap_starts = args.output<int64_t>({args.taps + 1});
+  device.zero(tap_starts);
+  device.launch(write_pairs_kernel, blocks, kBlockSize, pairing, ends, fine_ranks, coarse_ranks, tap_starts);
+  return {fine_ranks.tensor(), coarse_ranks.tensor(), tap_starts.tensor()};
+}
+
+}  // namespace
+}  // namespace pk
+
+PK_REGISTER_CUDA_OPS { PK_CUDA_OP(kernel_map); }

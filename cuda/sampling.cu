@@ -1,0 +1,271 @@
+// Exact farthest point sampling: a block per cloud, and one barrier per pick.
+//
+// A small cloud stays in registers. A large one is pruned: it lies in curve order, in leaves of 32 points
+// that are dealt out to the warps in turn, so the few leaves near a pick update in parallel. Each warp keeps
+// its own two-level tree of boxes, and visits only those that are nearer to the pick than their farthest
+// point is.
+#include "args/sampling.h"
+#include "support/curve.cuh"
+
+namespace pk {
+namespace {
+
+constexpr int kThreads = 512, kWarps = kThreads / kWarpSize;
+constexpr int kFewPerThread = 4;
+template <class T>
+constexpr int kManyPerThread = sizeof(T) == 4 ? 16 : 6;  // as many as a thread's 128 registers can work on
+
+template <class T>
+constexpr T kSpent = -1;  // the distance of a point that is picked, not finite or not there
+
+// The least key is that of the greatest distance, and the lowest row among equals.
+template <class T>
+PK_DEVICE Key<T> farthest_first(T distance, uint32_t row) {
+  return distance < 0 ? Key<T>::none() : Key<T>{row, ~bits_as<Bits<T>>(distance)};
+}
+
+template <class T>
+struct Pick {
+  T at[3];
+  uint32_t row;
+
+  // A point's distance from all picks so far, given its distance from the earlier ones.
+  PK_DEVICE T update(T distance, const T* point, uint32_t point_row) const {
+    return point_row == row ? kSpent<T> : fmin(distance, squared_distance(point, at));
+  }
+};
+
+template <class T>
+struct Sampling {
+  Ptr<const T> xyz;
+  Clouds clouds;
+  Ptr<const int64_t> start, pick_ends;  // with no `pick_ends`, every cloud has `npoint` picks
+  int64_t npoint;
+  Ptr<int64_t> out;
+
+  // Samples this block's cloud. `farthest` is the thread's best key so far, and `update(pick)` gives its
+  // next.
+  template <class Update>
+  PK_DEVICE void run(Range rows, Key<T> farthest, const Update& update) const {
+    const int64_t cloud = blockIdx.x, first = start[cloud];
+    const Range slots = pick_ends ? Range{cloud > 0 ? pick_ends[cloud - 1] : 0, pick_ends[cloud]}
+                                  : Range{cloud * npoint, (cloud + 1) * npoint};
+    if (rows.size() > 0) {
+      PK_DEVICE_REQUIRE(slots.size() <= rows.size(),
+                        "npoint must be at most the size of every non-empty cloud");
+      PK_DEVICE_REQUIRE(0 <= first && first < rows.size(), "start must be one of its cloud's points");
+    }
+    PK_SHARED(finalists, Key<T>[2][kWarps]);  // used in turn, which saves a second barrier
+    int64_t slot = slots.begin;
+    for (; slot < slots.end; ++slot) {
+      const Key<T> own = warp_min(farthest);
+      if (lane() == 0) finalists[slot & 1][warp_in_block()] = own;
+      __syncthreads();
+      uint32_t row =
+          warp_min(lane() * kWarpSize < blockDim.x ? finalists[slot & 1][lane()] : Key<T>::none()).row;
+      if (row == kNoRow) break;
+      // At first all distances tie, so `row` is the first finite point.
+      if (slot == slots.begin && is_finite(xyz + 3 * (rows.begin + first))) row = rows.begin + first;
+      if (threadIdx.x == 0) out[slot] = row - (clouds.offsets ? 0 : rows.begin);
+      const T* point = xyz + 3 * int64_t{row};
+      farthest = update(Pick<T>{{point[0], point[1], point[2]}, row});
+    }
+    for (slot += threadIdx.x; slot < slots.end; slot += blockDim.x) out[slot] = -1;
+  }
+};
+
+// Each kernel takes the clouds of `least` to `most` points, and leaves the rest to the others.
+template <class T, int PerThread>
+__global__ void __launch_bounds__(kThreads, 1)
+    sample_in_registers_kernel(Sampling<T> job, int least, int most) {
+  const Range rows = job.clouds.rows_of(blockIdx.x);
+  if (rows.size() < least || rows.size() > most) return;
+  const uint32_t first_row = rows.begin + threadIdx.x;
+  T points[PerThread][3], distances[PerThread];
+#pragma unroll
+  for (int i = 0; i < PerThread; ++i) {
+    const int64_t row = first_row + i * blockDim.x;
+#pragma unroll
+    for (int axis = 0; axis < 3; ++axis) points[i][axis] = row < rows.end ? job.xyz[3 * row + axis] : kNaN<T>;
+    distances[i] = is_finite(points[i]) ? kInfinity<T> : kSpent<T>;
+  }
+  const auto farthest = [&] {
+    T greatest = distances[0];
+    int winner = 0;
+#pragma unroll
+    for (int i = 1; i < PerThread; ++i) {
+      if (distances[i] > greatest) greatest = distances[i], winner = i;
+    }
+    return farthest_first(greatest, first_row + winner * blockDim.x);
+  };
+  job.run(rows, farthest(), [&](const Pick<T>& pick) {
+#pragma unroll
+    for (int i = 0; i < PerThread; ++i) {
+      distances[i] = pick.update(distances[i], points[i], first_row + i * blockDim.x);
+    }
+    return farthest();
+  });
+}
+
+// A leaf, or a group of 32 of one warp's leaves. Only the lane that owns it ever touches it.
+template <class T>
+struct alignas(16) Bucket {
+  Box<T> box;
+  Key<T> farthest;
+
+  // The whole warp updates each bucket that `pick` could change, with `update(its owner's lane)`.
+  // Returns whether this lane's was one of them.
+  template <class Update>
+  PK_DEVICE bool refresh(const Pick<T>& pick, const Update& update) {
+    const bool stale =
+        farthest.row == pick.row || box.squared_distance_to(pick.at) < bits_as<T>(Bits<T>(~farthest.major));
+    for (uint32_t owners = ballot(stale); owners; owners &= owners - 1) {
+      const Key<T> key = warp_min(update(lowest_bit(owners)));
+      if (lane() == lowest_bit(owners)) farthest = key;
+    }
+    return stale;
+  }
+};
+
+// A cloud's buckets lie at its first row divided by this, which leaves room to round up to whole groups.
+constexpr int kRowsPerBucket = 4;
+
+template <class T>
+__global__ void __launch_bounds__(kThreads, 1)
+    sample_pruned_kernel(Sampling<T> job, int least, Ptr<const Point<T>> points, Ptr<T> distances,
+                         Ptr<Bucket<T>> buckets) {
+  const Range rows = job.clouds.rows_of(blockIdx.x);
+  if (rows.size() < least) return;
+  const int group_count = ceil_divide(rows.size(), kThreads * kWarpSize);
+  Bucket<T>* leaves = buckets + rows.begin / kRowsPerBucket;
+  Bucket<T>* groups = leaves + group_count * (kThreads + warp_in_block());
+  const auto leaf_start = [&](int64_t group, int owner) {
+    return rows.begin + ((group * kWarpSize + owner) * kWarps + warp_in_block()) * kWarpSize;
+  };
+
+  Key<T> farthest = Key<T>::none();
+  for (int group = 0; group < group_count; ++group) {
+    Bucket<T> leaf = {Box<T>::empty(), Key<T>::none()};
+    const int64_t begin = leaf_start(group, lane());
+    for (int64_t at = begin; at < min(begin + kWarpSize, rows.end); ++at) {
+      const Point<T> point = points[at];
+      const T distance = distances[at] = point.row == kNoRow ? kSpent<T> : kInfinity<T>;
+      leaf = {leaf.box.with(point.at, point.at), min(leaf.farthest, farthest_first(distance, point.row))};
+    }
+    leaves[group * kThreads + threadIdx.x] = leaf;
+    const Bucket<T> whole = {leaf.box.across_warp(), warp_min(leaf.farthest)};
+    if (lane() == group % kWarpSize) groups[group] = whole;
+    farthest = min(farthest, leaf.farthest);
+  }
+
+  job.run(rows, farthest, [&](const Pick<T>& pick) {
+    const auto update_leaf = [&](int64_t begin) {
+      const int64_t at = begin + lane();
+      if (at >= rows.end) return Key<T>::none();
+      const Point<T> point = points[at];
+      return farthest_first(distances[at] = pick.update(distances[at], point.at, point.row), point.row);
+    };
+    const auto update_group = [&](int group) {
+      Bucket<T>&stored = leaves[group * kThreads + threadIdx.x], leaf = stored;
+      if (leaf.refresh(pick, [&](int owner) { return update_leaf(leaf_start(group, owner)); })) {
+        stored.farthest = leaf.farthest;
+      }
+      return leaf.farthest;
+    };
+    Key<T> best = Key<T>::none();
+    for (int first = 0; first < group_count; first += kWarpSize) {
+      const int own = first + lane();
+      Bucket<T> group = own < group_count ? groups[own] : Bucket<T>{Box<T>::empty(), Key<T>::none()};
+      if (group.refresh(pick, [&](int owner) { return update_group(first + owner); })) {
+        groups[own].farthest = group.farthest;
+      }
+      best = min(best, group.farthest);
+    }
+    return best;
+  });
+}
+
+// `smallest` and `largest` bound the sizes of the clouds.
+template <class T>
+void sample(const Device& device, const Sampling<T>& job, int64_t clouds, int64_t smallest, int64_t largest) {
+  constexpr int kFew = kThreads * kFewPerThread, kMany = kThreads * kManyPerThread<T>;
+  static_assert(kMany / kRowsPerBucket > (kMany / (kThreads * kWarpSize) + 1) * (kThreads + kWarps));
+  const auto in_registers = [&](auto kernel, int per_thread, int least, int most) {
+    if (largest < least || smallest > most) return;
+    const int threads = round_up(ceil_divide(std::clamp<int64_t>(largest, 1, most), per_thread), kWarpSize);
+    device.launch(kernel, clouds, threads, job, least, most);
+  };
+  in_registers(sample_in_registers_kernel<T, kFewPerThread>, kFewPerThread, 0, kFew);
+  in_registers(sample_in_registers_kernel<T, kManyPerThread<T>>, kManyPerThread<T>, kFew + 1, kMany);
+  if (largest <= kMany) return;
+  const auto points = sort_along_curve(device, job.xyz, job.clouds);
+  const auto distances = device.scratch<T>(job.clouds.rows);
+  const auto buckets = device.scratch<Bucket<T>>(job.clouds.rows / kRowsPerBucket);
+  device.launch(sample_pruned_kernel<T>, clouds, kThreads, job, kMany + 1, points, distances, buckets);
+}
+
+__global__ void count_picks_kernel(Ptr<const int64_t> offsets, int64_t clouds, double ratio,
+                                   Ptr<int64_t> picks, Ptr<int32_t> largest) {
+  const int64_t cloud = thread_number();
+  if (cloud >= clouds) return;
+  const int64_t rows = offsets[cloud + 1] - offsets[cloud];
+  picks[cloud] = picks_at_ratio(ratio, rows);
+  atomicMax(&largest[0], static_cast<int32_t>(rows));
+}
+
+Tensor furthest_point_sample(Tensor xyz, OptionalTensor offsets, Tensor start, int64_t npoint,
+                             std::optional<double> ratio) {
+  return dispatch_positions("furthest_point_sample", xyz, [&]<class T>() {
+    const SamplingArgs<T> args(xyz, offsets, start, npoint, ratio);
+    const Device device(args);
+    const int64_t rows = args.xyz.numel() / 3;
+    require_rows(rows, args.op, "on CUDA, all clouds together");
+    if (!offsets) args.require_enough(0, args.rows, npoint);
+    check_ascending(device, args.offsets, rows);
+
+    View<const int64_t> pick_ends;
+    int64_t largest = args.rows, picks = args.clouds * npoint;
+    if (ratio) {  // the result's size needs a sync, which can also tell whether any cloud is large
+      const auto counts = args.template output<int64_t>({args.clouds});
+      const auto most = device.scratch<int32_t>(1);
+      device.zero(most);
+      device.launch_threads(count_picks_kernel, args.clouds, args.offsets, args.clouds, *ratio, counts, most);
+      pick_ends = running_sums(device, counts.tensor());
+      picks = read_total(device, pick_ends);
+      largest = device.read(most);
+    }
+    const auto out = args.template output<int64_t>(offsets ? Shape{picks} : Shape{args.clouds, npoint});
+    const Clouds clouds = {rows, args.rows, {}, args.offsets, args.offsets.numel()};
+    sample<T>(device, {args.xyz, clouds, args.start, pick_ends, npoint, out}, args.clouds,
+              offsets ? 0 : args.rows, largest);
+    return out.tensor();
+  });
+}
+
+__global__ void batch_offsets_kernel(Ptr<const int64_t> batch, int64_t rows, int64_t count,
+                                     Ptr<int64_t> offsets) {
+  const int64_t id = thread_number();
+  if (id < count) offsets[id] = partition_point(0, rows, [&](int64_t row) { return batch[row] < id; });
+}
+
+Tensor batch_offsets(Tensor batch_in, std::optional<int64_t> batch_size, std::string caller) {
+  const Call call(caller.c_str(), batch_in);
+  const auto batch = call.input<int64_t>("batch", batch_in, {kAny});
+  const Device device(call);
+  const int64_t clouds = batch_size          ? *batch_size
+                         : batch.numel() > 0 ? min(device.read(batch, batch.numel() - 1), INT64_MAX - 1) + 1
+                                             : 0;
+  require_clouds(clouds, call.op);
+  check_ascending(device, batch, clouds - 1);
+  const auto offsets = call.output<int64_t>({clouds + 1});
+  device.launch_threads(batch_offsets_kernel, clouds + 1, batch, batch.numel(), clouds + 1, offsets);
+  return offsets.tensor();
+}
+
+}  // namespace
+}  // namespace pk
+
+PK_REGISTER_CUDA_OPS {
+  PK_CUDA_OP(furthest_point_sample);
+  PK_CUDA_OP(batch_offsets);
+}

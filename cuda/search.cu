@@ -1,0 +1,329 @@
+// kNN, ball query and radius search: a warp per centre, which scans a small cloud or walks a large one's
+// tree.
+//
+// The best keys so far form a sorted list across the warp's registers. More slots than that holds take more
+// walks, each resuming after the last key of the one before. A scan for the lowest rows needs no list,
+// because it meets them in order.
+#include "args/search.h"
+#include "support/walkers.cuh"
+
+namespace pk {
+namespace {
+
+// The tree's sort costs about as much as scanning this many pairs on each multiprocessor.
+constexpr int64_t kPairsWorthATree = 1 << 18;
+constexpr int64_t kMaxScannedCloud = 2048;  // clouds up to this size are always scanned
+constexpr int kLongListPerLane = 4;
+
+template <class T>
+struct Search {
+  Ptr<const T> x, y;
+  Clouds support, centres;
+  int64_t dims;
+  Ranking<T> ranking;
+  bool dense, repeat_first;
+  int64_t slots;               // for each centre, unless it has its own number
+  Ptr<const int64_t> offsets;  // in which case this says where its slots lie
+  Ptr<int64_t> idx;
+  Ptr<T> dist2;
+};
+
+// One warp's centre and slots.
+template <class T>
+class Query {
+ public:
+  PK_DEVICE Query(const Search<T>& search, int64_t centre)
+      : search_(search),
+        centre_(search.y + centre * search.dims),
+        cloud_(is_finite(centre_, search.dims) ? search.support.rows_of(search.centres.id_of(centre))
+                                               : Range{}),
+        first_slot_(search.offsets ? search.offsets[centre] : centre * search.slots),
+        slots(search.offsets ? search.offsets[centre + 1] - first_slot_ : search.slots) {}
+
+  template <class Walker, class Collector>
+  PK_DEVICE void walk(const Walker& walker, Collector& collector) const {
+    walker.walk(centre_, cloud_, search_.ranking, collector);
+  }
+
+  PK_DEVICE void write(int slot, Key<T> key) const {
+    search_.idx[first_slot_ + slot] = index_of(key);
+    search_.dist2[first_slot_ + slot] = search_.ranking.nearest_first
+                                            ? bits_as<T>(key.major)
+                                            : squared_distance(centre_, search_.x + 3 * int64_t(key.row));
+  }
+
+  // `least` is the least key that this lane wrote.
+  PK_DEVICE void pad(int found, Key<T> least) const {
+    if (found >= slots) return;
+    const int64_t filler = search_.repeat_first && found > 0 ? index_of(warp_min(least)) : -1;
+    for (int64_t slot = int64_t{found} + lane(); slot < slots; slot += kWarpSize) {
+      search_.idx[first_slot_ + slot] = filler;
+      search_.dist2[first_slot_ + slot] = -1;
+    }
+  }
+
+ private:
+  PK_DEVICE int64_t index_of(Key<T> key) const { return key.row - (search_.dense ? cloud_.begin : 0); }
+
+  const Search<T>& search_;
+  const T* centre_;
+  Range cloud_;
+  int64_t first_slot_;
+
+ public:
+  const int slots;
+};
+
+// The `length` least keys from `floor` up. Lane l holds entries l * PerLane onwards, and a short list is
+// padded at the front, so that its bound is always the last lane's last entry.
+template <class T, int PerLane>
+class SortedList {
+ public:
+  static constexpr int kCapacity = PerLane * kWarpSize;
+
+  PK_DEVICE SortedList(int length, Key<T> floor)
+      : first_rank_(lane() * PerLane - (kCapacity - length)), floor_(floor), bound_(Key<T>::none()) {
+#pragma unroll
+    for (int i = 0; i < PerLane; ++i) entries_[i] = first_rank_ + i < 0 ? Key<T>{} : Key<T>::none();
+  }
+
+  PK_DEVICE Key<T> bound() const { return bound_; }
+
+  PK_DEVICE void offer(Key<T> key) {
+    for (uint32_t wanted = ballot(key < bound_ && !(key < floor_)); wanted;) {
+      insert(from_lane(key, lowest_bit(wanted)));
+      wanted &= (wanted - 1) & ballot(key < bound_);
+    }
+  }
+
+  // Calls `keep(rank, key)` on this lane's entries, and returns how many the warp has.
+  template <class Keep>
+  PK_DEVICE int drain(const Keep& keep) const {
+    int count = 0;
+#pragma unroll
+    for (int i = 0; i < PerLane; ++i) {
+      const bool real = first_rank_ + i >= 0 && entries_[i].exists();
+      if (real) keep(first_rank_ + i, entries_[i]);
+      count += __popc(ballot(real));
+    }
+    return count;
+  }
+
+ private:
+  PK_DEVICE void insert(Key<T> key) {
+    Key<T> previous = from_lane(entries_[PerLane - 1], lane() - 1);
+    if (lane() == 0) previous = {};
+#pragma unroll
+    for (int i = 0; i < PerLane; ++i) {
+      const Key<T> own = entries_[i];
+      entries_[i] = max(previous, min(own, key));
+      previous = own;
+    }
+    bound_ = from_lane(entries_[PerLane - 1], kWarpSize - 1);
+  }
+
+  int first_rank_;
+  Key<T> floor_, bound_, entries_[PerLane];
+};
+
+template <class T, class Walker, int PerLane>
+__global__ void __launch_bounds__(kBlockSize, 2)
+    search_list_kernel(const Search<T> search, const Walker walker) {
+  using List = SortedList<T, PerLane>;
+  if (warp_number() >= search.centres.rows) return;
+  const Query<T> query(search, warp_number());
+  Key<T> floor = {}, least = Key<T>::none();
+  int found = 0;
+  while (found < query.slots) {
+    List list(min(query.slots - found, List::kCapacity), floor);
+    query.walk(walker, list);
+    const int count = list.drain([&](int rank, Key<T> key) {
+      query.write(found + rank, key);
+      least = min(least, key);
+    });
+    found += count;
+    if (count < List::kCapacity) break;
+    floor = list.bound();
+    ++floor.row;
+  }
+  query.pad(found, least);
+}
+
+// Writes hits as they come, until the slots are full.
+template <class T>
+struct Appender {
+  const Query<T>& query;
+  int found = 0;
+  Key<T> least = Key<T>::none();
+
+  PK_DEVICE Key<T> bound() const { return found < query.slots ? Key<T>::none() : Key<T>{}; }
+
+  PK_DEVICE void offer(Key<T> key) {
+    const uint32_t hits = ballot(key.exists());
+    const int slot = found + count_below_lane(hits);
+    if (key.exists() && slot < query.slots) query.write(slot, key);
+    least = min(least, key);
+    found += __popc(hits);
+  }
+};
+
+template <class T>
+__global__ void __launch_bounds__(kBlockSize, 2)
+    search_in_order_kernel(const Search<T> search, const Scan<T> scan) {
+  if (warp_number() >= search.centres.rows) return;
+  const Query<T> query(search, warp_number());
+  Appender<T> appender = {query};
+  query.walk(scan, appender);
+  query.pad(appender.found, appender.least);
+}
+
+template <class T>
+struct Counter {
+  int found = 0;
+
+  PK_DEVICE Key<T> bound() const { return Key<T>::none(); }
+  PK_DEVICE void offer(Key<T> key) { found += __popc(ballot(key.exists())); }
+};
+
+// Centre c's count goes to c + 1, so that running sums are offsets.
+template <class T, class Walker>
+__global__ void __launch_bounds__(kBlockSize, 2)
+    search_count_kernel(const Search<T> search, const Walker walker, Ptr<int32_t> counts) {
+  if (thread_number() == 0) counts[0] = 0;
+  if (warp_number() >= search.centres.rows) return;
+  Counter<T> counter;
+  Query<T>(search, warp_number()).walk(walker, counter);
+  if (lane() == 0) counts[warp_number() + 1] = counter.found;
+}
+
+template <class T>
+__global__ void planes_kernel(Ptr<const T> x, int64_t rows, int64_t dims, Ptr<T> planes) {
+  const int64_t row = thread_number();
+  for (int64_t axis = 0; row < rows && axis < dims; ++axis) {
+    const T value = x[row * dims + axis];
+    planes[axis * rows + row] = is_finite(&value, 1) ? value : kNaN<T>;
+  }
+}
+
+template <class T>
+__global__ void tree_level_kernel(const Tree<T> tree, int level) {
+  if (warp_number() >= tree.count(level)) return;
+  const int64_t child = thread_number();
+  typename Tree<T>::Node node = {Box<T>::empty(), kNoRow};
+  if (child < tree.count(level - 1)) {
+    if (level > 1) {
+      node = tree.nodes[tree.start(level - 1) + child];
+    } else {
+      const Point<T> point = tree.points[child];
+      node = {node.box.with(point.at, point.at), point.row};
+    }
+  }
+  node = {node.box.across_warp(), warp_min(static_cast<uint32_t>(node.lowest_row))};
+  if (lane() == 0) tree.nodes[tree.start(level) + warp_number()] = node;
+}
+
+// Builds whichever walker suits the sizes, for `use(walker)`.
+template <class T, class Use>
+void with_walker(const Device& device, const Search<T>& search, const Use& use) {
+  const int64_t rows = search.support.rows, cloud = search.support.each;
+  // A few centres leave most of the GPU idle, so they scan no sooner than four for each multiprocessor.
+  const int64_t share = max<int64_t>(4, search.centres.rows / device.multiprocessors());
+  if (search.dims != 3 || cloud <= kMaxScannedCloud || cloud * share < kPairsWorthATree) {
+    const auto planes = device.scratch<T>(rows * search.dims);
+    device.launch_threads(planes_kernel<T>, rows, search.x, rows, search.dims, planes);
+    return use(Scan<T>{planes, rows, search.dims});
+  }
+  const auto points = sort_along_curve(device, search.x, search.support);
+  Tree<T> tree = {points, {}, static_cast<uint32_t>(rows - 1)};
+  const auto nodes = device.scratch<typename Tree<T>::Node>(tree.start(1) + tree.count(1));
+  tree.nodes = nodes;
+  for (int level = 1; level <= Tree<T>::kMaxLevel && tree.count(level) > 1; ++level) {
+    device.launch_threads(tree_level_kernel<T>, tree.count(level - 1), tree, level);
+  }
+  use(tree);
+}
+
+template <class T, class Walker>
+void fill_slots(const Device& device, const Search<T>& search, const Walker& walker, int64_t usual_slots) {
+  auto kernel = usual_slots <= kWarpSize ? search_list_kernel<T, Walker, 1>
+                                         : search_list_kernel<T, Walker, kLongListPerLane>;
+  if constexpr (std::is_same_v<Walker, Scan<T>>) {
+    if (!search.ranking.nearest_first) kernel = search_in_order_kernel<T>;
+  }
+  device.launch_threads(kernel, search.centres.rows * kWarpSize, search, walker);
+}
+
+template <class T>
+Search<T> describe(const Device& device, const SearchArgs<T>& args) {
+  require_rows(args.clouds * args.support, args.op, "on CUDA, all clouds together");
+  check_ascending(device, args.batch_x, args.batch_y ? INT64_MAX : 0);
+  check_ascending(device, args.batch_y, args.batch_x ? INT64_MAX : 0);
+  return {.x = args.x,
+          .y = args.y,
+          .support = {args.clouds * args.support, args.support, args.batch_x},
+          .centres = {args.clouds * args.centres, args.centres, args.batch_y},
+          .dims = args.dims,
+          .ranking = {args.radius2, args.rule.nearest_first},
+          .dense = args.dense,
+          .repeat_first = args.rule.repeat_first,
+          .slots = args.rule.slots,
+          .offsets = {},
+          .idx = args.idx,
+          .dist2 = args.dist2};
+}
+
+std::tuple<Tensor, Tensor> search_capped(const SearchRule& rule, const Tensor& x, const Tensor& y,
+                                         const OptionalTensor& batch_x, const OptionalTensor& batch_y) {
+  return dispatch_positions(rule.op, x, [&]<class T>() {
+    const SearchArgs<T> args(rule, x, y, batch_x, batch_y);
+    const Device device(args);
+    const Search<T> search = describe(device, args);
+    with_walker(device, search, [&](const auto& walker) { fill_slots(device, search, walker, rule.slots); });
+    return std::tuple(args.idx.tensor(), args.dist2.tensor());
+  });
+}
+
+std::tuple<Tensor, Tensor> knn(Tensor x, Tensor y, OptionalTensor batch_x, OptionalTensor batch_y, int64_t k,
+                               std::string caller) {
+  return search_capped(SearchRule::knn(caller.c_str(), k), x, y, batch_x, batch_y);
+}
+
+std::tuple<Tensor, Tensor> ball_query(Tensor x, Tensor y, OptionalTensor batch_x, OptionalTensor batch_y,
+                                      double radius, int64_t nsample, bool sort) {
+  return search_capped(SearchRule::ball(x, radius, nsample, sort), x, y, batch_x, batch_y);
+}
+
+// Counts, then fills exactly as many slots.
+std::tuple<Tensor, Tensor, Tensor> radius_search(Tensor x, Tensor y, OptionalTensor batch_x,
+                                                 OptionalTensor batch_y, double radius) {
+  return dispatch_positions("radius_search", x, [&]<class T>() {
+    const SearchArgs<T> args(SearchRule::uncapped(x, radius), x, y, batch_x, batch_y);
+    const Device device(args);
+    Search<T> search = describe(device, args);
+    std::tuple<Tensor, Tensor, Tensor> result;
+    with_walker(device, search, [&]<class Walker>(const Walker& walker) {
+      const auto counts = args.template output<int32_t>({args.centres + 1});
+      device.launch_threads(search_count_kernel<T, Walker>, max<int64_t>(1, args.centres * kWarpSize), search,
+                            walker, counts);
+      const auto offsets = running_sums(device, counts.tensor());
+      const int64_t hits = read_total(device, offsets);
+      const auto idx = args.template output<int64_t>({hits});
+      const auto dist2 = args.template output<T>({hits});
+      search.offsets = offsets;
+      search.idx = idx;
+      search.dist2 = dist2;
+      fill_slots(device, search, walker, 2 * hits / (args.centres + 1));
+      result = {offsets.tensor(), idx.tensor(), dist2.tensor()};
+    });
+    return result;
+  });
+}
+
+}  // namespace
+}  // namespace pk
+
+PK_REGISTER_CUDA_OPS {
+  PK_CUDA_OP(knn);
+  PK_CUDA_OP(ball_query);
+  PK_CUDA_OP(radius_search);
+}

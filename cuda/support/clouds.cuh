@@ -1,0 +1,30 @@
+// Which rows belong to which cloud. The host never learns a packed cloud's size, since that would sync.
+#pragma once
+
+#include "sort.cuh"
+
+namespace pk {
+
+// Asserts on the device that `values` ascend, from 0 or more to `limit` or less.
+void check_ascending(const Device& device, const View<const int64_t>& values, int64_t limit);
+
+// `rows` rows, divided by a checked batch vector, or by checked offsets, or else into clouds of `each`.
+struct Clouds {
+  int64_t rows, each;
+  Ptr<const int64_t> batch = {}, offsets = {};
+  int64_t offset_count = 0;
+
+  PK_DEVICE int64_t id_of(int64_t row) const {
+    if (batch) return batch[row];
+    if (offsets) return partition_point(0, offset_count, [&](int64_t at) { return offsets[at] <= row; }) - 1;
+    return row / each;
+  }
+
+  PK_DEVICE Range rows_of(int64_t id) const {
+    if (batch) return equal_range<int64_t>(batch, rows, id);
+    if (offsets) return {id < 0 ? 0 : offsets[id], id + 1 < offset_count ? offsets[id + 1] : rows};
+    return {min(id * each, rows), min((id + 1) * each, rows)};
+  }
+};
+
+}  // namespace pk

@@ -1,0 +1,121 @@
+// One sort orders all clouds: a key holds its cloud's first row above its position on the curve.
+//
+// A cloud's grid is placed by the medians of a sample rather than by its bounding box, so an outlier does not
+// squeeze everything else into one cell.
+#include <bit>
+
+#include "curve.cuh"
+
+namespace pk {
+namespace {
+
+constexpr int kReach = 16;  // of the grid, in median distances: a LiDAR sweep spans about ten
+
+template <class T>
+struct Frame {
+  T middle[3], reach;
+};
+
+// Of the values that are not NaN; NaN if there are none.
+template <class T>
+PK_DEVICE T warp_median(T value) {
+  int rank = 0;
+  for (int other = 0; other < kWarpSize; ++other) {
+    const T rival = from_lane(value, other);
+    rank += rival < value || (rival == value && other < lane());
+  }
+  const int count = __popc(ballot(value == value));
+  return from_lane(value, lowest_bit(ballot(value == value && rank == count / 2)));
+}
+
+// Clouds of up to 32 rows need no order. So at most one cloud that starts in each 32 rows needs a frame, and
+// it holds the last of those rows.
+template <class T>
+__global__ void frame_kernel(Ptr<const T> xyz, Clouds clouds, Ptr<Frame<T>> frames) {
+  const int64_t slot = warp_number(), last_row = slot * kWarpSize + kWarpSize - 1;
+  if (last_row >= clouds.rows) return;
+  const Range cloud = clouds.rows_of(clouds.id_of(last_row));
+  if (cloud.begin / kWarpSize != slot || cloud.size() <= kWarpSize) return;
+
+  // Steps of the golden ratio do not fall in with a scanner's period.
+  const T* sample = xyz + 3 * (cloud.begin + (cloud.size() * (lane() * 0x9e3779b9u) >> 32));
+  const bool usable = is_finite(sample);
+  Frame<T> frame;
+  T distance = 0;
+#pragma unroll
+  for (int axis = 0; axis < 3; ++axis) {
+    frame.middle[axis] = warp_median(usable ? sample[axis] : kNaN<T>);
+    distance = fmax(distance, fabs(sample[axis] - frame.middle[axis]));
+  }
+  frame.reach = kReach * warp_median(usable && distance > 0 ? distance : kNaN<T>);
+  if (lane() == 0) frames[slot] = frame;
+}
+
+// Skilling's transform ("Programming the Hilbert curve", 2004).
+PK_DEVICE uint64_t hilbert_code(uint32_t (&cell)[3], int levels) {
+  uint64_t code = 0;
+  for (uint32_t bit = 1u << (levels - 1); bit > 0; bit >>= 1) {
+#pragma unroll
+    for (int axis = 0; axis < 3; ++axis) {
+      const bool set = cell[axis] & bit;
+      const uint32_t exchange = set ? 0 : (cell[0] ^ cell[axis]) & (bit - 1);
+      cell[0] ^= set ? bit - 1 : exchange;
+      cell[axis] ^= exchange;
+      code = code << 1 | ((code & 1) ^ set);  // undoes the Gray code
+    }
+  }
+  return code;
+}
+
+template <class T>
+__global__ void curve_key_kernel(Ptr<const T> xyz, Clouds clouds, Ptr<const Frame<T>> frames, int levels,
+                                 Ptr<int64_t> keys) {
+  const int64_t row = thread_number();
+  if (row >= clouds.rows) return;
+  const Range cloud = clouds.rows_of(clouds.id_of(row));
+  const int64_t slot = cloud.begin / kWarpSize;
+  uint64_t code = 0;
+  if (cloud.size() > kWarpSize) {
+    const Frame<T> frame = frames[slot];
+    const T half = 1 << (levels - 1), scale = half / frame.reach;
+    uint32_t cell[3];
+#pragma unroll
+    for (int axis = 0; axis < 3; ++axis) {  // points beyond the grid join its edge, and NaN its corner
+      cell[axis] = fmin(fmax((xyz[3 * row + axis] - frame.middle[axis]) * scale + half, T{0}), 2 * half - 1);
+    }
+    code = hilbert_code(cell, levels);
+  }
+  keys[row] = slot << 3 * levels | code;
+}
+
+template <class T>
+__global__ void arrange_kernel(Ptr<const T> xyz, Ptr<const int64_t> order, int64_t rows,
+                               Ptr<Point<T>> points) {
+  const int64_t at = thread_number();
+  if (at >= rows) return;
+  const int64_t row = order[at];
+  Point<T> point = {{xyz[3 * row], xyz[3 * row + 1], xyz[3 * row + 2]}, static_cast<Bits<T>>(row)};
+  if (!is_finite(point.at)) point = {{kNaN<T>, kNaN<T>, kNaN<T>}, kNoRow};
+  points[at] = point;
+}
+
+}  // namespace
+
+template <class T>
+View<Point<T>> sort_along_curve(const Device& device, Ptr<const T> xyz, const Clouds& clouds) {
+  const int64_t rows = clouds.rows, slots = ceil_divide(rows, kWarpSize);
+  const int levels = (63 - static_cast<int>(std::bit_width(static_cast<uint64_t>(slots)))) / 3;
+  const auto frames = device.scratch<Frame<T>>(slots);
+  const auto keys = device.call.output<int64_t>({rows});
+  device.launch_threads(frame_kernel<T>, rows, xyz, clouds, frames);
+  device.launch_threads(curve_key_kernel<T>, rows, xyz, clouds, frames, levels, keys);
+  const auto order = sort<int64_t>(device, keys.tensor()).origins;
+  const auto points = device.scratch<Point<T>>(rows);
+  device.launch_threads(arrange_kernel<T>, rows, xyz, order, rows, points);
+  return points;
+}
+
+template View<Point<float>> sort_along_curve(const Device&, Ptr<const float>, const Clouds&);
+template View<Point<double>> sort_along_curve(const Device&, Ptr<const double>, const Clouds&);
+
+}  // namespace pk

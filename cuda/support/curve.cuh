@@ -1,0 +1,13 @@
+// Orders each cloud along a Hilbert curve, so that neighbours in memory are neighbours in space.
+#pragma once
+
+#include "clouds.cuh"
+#include "spatial.cuh"
+
+namespace pk {
+
+// Each cloud keeps its range of rows. The order affects only speed: results never depend on it.
+template <class T>
+View<Point<T>> sort_along_curve(const Device& device, Ptr<const T> xyz, const Clouds& clouds);
+
+}  // namespace pk

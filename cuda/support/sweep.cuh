@@ -1,0 +1,90 @@
+// Deals a table of items by channels out to threads, so that a warp's accesses are adjacent in either layout.
+#pragma once
+
+#include <bit>
+
+#include "../device.cuh"
+
+namespace pk {
+
+// `Count` adjacent values, moved by one instruction.
+template <class T, int Count>
+struct alignas(sizeof(T) * Count) Pack {
+  T at[Count];
+};
+
+// How many lanes, as a power of two, it takes to cover a row of `channels`.
+inline int lane_bits_for(int64_t channels) {
+  return std::bit_width(static_cast<uint64_t>(std::clamp<int64_t>(channels, 1, kWarpSize) - 1));
+}
+
+// One thread's item, and its channels first, first + step, ...
+struct Share {
+  static constexpr int kChannels = 8;  // at most; they share each load of an index
+
+  int64_t item, first;
+  int step, count;
+
+  // Calls `body(i, channel)`. The loop unrolls, so arrays indexed by i stay in registers.
+  template <class Body>
+  PK_DEVICE void for_each_channel(const Body& body) const {
+#pragma unroll
+    for (int i = 0; i < kChannels; ++i) {
+      if (i < count) body(i, first + i * step);
+    }
+  }
+};
+
+class Sweep {
+ public:
+  // Lanes run along the channels if those are adjacent in memory, and otherwise along the items.
+  Sweep(int64_t items, int64_t channels, bool channels_adjacent)
+      : items_(items),
+        channels_(channels),
+        lane_bits_(channels_adjacent ? lane_bits_for(channels) : 0),
+        item_blocks_(ceil_divide(items << lane_bits_, kBlockSize)) {}
+
+  template <class Kernel, class... Arguments>
+  void launch(const Device& device, Kernel* kernel, const Arguments&... arguments) const {
+    const int64_t channel_blocks = ceil_divide(channels_, Share::kChannels << lane_bits_);
+    device.launch(kernel, item_blocks_ * channel_blocks, kBlockSize, *this, arguments...);
+  }
+
+  // A thread with nothing to do gets no channels.
+  PK_DEVICE Share share() const {
+    const uint32_t item_blocks = item_blocks_;
+    const int step = 1 << lane_bits_;
+    const int64_t item = (int64_t{blockIdx.x % item_blocks} * kBlockSize + threadIdx.x) >> lane_bits_;
+    const int64_t first =
+        int64_t{blockIdx.x / item_blocks} * Share::kChannels * step + (threadIdx.x & (step - 1));
+    const int64_t left = item < items_ ? (channels_ - first + step - 1) >> lane_bits_ : 0;
+    return {item, first, step, static_cast<int>(min<int64_t>(left, Share::kChannels))};
+  }
+
+ private:
+  int64_t items_, channels_;
+  int lane_bits_;
+  int64_t item_blocks_;
+};
+
+// Addresses dense [B,C,rows] or packed [rows,C] features.
+struct Layout {
+  Layout(bool dense, int64_t rows, int64_t channels)
+      : rows(rows),
+        cloud_pitch(rows * channels),
+        row_pitch(dense ? 1 : channels),
+        channel_pitch(dense ? rows : 1),
+        dense(dense) {}
+
+  // Items are the rows of all clouds, one cloud after another.
+  PK_DEVICE int64_t cloud_of(int64_t item) const { return dense ? item / rows : 0; }
+  PK_DEVICE int64_t start(int64_t cloud, int64_t row) const { return cloud * cloud_pitch + row * row_pitch; }
+  PK_DEVICE int64_t start_of_item(int64_t cloud, int64_t item) const {
+    return start(cloud, item - cloud * rows);
+  }
+
+  int64_t rows, cloud_pitch, row_pitch, channel_pitch;
+  bool dense;
+};
+
+}  // namespace pk

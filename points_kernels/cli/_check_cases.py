@@ -1,0 +1,146 @@
+"""The calls that `check` compares. Between them they reach every CUDA kernel."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+import points_kernels as pk
+
+from ..sparse import AvgPool3d, MaxPool3d, SparseTensor, conv3d, conv_transpose3d, devoxelize, global_pool
+
+
+class Case(NamedTuple):
+    name: str
+    op: Callable[..., Any]
+    inputs: tuple[Tensor, ...]
+    exact: bool = False
+    """Whether even float results must be identical."""
+    deterministic: bool = False
+    tf32: bool = False
+
+
+def _lattice(*shape: int, dtype: torch.dtype) -> Tensor:
+    """Points whose many near ties are decided by rounding, and a few that are not finite."""
+    points = torch.randint(24, (*shape, 3)) * 0.1
+    if dtype.is_floating_point:
+        points[..., 5::97, 1] = torch.nan
+    return points.to(dtype)
+
+
+def _batch(*sizes: int) -> Tensor:
+    return torch.repeat_interleave(torch.tensor(sizes))
+
+
+def _sampling(dtype: torch.dtype) -> Iterator[Case]:
+    yield Case(
+        "sampling, dense", partial(pk.furthest_point_sample, npoint=20), (_lattice(2, 300, dtype=dtype),)
+    )
+    batch = _batch(40, 0, 2100, 8300)
+
+    def packed(xyz: Tensor, batch: Tensor) -> Tensor:
+        return pk.furthest_point_sample(xyz, ratio=0.002, batch=batch, start=3)
+
+    yield Case("sampling, small and large clouds", packed, (_lattice(len(batch), dtype=dtype), batch))
+
+
+def _searches(dtype: torch.dtype, multiprocessors: int) -> Iterator[Case]:
+    def every_search(x: Tensor, y: Tensor) -> tuple[Any, ...]:
+        balls = (pk.ball_query(0.3, 12, x, y, sort=sort) for sort in (False, True))
+        return pk.knn(x, y, 40), pk.three_nn(y, x).idx, pk.radius_search(x, y, 0.3), *balls
+
+    for size, points, centres in (("small", 500, 30), ("large", 4200, 64 * multiprocessors)):
+        clouds = _lattice(points, dtype=dtype), _lattice(centres, dtype=dtype)
+        yield Case(f"searches, {size} cloud", every_search, clouds, exact=True)
+    features = torch.randn(2, 90, 17).to(dtype)
+    yield Case("knn in feature space", partial(pk.knn, k=5), (features, features[:, :20]), exact=True)
+
+
+def _voxels(dtype: torch.dtype) -> Iterator[Case]:
+    points, batch = _lattice(600, dtype=dtype), _batch(200, 0, 400)
+
+    def voxelize(points: Tensor, batch: Tensor) -> list[pk.Voxels]:  # keys of 32 bits, of 64, and of more
+        return [pk.voxelize(points, size, batch=batch) for size in (0.3, 1e-4, 1e-8)]
+
+    yield Case("voxelize", voxelize, (points, batch))
+
+
+def _features(dtype: torch.dtype) -> Iterator[Case]:
+    for layout, shape, clouds in (("dense", (2, 12, 50), (2,)), ("packed", (50, 12), ())):
+        features, idx = torch.randn(shape).to(dtype), torch.randint(-1, 50, (*clouds, 40, 3))
+        distinct, weight = torch.randperm(50)[:30].expand(*clouds, 30), torch.rand(idx.shape).to(dtype)
+        x, y = _lattice(*clouds, 50, dtype=torch.int32), _lattice(*clouds, 40, dtype=torch.int32)
+        yield Case(f"gathering, {layout}", pk.gather_operation, (features, distinct), exact=True)
+        yield Case(f"grouping, {layout}", pk.grouping_operation, (features, idx))
+        yield Case(f"grouping, {layout}, ordered", pk.grouping_operation, (features, idx), deterministic=True)
+        yield Case(f"interpolation, {layout}", pk.three_interpolate, (features, idx, weight))
+        yield Case(f"knn_interpolate, {layout}", pk.knn_interpolate, (features, x, y))
+    yield Case(
+        "gathering bytes", pk.gather_operation, (torch.arange(50, dtype=torch.uint8)[:, None], distinct)
+    )
+    for reduce, groups in (("sum", 200), ("mean", 2), ("max", 2), ("min", 200)):
+        inputs = torch.randn(400, 5).to(dtype), torch.randint(-1, groups, (400,))
+        yield Case(f"scatter {reduce}", partial(pk.scatter, size=groups, reduce=reduce), inputs)
+
+
+def _composed(dtype: torch.dtype) -> Iterator[Case]:
+    a, b = (torch.rand(2, 2, 60, 3) * 2 - 1).to(dtype)
+    yield Case("chamfer_dist", pk.chamfer_dist, (a, b))
+    yield Case("gridding", partial(pk.gridding, scale=3), (a,))
+    yield Case("cubic_feature_sampling", pk.cubic_feature_sampling, (a, torch.randn(2, 3, 4, 4, 4).to(dtype)))
+
+    def instances(pos: Tensor, labels: Tensor) -> tuple[Any, ...]:
+        clusters = pk.region_grow(pos, labels, radius=0.6, min_cluster_size=2)
+        return clusters, pk.instance_iou(clusters, labels + 1)
+
+    yield Case("region_grow, instance_iou", instances, (a[0], torch.randint(2, (60,))))
+
+    def pooled(feats: Tensor, coords: Tensor, points: Tensor) -> tuple[Tensor, ...]:
+        x = SparseTensor(feats, coords)
+        return MaxPool3d(2)(x).feats, AvgPool3d(3, 2)(x).feats, global_pool(x), devoxelize(x, points, 0.5)
+
+    yield Case("pooling, devoxelize", pooled, (torch.randn(50, 4).to(dtype), _sites(50), b[0]))
+
+
+def _sites(rows: int) -> Tensor:
+    """Half of a cube's cells, in no order."""
+    side = int((2 * rows) ** (1 / 3)) + 1
+    cells = torch.unravel_index(torch.randperm(side**3)[:rows], (1, side, side, side))
+    return (torch.stack(cells, dim=1) - torch.tensor([0, 1, 2, 1])).int()
+
+
+def _convolutions(dtype: torch.dtype, multiprocessors: int) -> Iterator[Case]:
+    def case(
+        name: str, rows: int, size: int, channels: tuple[int, int], conv: Any = conv3d, **options: Any
+    ) -> Case:
+        def op(feats: Tensor, coords: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+            out = conv(SparseTensor(feats, coords, 2), weight, bias, **options)
+            return out.feats, out.coords
+
+        shapes = (rows, channels[0]), (size, size, size, channels[0] // options.get("groups", 1), channels[1])
+        feats, weight, bias = (torch.randn(shape).to(dtype) for shape in (*shapes, channels[1:]))
+        return Case(f"convolution, {name}", op, (feats, _sites(rows), weight, bias))
+
+    tiled = [
+        case("4 to 32, many tiles", 128 * multiprocessors, 3, (4, 32)),
+        case("72 to 48, split", 40, 3, (72, 48)),
+        case("strided, 19 to 136", 90, 2, (19, 136), stride=2),
+    ]
+    yield from tiled
+    if dtype == torch.float32:
+        yield from (each._replace(name=f"{each.name}, TF32", tf32=True) for each in tiled)
+    yield case("64 taps, grouped", 40, 4, (6, 9), groups=3)
+    yield case("expanding, depthwise", 40, 3, (40, 40), groups=40, expand=True, stride=2)
+    yield case("generative", 30, 2, (8, 8), conv_transpose3d, stride=2, generative=True)
+
+
+def cases(dtype: torch.dtype, multiprocessors: int) -> Iterator[Case]:
+    """Sizes grow with the GPU, since the choice of kernel depends on whether the work fills it."""
+    yield from _sampling(dtype)
+    yield from _searches(dtype, multiprocessors)
+    yield from _voxels(dtype)
+    yield from _features(dtype)
+    yield from _composed(dtype)
+    yield from _convolutions(dtype, multiprocessors)

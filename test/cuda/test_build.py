@@ -1,0 +1,100 @@
+"""What nvcc made of the sources, read from the built library."""
+
+import functools
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import points_kernels
+from emulator import all_kernels
+from points_kernels import _C
+from toolkit import program, require
+
+ROOT = Path(points_kernels.__file__).parents[1]
+
+
+def architectures():
+    built = require(_C.build_info()["cuda_architectures"], "a build with nvcc")
+    return [name for name in built if name.startswith("sm_")]
+
+
+@functools.cache
+def machine_code(architecture):
+    """Each kernel's instructions, by its name as the emulator gives it."""
+    path = f"{program('nvdisasm').parent}{os.pathsep}{os.environ['PATH']}"
+    command = [program("cuobjdump"), "-sass", "-arch", architecture, _C.__file__]
+    parts = re.split(r"Function : (\S+)", subprocess.check_output(command, text=True, env={"PATH": path}))
+    names = subprocess.check_output(["c++filt"], input="\n".join(parts[1::2]), text=True)
+    names = re.sub(r"\(anonymous namespace\)::|pk::|c10::|^void |\((?!anon).*", "", names, flags=re.MULTILINE)
+    opcodes = (set(re.findall(r"\*/\s+(?:@\S+ )?([A-Z][\w.]*)", code)) for code in parts[2::2])
+    return dict(zip(names.splitlines(), opcodes, strict=True))
+
+
+def having(architecture, opcode):
+    return {
+        name for name, code in machine_code(architecture).items() if any(re.match(opcode, op) for op in code)
+    }
+
+
+def named(pattern):
+    found = {name for name in all_kernels() if re.search(pattern, name)}
+    assert found
+    return found
+
+
+def test_the_library_holds_the_kernels_that_are_emulated():
+    for architecture in architectures():
+        assert set(machine_code(architecture)) == all_kernels()
+
+
+def test_no_kernel_spills_registers_or_uses_local_memory():
+    for architecture in architectures():
+        assert having(architecture, "STL|LDL") == set(), architecture
+
+
+def test_distances_use_no_fused_multiply_add():
+    for architecture in architectures():
+        assert having(architecture, "FFMA|DFMA") & named("^(search|sample)_") == set()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "opcode"),
+    [("Half", r"HMMA\.16816\.F32$"), ("BFloat16", r"HMMA\.16816\.F32\.BF16"), ("float", r"HMMA.*TF32")],
+)
+def test_convolution_runs_on_tensor_cores(dtype, opcode):
+    kernels = named(rf"Tiling<{dtype}, .*, true> >")
+    for architecture in require(
+        [name for name in architectures() if name != "sm_75"], "a build for sm_80 or later"
+    ):
+        assert having(architecture, opcode) == kernels
+        assert having(architecture, "LDGSTS") >= kernels
+
+
+def test_host_code_cannot_read_device_memory(tmp_path):
+    from torch.utils.cpp_extension import include_paths
+
+    source = tmp_path / "peek.cu"
+    source.write_text('#include "device.cuh"\nint peek(pk::Ptr<int> values) { return values[0]; }\n')
+    folders = [f"-I{folder}" for folder in (ROOT / "cuda", ROOT / "include", *include_paths())]
+    command = [program("nvcc"), "-std=c++20", "--expt-relaxed-constexpr", *folders, "-c", source]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert result.returncode != 0 and re.search(
+        "calling a __device__ function.* from a __host__", result.stderr
+    )
+
+
+def test_a_cpu_only_build_says_how_to_rebuild():
+    """An extension with no kernels stands in, and the dispatcher is sent the CUDA key by hand."""
+    script = """
+import sys, types, torch
+sys.modules["points_kernels._C"] = types.SimpleNamespace(build_info=lambda: {"cuda_architectures": []})
+import points_kernels
+cuda = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
+torch.ops.points_kernels.sort_sites.default.redispatch(cuda, torch.zeros(1, 4))
+"""
+    result = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
+    assert re.search("RuntimeError: .*built for the CPU only.* FORCE_CUDA=1 pip install", result.stderr)

@@ -1,0 +1,33 @@
+// Checks every access that a kernel makes: for bounds, constness, initialisation and races.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace simt {
+
+enum class Access { kRead, kWrite, kAtomic };
+
+// Does nothing outside a kernel.
+void check_access(const void* address, size_t bytes, Access access);
+
+// The bytes that kernels have read from tensors, ever.
+extern int64_t global_bytes_read;
+
+bool is_shared(const void* address);
+
+// Makes shared memory count as uninitialised again.
+void invalidate(const void* address, size_t bytes);
+
+// Kernels may touch only the tensors that their op has asked for. A writable one starts uninitialised.
+void add_tensor(const void* address, size_t bytes, size_t element_bytes, bool writable);
+void forget_tensors();
+
+// The host's own accesses. They return whether the bytes were in one tensor, and for a read initialised.
+bool host_writes(const void* address, size_t bytes);
+bool host_reads(const void* address, size_t bytes);
+
+// Frees the last launch's shared memory.
+void reset_shared();
+
+}  // namespace simt

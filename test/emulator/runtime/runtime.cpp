@@ -1,0 +1,97 @@
+// The CUDA runtime's calls, with the checks that a real one makes, and the emulator's controls.
+#include <emulated_device.h>
+
+#include <cstring>
+
+#include "memory.h"
+#include "scheduler.h"
+
+// Shared with Python, which holds the same fields.
+struct Controls {
+  simt::Order order;
+  int architecture, multiprocessors;
+  void (*on_launch)(const void* kernel, unsigned blocks, unsigned threads, int64_t bytes_read);
+  int64_t syncs;
+};
+
+extern "C" {
+[[gnu::visibility("default")]] Controls simt_controls;
+}
+
+struct Stream {};
+
+namespace {
+
+Stream torchs_stream;
+int guards = 0;
+std::string last_error;
+
+cudaError_t refuse(std::string reason) {
+  last_error = "emulator: " + std::move(reason);
+  return cudaErrorLaunchFailure;
+}
+
+cudaError_t check_target(cudaStream_t stream) {
+  if (guards == 0) return refuse("the device is not guarded");
+  return stream == &torchs_stream ? cudaSuccess : refuse("work went to a stream other than the current one");
+}
+
+}  // namespace
+
+pk::DeviceGuard::DeviceGuard(int) { ++guards; }
+
+pk::DeviceGuard::~DeviceGuard() {
+  if (--guards == 0) simt::forget_tensors();
+}
+
+cudaStream_t pk::current_stream(int) { return &torchs_stream; }
+
+bool simt::has_sm80() { return simt_controls.architecture >= 80; }
+
+cudaError_t simt::launch(const cudaLaunchConfig_t& config, const void* kernel, size_t parameter_bytes,
+                         Body body) {
+  const dim3 grid = config.gridDim, block = config.blockDim;
+  const uint64_t threads = uint64_t{block.x} * block.y * block.z;
+  if (const cudaError_t error = check_target(config.stream)) return error;
+  if (threads == 0 || threads > 1024 || block.z > 64) return refuse("invalid block size");
+  if (!grid.x || !grid.y || !grid.z || grid.x > INT32_MAX || grid.y > 65535 || grid.z > 65535) {
+    return refuse("invalid grid size");
+  }
+  if (parameter_bytes > 4096) return refuse("too many bytes of parameters");
+  const int64_t read_before = global_bytes_read;
+  const std::optional<std::string> failure = run_grid(grid, block, body, simt_controls.order);
+  reset_shared();
+  simt_controls.on_launch(kernel, grid.x * grid.y * grid.z, threads, global_bytes_read - read_before);
+  return failure ? refuse(*failure) : cudaSuccess;
+}
+
+const char* cudaGetErrorString(cudaError_t) { return last_error.c_str(); }
+
+cudaError_t cudaMemsetAsync(void* memory, int value, size_t bytes, cudaStream_t stream) {
+  if (const cudaError_t error = check_target(stream)) return error;
+  if (!simt::host_writes(memory, bytes)) return refuse("memset out of bounds");
+  std::memset(memory, value, bytes);
+  return cudaSuccess;
+}
+
+cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind, cudaStream_t stream) {
+  if (const cudaError_t error = check_target(stream)) return error;
+  if (!simt::host_reads(from, bytes)) return refuse("copy out of bounds, or of uninitialised memory");
+  std::memcpy(to, from, bytes);
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+  ++simt_controls.syncs;
+  return check_target(stream);
+}
+
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr, int) {
+  *value = simt_controls.multiprocessors;
+  return cudaSuccess;
+}
+
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void*) {
+  attributes->ptxVersion = simt_controls.architecture;
+  return cudaSuccess;
+}
