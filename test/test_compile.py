@@ -52,6 +52,18 @@ def test_models_compile_whole_and_once(name, backend):
         torch.testing.assert_close(actual, step(model, model, inputs))
 
 
+def test_compiled_inference_does_not_spoil_training():
+    net = torch.nn.Sequential(
+        sparse.Conv3d(3, 2), sparse.Conv3d(2, 2, 2, 2), sparse.Conv3d(2, 2, expand=True)
+    )
+    x = copy.deepcopy(SparseTensor(torch.randn(50, 3), voxel_coords(50)))  # a copy is not yet sorted
+    with torch.inference_mode():
+        evaluated = torch.compile(net, fullgraph=True, backend="aot_eager")(x).feats
+    trained = net(x).feats
+    trained.sum().backward()
+    torch.testing.assert_close(trained, evaluated)
+
+
 class FromParts(SparseUNet):
     def forward(self, feats, coords):
         return super().forward(SparseTensor(feats, coords))

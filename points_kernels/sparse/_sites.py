@@ -2,8 +2,9 @@
 
 import warnings
 import weakref
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,6 +13,8 @@ from ..ops._checks import Triple
 from ..ops.conv import KernelMap
 from ..ops.sites import kernel_map, reach_sites, sort_sites
 from ._geometry import ONES, Geometry
+
+_T = TypeVar("_T")
 
 
 def _reusable() -> AbstractContextManager[Any]:
@@ -37,11 +40,9 @@ class Sites:
     def __init__(self, coords: Tensor, *, sorted_and_distinct: bool = False) -> None:
         self.coords = coords
         self._sorted_and_distinct = sorted_and_distinct
-        self._order: Order | None = None
         self._leaf: Tensor | None = None
         self._unreported_duplicates: Tensor | None = None
-        self._derived: dict[tuple[Any, ...], Sites] = {}
-        self._maps: dict[tuple[Any, ...], KernelMap] = {}
+        self._cache: dict[tuple[Any, ...], Any] = {}
         self._maps_onto_others: weakref.WeakKeyDictionary[Sites, dict[Geometry, KernelMap]] | None = None
 
     @staticmethod
@@ -62,14 +63,7 @@ class Sites:
 
     def order(self) -> Order:
         """Sorts the set, and so validates it, on first use."""
-        if self._order is None:
-            with _reusable():
-                if self._sorted_and_distinct:
-                    self._order = Order(self.coords, self._row_numbers())
-                else:
-                    sites, rows, self._unreported_duplicates = sort_sites(self.coords)
-                    self._order = Order(sites, rows)
-        return self._order
+        return self._cached(("order",), self._sort)
 
     def convolve(self, geometry: Geometry, *, transposed: bool, grow: bool) -> tuple["Sites", KernelMap]:
         """The output sites and map of a convolution that makes its own sites."""
@@ -77,10 +71,8 @@ class Sites:
             target = self._grown(geometry, transposed)
         else:
             target = self if geometry.stride == ONES else self._downsampled(geometry.stride)
-        key = (geometry, transposed, grow)
-        if key not in self._maps:
-            self._maps[key] = self._build_map(target, geometry, transposed)
-        return target, self._maps[key]
+        key = ("map", geometry, transposed, grow)
+        return target, self._cached(key, lambda: self._build_map(target, geometry, transposed))
 
     def transposed_onto(self, target: "Sites", geometry: Geometry) -> KernelMap:
         """The map onto an existing set. It is kept for as long as both sets live."""
@@ -103,6 +95,21 @@ class Sites:
         self._report_duplicates()
         return firsts
 
+    def _cached(self, key: tuple[Any, ...], build: Callable[[], _T]) -> _T:
+        if key not in self._cache and torch.compiler.is_compiling() and not torch.is_grad_enabled():
+            # Compiled code cannot leave inference mode, so training must not reuse what it makes.
+            key = (*key, "evaluation")
+        if key not in self._cache:
+            self._cache[key] = build()
+        return self._cache[key]
+
+    def _sort(self) -> Order:
+        with _reusable():
+            if self._sorted_and_distinct:
+                return Order(self.coords, self._row_numbers())
+            sites, rows, self._unreported_duplicates = sort_sites(self.coords)
+        return Order(sites, rows)
+
     def _run_starts(self) -> Tensor:
         sites, ranks = self.order().sites, self._row_numbers()
         # Slicing or rolling would branch on a row count that tracing may not know.
@@ -115,26 +122,27 @@ class Sites:
         return torch.arange(self.coords.shape[0], dtype=torch.int32, device=self.coords.device)
 
     def _downsampled(self, stride: Triple) -> "Sites":
-        if stride not in self._derived:
+        def build() -> Sites:
             with _reusable():
                 coords = reach_sites(self.order().sites, self.coords.new_zeros(1, 3), ONES, stride, False)
-            self._derived[stride] = Sites(coords, sorted_and_distinct=True)
-        return self._derived[stride]
+            return Sites(coords, sorted_and_distinct=True)
+
+        return self._cached(("downsampled", stride), build)
 
     def _grown(self, geometry: Geometry, transposed: bool) -> "Sites":
-        key = (geometry, transposed)
-        if key not in self._derived:
-            coords = self.order().sites
-            with _reusable():
-                for axis in range(3):  # axis by axis, candidates number rows x size rather than rows x taps
-                    factor = geometry.along(axis)
-                    offsets = factor.offsets(coords.device)
-                    if transposed:
-                        coords = reach_sites(coords, offsets, factor.stride, ONES, True)
-                    else:
-                        coords = reach_sites(coords, -offsets, ONES, factor.stride, True)
-            self._derived[key] = Sites(coords, sorted_and_distinct=True)
-        return self._derived[key]
+        return self._cached(("grown", geometry, transposed), lambda: self._grow(geometry, transposed))
+
+    def _grow(self, geometry: Geometry, transposed: bool) -> "Sites":
+        coords = self.order().sites
+        with _reusable():
+            for axis in range(3):  # axis by axis, candidates number rows x size rather than rows x taps
+                factor = geometry.along(axis)
+                offsets = factor.offsets(coords.device)
+                if transposed:
+                    coords = reach_sites(coords, offsets, factor.stride, ONES, True)
+                else:
+                    coords = reach_sites(coords, -offsets, ONES, factor.stride, True)
+        return Sites(coords, sorted_and_distinct=True)
 
     def _build_map(self, target: "Sites", geometry: Geometry, transposed: bool) -> KernelMap:
         backward = torch.is_grad_enabled()
