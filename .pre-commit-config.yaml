@@ -27,6 +27,13 @@ repos:
         exclude: ^test/
         pass_filenames: false
         additional_dependencies: [mypy==2.5.0, torch==2.13.0, numpy==2.4.6]
+      - id: import-linter
+        name: import-linter
+        entry: lint-imports --no-cache
+        language: python
+        files: ^points_kernels/
+        pass_filenames: false
+        additional_dependencies: [import-linter==2.18]
       - id: clang-format
         name: clang-format
         entry: clang-format -i

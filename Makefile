@@ -10,7 +10,7 @@ export TORCH_CUDA_ARCH_LIST ?= 7.5;9.0+PTX
 # Two test processes share the cores, so an idle thread must sleep rather than spin.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2
 
-.PHONY: build demo test lint format interop benchmark clean
+.PHONY: build demo test test-slow sanitize lint format interop wheel matrix benchmark clean
 
 build: $(INSTALLED)
 	$(BIN)/python setup.py --quiet build_ext --inplace
@@ -23,10 +23,19 @@ test: build
 	POINTS_KERNELS_CPU_ISA=avx2 $(PYTEST) -m cpu_kernels
 	$(PYTEST)
 
+test-slow: build
+	$(BIN)/pytest -q -m slow
+
+# TESTS narrows the run, as in TESTS=test/ops/test_search.py.
+TESTS ?= test/ops test/sparse test/cuda/test_every_kernel.py test/cuda/test_point_ops.py test/cuda/test_convolution.py
+sanitize: build
+	OMP_WAIT_POLICY=passive $(BIN)/python test/sanitize.py -q -n 2 $(TESTS)
+
 lint: $(INSTALLED)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE_SOURCES)
 
 format: $(INSTALLED)
@@ -37,6 +46,14 @@ format: $(INSTALLED)
 interop: build
 	PYTHON=$(PYTHON) interop/run
 
+wheel: build
+	rm -rf dist
+	$(BIN)/pip wheel --quiet --no-deps --no-build-isolation --wheel-dir dist .
+
+TORCH_VERSIONS ?= 2.10.0 2.13.0 2.14.1
+matrix: wheel
+	PYTHON=$(PYTHON) test/matrix dist/*.whl $(TORCH_VERSIONS)
+
 benchmark: build
 	$(BIN)/pip install --quiet --no-deps -r benchmarks/requirements.txt
 	$(BIN)/python -m benchmarks $(ARGS)
@@ -44,7 +61,7 @@ benchmark: build
 clean:
 	rm -rf build points_kernels/*.so
 
-$(INSTALLED): requirements-dev.txt
+$(INSTALLED): requirements-dev.txt requirements-test.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -r requirements-dev.txt
 	touch $@

@@ -1,1 +1,1 @@
-"""Times points-kernels beside its fastest CPU peers. Run `python -m benchmarks --help`."""
+"""Times points-kernels beside its fastest peers. Run `python -m benchmarks --help`."""

@@ -1,10 +1,9 @@
 """Sampling, search, interpolation, grouping and voxelisation."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,10 +12,11 @@ from torch.nn.functional import embedding_bag
 
 import points_kernels as pk
 
-from .harness import Job, optional
+from . import plain_torch
+from .harness import Job, Run, agree_within_rounding, optional, with_backward
 from .scenes import Scenes, subsets
 
-quickfps, fpsample = optional("torch_quickfps"), optional("fpsample")
+quickfps, fpsample, torch_fps = optional("torch_quickfps"), optional("fpsample"), optional("torch_fps")
 pykdtree, napf = optional("pykdtree.kdtree"), optional("napf")
 
 
@@ -34,19 +34,24 @@ def _sampling(name: str, clouds: Tensor, npoint: int, heights: range) -> Job:
     def agree(ours: Tensor, theirs: Tensor) -> None:  # peers start elsewhere, so compare what is covered
         torch.testing.assert_close(largest_gap(ours).mean(), largest_gap(theirs).mean(), rtol=0.05, atol=0)
 
-    peers: dict[str, Callable[[], Any]] = {}
+    peers: dict[str, Run] = {}
+    if clouds.is_cuda:
+        peers["plain torch"] = partial(plain_torch.furthest_point_sample, clouds, npoint)
+    if clouds.is_cuda and torch_fps:
+        everywhere = torch.ones_like(clouds[..., 0], dtype=torch.bool)
+        peers["torch-fps"] = partial(torch_fps.farthest_point_sampling, clouds, everywhere, npoint)
     for height in heights:
         if quickfps:
             peers[f"torch-quickfps h={height}"] = partial(quickfps.sample_idx, clouds, npoint, height, 0)
-        if fpsample:
+        if fpsample and clouds.is_cpu:
             peers[f"fpsample h={height}"] = partial(kdline, height)
     return Job(name, lambda: pk.furthest_point_sample(clouds, npoint), peers, agree)
 
 
-def _search(
-    name: str, ours: Callable[[], Tensor], x: Tensor, y: Tensor, k: int, radius: float = math.inf
-) -> Job:
-    """Every contender gives `[M, k]` squared distances per cloud, tree building included."""
+def _search_peers(x: Tensor, y: Tensor, k: int, radius: float = math.inf) -> dict[str, Run]:
+    """Each gives `[M, k]` squared distances per cloud, tree building included."""
+    if x.is_cuda:
+        return {"plain torch": partial(plain_torch.nearest_dist2, x, y, k)}
     threads, bounded = torch.get_num_threads(), radius < math.inf
     pool = ThreadPoolExecutor(threads)
 
@@ -60,15 +65,7 @@ def _search(
         tree = napf.KDT(support, nthread=threads)
         return tree.rknn_search(centres, radius**2, k)[1] if bounded else tree.knn_search(centres, k)[0]
 
-    def agree(expected: Tensor, theirs: list[np.ndarray]) -> None:
-        dist2 = torch.from_numpy(np.stack(theirs))
-        if bounded:  # the trees keep the nearest in each ball, so only the counts must match, bar rounding
-            ours_found, theirs_found = (((d >= 0) & (d <= radius**2)).sum(-1) for d in (expected, dist2))
-            assert (ours_found != theirs_found).float().mean() < 1e-3
-        else:
-            torch.testing.assert_close(expected, dist2)
-
-    peers: dict[str, Callable[[], Any]] = {}
+    peers: dict[str, Run] = {}
     if pykdtree:
         peers["pykdtree"] = lambda: list(map(with_pykdtree, x.numpy(), y.numpy()))
     if napf:
@@ -77,36 +74,42 @@ def _search(
         peers["napf, a thread per cloud"] = lambda: list(
             pool.map(partial(with_napf, threads=1), x.numpy(), y.numpy())
         )
-    # On several threads, napf 0.1.0's bounded search does all the work but misplaces its padding.
-    return Job(name, ours, peers, agree, unchecked=("napf",) if bounded else ())
+    return peers
 
 
-def with_backward(forward: Callable[[], Tensor], *inputs: Tensor) -> Callable[[], tuple[Tensor, ...]]:
-    """Runs `forward`, then backward from a fixed gradient, laid out as the result is."""
-    with torch.no_grad():
-        like = forward()
-        grad = torch.empty_like(like).copy_(
-            torch.randn(like.shape, generator=torch.Generator().manual_seed(0))
+def _stacked(dist2: Tensor | list[np.ndarray]) -> Tensor:
+    return dist2 if isinstance(dist2, Tensor) else torch.from_numpy(np.stack(dist2))
+
+
+def _search(name: str, ours: Run, x: Tensor, y: Tensor, k: int, radius: float = math.inf) -> Job:
+    def agree(expected: Tensor, theirs: Tensor | list[np.ndarray]) -> None:
+        if radius == math.inf:
+            return torch.testing.assert_close(expected, _stacked(theirs))
+        # The peers keep the nearest in each ball, so only the counts must match, bar rounding.
+        ours_found, theirs_found = (
+            ((d >= 0) & (d <= radius**2)).sum(-1) for d in (expected, _stacked(theirs))
         )
+        assert (ours_found != theirs_found).float().mean() < 1e-3
 
-    def run() -> tuple[Tensor, ...]:
-        out = forward()
-        return out, *torch.autograd.grad(out, inputs, grad)
-
-    return run
+    # On several threads, napf 0.1.0's bounded search does all the work but misplaces its padding.
+    return Job(name, ours, _search_peers(x, y, k, radius), agree, ("napf",) if radius < math.inf else ())
 
 
-def agree_within_rounding(ours: tuple[Tensor, ...], theirs: tuple[Tensor, ...]) -> None:
-    for mine, other in zip(ours, theirs, strict=True):
-        assert (mine - other).abs().max() <= 1e-4 * other.abs().max()
+def _chamfer(a: Tensor, b: Tensor) -> Job:
+    def both_ways(there: Run, back: Run) -> Tensor:
+        return _stacked(there()).mean() + _stacked(back()).mean()
+
+    there, back = _search_peers(a, b, 1), _search_peers(b, a, 1)
+    peers: dict[str, Run] = {name: partial(both_ways, there[name], back[name]) for name in there}
+    return Job("Chamfer 8x2048x2048", lambda: pk.chamfer_dist(a, b), peers, torch.testing.assert_close)
 
 
 def _interpolation(fine: Tensor, coarse: Tensor) -> Job:
     clouds, known, _ = coarse.shape
-    features = torch.randn(clouds, 128, known, requires_grad=True)
+    features = torch.randn(clouds, 128, known, device=fine.device, requires_grad=True)
     idx = pk.three_nn(fine, coarse).idx
-    weight = torch.rand(idx.shape)
-    rows = (idx + known * torch.arange(clouds)[:, None, None]).flatten(0, 1)
+    weight = torch.rand(idx.shape, device=fine.device)
+    rows = (idx + known * torch.arange(clouds, device=fine.device)[:, None, None]).flatten(0, 1)
 
     def bag() -> Tensor:
         table = features.transpose(1, 2).flatten(0, 1)
@@ -119,7 +122,7 @@ def _interpolation(fine: Tensor, coarse: Tensor) -> Job:
 
 
 def _grouping(fine: Tensor, coarse: Tensor) -> Job:
-    features = torch.randn(len(fine), 128, fine.shape[1], requires_grad=True)
+    features = torch.randn(len(fine), 128, fine.shape[1], device=fine.device, requires_grad=True)
     idx = pk.knn(fine, coarse, 32).idx
 
     def gather() -> Tensor:
@@ -152,7 +155,7 @@ def jobs(scenes: Scenes) -> Iterator[Job]:
     yield _search(name, lambda: pk.ball_query(0.2, 32, small, centres).dist2, small, centres, 32, 0.2)
     name = "Ball query, sweep on itself, r 0.3, 32 slots"
     yield _search(name, lambda: pk.ball_query(0.3, 32, sweep, sweep).dist2, sweep, sweep, 32, 0.3)
-    name = "The same, sorted"
+    name = "Ball query, the same, nearest first"
     yield _search(name, lambda: pk.ball_query(0.3, 32, sweep, sweep, sort=True).dist2, sweep, sweep, 32, 0.3)
     yield _search("kNN, sweep on itself, k 16", lambda: pk.knn(sweep, sweep, 16).dist2, sweep, sweep, 16)
 
@@ -161,6 +164,7 @@ def jobs(scenes: Scenes) -> Iterator[Job]:
     yield _search(
         "three_nn 8x(4096 from 1024)", lambda: pk.three_nn(fine, coarse).dist.square(), coarse, fine, 3
     )
+    yield _chamfer(subsets(scenes.object, 8, 2048), subsets(scenes.object, 8, 2048, seed=1))
     yield _interpolation(fine, coarse)
     yield _grouping(fine, coarse)
     yield _voxelisation(scenes.sweep, 0.05)

@@ -1,19 +1,36 @@
 """The clouds that jobs run on: the user's scans, or generated stand-ins."""
 
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from points_kernels import voxelize
+from points_kernels.cli._street import street_scene
 from points_kernels.io import read_points
 
+# A scan's kind goes by its extent, in metres.
+KINDS = {"sweep": (30, 300), "room": (1, 30), "object": (0, 1)}
+MIN_POINTS = 20_000
 
-def _read(path: Path) -> Tensor:
-    xyz = read_points(path).xyz
-    xyz = xyz[xyz.isfinite().all(1)]
-    return (xyz - xyz.mean(0)).float() if xyz.dtype == torch.float64 else xyz
+
+def _largest_scans(folder: Path) -> dict[str, tuple[str, Tensor]]:
+    """The name and points of the largest scan of each kind."""
+    found: dict[str, tuple[str, Tensor]] = {}
+    for path in sorted(folder.rglob("*.*")):
+        try:
+            xyz = read_points(path).xyz
+        except (ValueError, OSError):  # labels, notes and the like
+            continue
+        xyz = xyz[xyz.isfinite().all(1)]
+        if len(xyz) < MIN_POINTS:
+            continue
+        extent = float((xyz.amax(0) - xyz.amin(0)).max())
+        for kind, (least, most) in KINDS.items():
+            if least < extent <= most and (kind not in found or len(xyz) > len(found[kind][1])):
+                found[kind] = path.name, (xyz - xyz.mean(0)).float() if xyz.dtype == torch.float64 else xyz
+    return found
 
 
 def _box_faces(corner: Tensor, size: Tensor, density: float, generator: torch.Generator) -> Tensor:
@@ -47,37 +64,33 @@ def subsets(xyz: Tensor, clouds: int, points: int, seed: int = 0) -> Tensor:
     return torch.stack([xyz[torch.randperm(len(xyz), generator=generator)[:points]] for _ in range(clouds)])
 
 
-@dataclass(frozen=True)
 class Scenes:
-    sweep_file: Path | None
-    room_file: Path | None
-    object_file: Path | None
+    """A LiDAR sweep, a room and an object: from the folder where it has them, and otherwise generated."""
+
+    def __init__(self, folder: Path | None, device: torch.device) -> None:
+        self.device = device
+        self._scans = _largest_scans(folder) if folder else {}
+        for kind, generate in zip(
+            KINDS, (lambda: street_scene().xyz, _generated_room, _generated_object), strict=True
+        ):
+            if kind not in self._scans:
+                self._scans[kind] = "generated", generate()
+        self.sweep, self.room, shape = (self._scans[kind][1].to(device) for kind in KINDS)
+        shape = shape - shape.mean(0)
+        self.object = shape / shape.norm(dim=1).max()
+
+    def describe(self) -> str:
+        return ", ".join(
+            f"{kind} {name} ({len(xyz):,} points)" for kind, (name, xyz) in sorted(self._scans.items())
+        )
 
     @cached_property
-    def sweep(self) -> Tensor:
-        """One LiDAR sweep, in metres."""
-        if self.sweep_file:
-            return _read(self.sweep_file)
-        from points_kernels.cli._street import street_scene
-
-        return street_scene().xyz
-
-    @cached_property
-    def room(self) -> Tensor:
-        """An indoor scan, in metres."""
-        return _read(self.room_file) if self.room_file else _generated_room()
-
-    @cached_property
-    def object(self) -> Tensor:
-        """A single object, scaled to the unit sphere."""
-        xyz = _read(self.object_file) if self.object_file else _generated_object()
-        xyz = xyz - xyz.mean(0)
-        return xyz / xyz.norm(dim=1).max()
+    def voxels(self) -> dict[str, Tensor]:
+        """The sweep at 5 cm and the room at 2 cm."""
+        return {"sweep": voxelize(self.sweep, 0.05).coords, "room": voxelize(self.room, 0.02).coords}
 
     @cached_property
     def million(self) -> Tensor:
         """Copies of the sweep, as a car would record them along a street."""
-        copies = -(-1_000_000 // len(self.sweep))
-        return torch.cat([self.sweep + torch.tensor([7.3 * step, 0.1 * step, 0]) for step in range(copies)])[
-            :1_000_000
-        ]
+        step, copies = self.sweep.new_tensor([7.3, 0.1, 0]), 1_000_000 // len(self.sweep) + 1
+        return torch.cat([self.sweep + copy * step for copy in range(copies)])[:1_000_000]

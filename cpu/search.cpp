@@ -296,8 +296,7 @@ std::tuple<Tensor, Tensor> ball_query(Tensor x, Tensor y, OptionalTensor batch_x
 
 std::tuple<Tensor, Tensor, Tensor> radius_search(Tensor x, Tensor y, OptionalTensor batch_x,
                                                  OptionalTensor batch_y, double radius) {
-  const SearchRule rule = {"radius_search", 0, radius, false, false};
-  require(x.dim() == 2, rule.op, "x must have 2 dimensions, got ", x.dim());
+  const SearchRule rule = SearchRule::uncapped(x, radius);
   return dispatch_positions(rule.op, x, [&]<class T>() {
     const SearchArgs<T> args(rule, x, y, batch_x, batch_y);
     std::vector<RowList> lists(args.centres);

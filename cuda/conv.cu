@@ -7,7 +7,7 @@
 #include "support/plan.cuh"
 #include "support/product.cuh"
 
-namespace pk {
+namespace pk::gpu {
 namespace {
 
 constexpr int kTileRows = 64;
@@ -17,17 +17,26 @@ constexpr int kWindow = 32;  // taps in the table at a time
 constexpr int kBlocksToFill = 2;
 constexpr int kMinStepsPerSplit = 8, kMaxSplits = 16;
 
-// The weights, cut into stages and padded with zeros: [tap][group][column block][depth step][column][depth].
+// The weights, padded with zeros and cut into stages: [tap][group][column block][depth step].
 struct PackedShape {
-  int64_t groups, group_in, group_out;
-  int columns, column_blocks, depth_steps;
+  PackedShape(const Call& call, const Channels& channels, int columns, int depth)
+      : groups(channels.groups),
+        group_in(channels.group_in),
+        group_out(channels.group_out),
+        columns(columns),
+        column_blocks(ceil_divide(group_out, columns)),
+        depth_steps(ceil_divide(max(1, group_in), depth)) {
+    const int64_t stages = int64_t{groups} * column_blocks * depth_steps;
+    require_rows(stages, call.op, "on CUDA, each tap's packed weight");
+    stages_per_tap = stages;
+  }
 
-  PK_HOST_DEVICE int64_t stages_per_tap() const { return groups * column_blocks * depth_steps; }
+  int groups, group_in, group_out, columns, column_blocks, depth_steps, stages_per_tap;
 };
 
 template <class T>
 __global__ void pack_weights_kernel(Ptr<const Sum<T>> weight, PackedShape shape, int64_t chunks,
-                                    Ptr<T> packed) {
+                                    Ptr<Chunk<T>> packed) {
   const int64_t index = thread_number();
   if (index >= chunks) return;
   // Threads run along the columns, which are adjacent in `weight`.
@@ -44,7 +53,7 @@ __global__ void pack_weights_kernel(Ptr<const Sum<T>> weight, PackedShape shape,
     values.at[i] =
         T(weight[((tap * shape.group_in + in + i) * shape.groups + group) * shape.group_out + out]);
   }
-  reinterpret_cast<Chunk<T>*>(packed + (stage * shape.columns + column) * kStageDepth<T>)[chunk] = values;
+  packed[stage * shape.columns * 4 + Operand<T, 32, true>::place(column, chunk)] = values;
 }
 
 // Which input row each of a tile's outputs reads, for a window of taps. A 3x3x3 kernel needs one window.
@@ -93,32 +102,46 @@ template <class T>
 struct Convolution {
   Plan plan;
   PackedShape shape;
-  Matrix<const T> features, weights;
+  Matrix<const T> features;
+  Ptr<const Chunk<T>> weights;
   Ptr<const Sum<T>> bias;
   Matrix<T> out;
   int splits;
   Ptr<Sum<T>> partials;  // [split][row][channel], if there are several splits
 };
 
-// Writes a tile's row of sums, `count` of them from `channel` on, with the bias.
-template <class T>
-PK_DEVICE void write_chunk(const Convolution<T>& conv, const Sum<T>* sums, int count, int split, int64_t row,
-                           int64_t channel) {
-  const int64_t at = row * conv.out.width + channel;
-  const bool whole = conv.splits == 1 && conv.out.chunked;
-  Chunk<T> chunk = {};
+// Writes a tile's sums, which start at output channel `first` and end by `end`. A thread keeps to one chunk
+// of each of its rows.
+template <class T, int Pitch>
+PK_DEVICE void write_tile(const Convolution<T>& conv, const Sum<T> (&sums)[kTileRows][Pitch], int columns,
+                          const int32_t* out_rows, int first, int end, int split) {
+  const int across = columns / kPerChunk<T>, column = threadIdx.x % across * kPerChunk<T>;
+  const int channel = first + column, count = end - channel;
+  if (count <= 0) return;
+  Sum<T> bias[kPerChunk<T>];
 #pragma unroll
-  for (int i = 0; i < kPerChunk<T>; ++i) {
-    if (i >= count) continue;
-    const Sum<T> sum = conv.bias && split == 0 ? sums[i] + conv.bias[channel + i] : sums[i];
-    chunk.at[i] = T(sum);
+  for (int i = 0; i < kPerChunk<T>; ++i)
+    bias[i] = conv.bias && split == 0 && i < count ? conv.bias[channel + i] : 0;
+
+  for (int row = threadIdx.x / across; row < kTileRows && out_rows[row] >= 0;
+       row += kProductThreads / across) {
+    const int64_t at = int64_t{out_rows[row]} * conv.out.width + channel;
+    const auto write = [&]<class To>(To* to, int written) {
+#pragma unroll
+      for (int i = 0; i < kPerChunk<T>; ++i) {
+        if (i < written) to[i] = To(sums[row][column + i] + bias[i]);
+      }
+    };
     if (conv.splits > 1) {
-      conv.partials[split * conv.plan.outputs * conv.out.width + at + i] = sum;
-    } else if (!whole) {
-      conv.out.values[at + i] = chunk.at[i];
+      write(conv.partials + split * conv.plan.outputs * conv.out.width + at, count);
+    } else if (conv.out.chunked) {
+      Chunk<T> chunk;
+      write(chunk.at, kPerChunk<T>);
+      *reinterpret_cast<Chunk<T>*>(conv.out.values + at) = chunk;
+    } else {
+      write(conv.out.values + at, count);
     }
   }
-  if (whole) *reinterpret_cast<Chunk<T>*>(conv.out.values + at) = chunk;
 }
 
 template <class Tiling>
@@ -140,8 +163,8 @@ __global__ void __launch_bounds__(kProductThreads, 1)
   const PackedShape& shape = conv.shape;
   const uint32_t per_tile = shape.groups * shape.column_blocks, part = blockIdx.x % per_tile;
   const int split = blockIdx.x / per_tile % conv.splits;
-  const int64_t tile = blockIdx.x / per_tile / conv.splits, group = part / shape.column_blocks;
-  const int64_t first_input = group * shape.group_in, first_column = part % shape.column_blocks * kColumns;
+  const int64_t tile = blockIdx.x / per_tile / conv.splits;
+  const int group = part / shape.column_blocks, first_input = group * shape.group_in;
 
   Plan::Output output = {};
   if (threadIdx.x < kTileRows) {
@@ -150,6 +173,7 @@ __global__ void __launch_bounds__(kProductThreads, 1)
   }
 
   typename Tiling::Product product;
+  const int own_stages = part * shape.depth_steps;
   for (TapTable::Window window; (window = table.advance(conv.plan, output)).taps;) {
     const int steps = __popc(window.taps) * shape.depth_steps;
     const int begin = int64_t{steps} * split / conv.splits, end = int64_t{steps} * (split + 1) / conv.splits;
@@ -157,12 +181,10 @@ __global__ void __launch_bounds__(kProductThreads, 1)
     for (int skipped = begin / shape.depth_steps; skipped > 0; --skipped) window.taps &= window.taps - 1;
     const auto load = [&](Stage& stage) {
       const int t = lowest_bit(window.taps);
-      const int64_t weight_stage =
-          (window.first_tap + t) * shape.stages_per_tap() + int64_t{part} * shape.depth_steps + depth;
-      stage.a.load(conv.features, first_input + depth * kStageDepth<T>, first_input + shape.group_in,
-                   [&](int row) { return table.source_row(t, row); });
-      stage.b.load(conv.weights, 0, kStageDepth<T>,
-                   [&](int column) { return weight_stage * kColumns + column; });
+      const int64_t weight_stage = int64_t{window.first_tap + t} * shape.stages_per_tap + own_stages + depth;
+      stage.a.gather(conv.features, first_input + depth * kStageDepth<T>, first_input + shape.group_in,
+                     [&](int row) { return table.source_row(t, row); });
+      stage.b.copy(conv.weights + weight_stage * stage.b.kChunks);
       if (++depth == shape.depth_steps) depth = 0, window.taps &= window.taps - 1;
     };
     run_pipeline(buffers.stages, end - begin, load,
@@ -172,14 +194,9 @@ __global__ void __launch_bounds__(kProductThreads, 1)
   // The sums pass through shared memory, so that each row is written in whole chunks.
   product.for_each([&](int row, int column, Sum<T> sum) { buffers.sums[row][column] = sum; });
   __syncthreads();
-  constexpr int kChunksPerRow = kColumns / kPerChunk<T>;
-  for (int index = threadIdx.x; index < kTileRows * kChunksPerRow; index += kProductThreads) {
-    const int row = index / kChunksPerRow, column = index % kChunksPerRow * kPerChunk<T>;
-    const int count = min<int64_t>(kPerChunk<T>, shape.group_out - first_column - column);
-    if (out_rows[row] < 0 || count <= 0) continue;
-    write_chunk(conv, &buffers.sums[row][column], count, split, out_rows[row],
-                group * shape.group_out + first_column + column);
-  }
+  write_tile(conv, buffers.sums, kColumns, out_rows,
+             group * shape.group_out + part % shape.column_blocks * kColumns, (group + 1) * shape.group_out,
+             split);
 }
 
 template <class T>
@@ -194,15 +211,9 @@ __global__ void sum_splits_kernel(Ptr<const Sum<T>> partials, int splits, int64_
 template <class T, int Columns, bool TensorCores>
 void convolve_in_tiles(const Device& device, const ConvArgs<T>& args, const Plan& plan) {
   const Channels& channels = args.channels;
-  require_rows(channels.group_in, args.op, "on CUDA, each group's weight");
-  const PackedShape shape = {channels.groups,
-                             channels.group_in,
-                             channels.group_out,
-                             Columns,
-                             static_cast<int>(ceil_divide(channels.group_out, Columns)),
-                             static_cast<int>(ceil_divide(channels.group_in, kStageDepth<T>))};
-  const int64_t chunks = plan.taps * shape.stages_per_tap() * Columns * 4;
-  const auto packed = args.template output<T>({chunks * kPerChunk<T>});
+  const PackedShape shape(args, channels, Columns, kStageDepth<T>);
+  const int64_t chunks = plan.taps * shape.stages_per_tap * Columns * 4;
+  const auto packed = device.scratch<Chunk<T>>(chunks);
   device.launch_threads(pack_weights_kernel<T>, chunks, args.weight, shape, chunks, packed);
 
   const int64_t blocks = ceil_divide(plan.outputs, kTileRows) * shape.groups * shape.column_blocks;
@@ -210,14 +221,9 @@ void convolve_in_tiles(const Device& device, const ConvArgs<T>& args, const Plan
   const int splits = std::clamp<int64_t>(
       min(kBlocksToFill * device.multiprocessors() / blocks, steps / kMinStepsPerSplit), 1, kMaxSplits);
   const auto partials = splits > 1 ? device.scratch<Sum<T>>(splits * args.out.numel()) : View<Sum<T>>();
-  const Convolution<T> conv = {plan,
-                               shape,
-                               {args.features, channels.in, channels.group_in},
-                               {packed, kStageDepth<T>, kStageDepth<T>},
-                               args.bias,
-                               {args.out, channels.out, channels.group_out},
-                               splits,
-                               partials};
+  const Convolution<T> conv = {plan,   shape,     {args.features, channels.in, channels.group_in},
+                               packed, args.bias, {args.out, channels.out, channels.group_out},
+                               splits, partials};
   device.launch(conv_kernel<Tiling<T, kTileRows, Columns, true, TensorCores>>, blocks * splits,
                 kProductThreads, conv);
   if (splits > 1) {
@@ -287,7 +293,7 @@ Tensor sparse_conv(Tensor features, Tensor weight, OptionalTensor bias, Tensor s
 }
 
 }  // namespace
-}  // namespace pk
+}  // namespace pk::gpu
 
 PK_REGISTER_CUDA_OPS {
   PK_CUDA_OP(plan_conv);

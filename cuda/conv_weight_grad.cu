@@ -5,7 +5,7 @@
 #include "support/plan.cuh"
 #include "support/product.cuh"
 
-namespace pk {
+namespace pk::gpu {
 namespace {
 
 constexpr int kBlocksToFill = 4;  // for each multiprocessor
@@ -67,10 +67,10 @@ __global__ void __launch_bounds__(kProductThreads, 1)
     __syncthreads();
     int next = 0;
     const auto load = [&](Stage& stage) {
-      stage.a.load(job.features, input_base + first_in, input_base + channels.group_in,
-                   [&](int pair) { return rows[0][next + pair]; });
-      stage.b.load(job.grad, grad_base + first_out, grad_base + channels.group_out,
-                   [&](int pair) { return rows[1][next + pair]; });
+      stage.a.gather(job.features, input_base + first_in, input_base + channels.group_in,
+                     [&](int pair) { return rows[0][next + pair]; });
+      stage.b.gather(job.grad, grad_base + first_out, grad_base + channels.group_out,
+                     [&](int pair) { return rows[1][next + pair]; });
       next += kStageDepth<T>;
     };
     run_pipeline(stages, ceil_divide(count, kStageDepth<T>), load,
@@ -179,6 +179,6 @@ Tensor sparse_conv_weight_grad(Tensor features, Tensor grad, Tensor sources, Ten
 }
 
 }  // namespace
-}  // namespace pk
+}  // namespace pk::gpu
 
 PK_REGISTER_CUDA_OPS { PK_CUDA_OP(sparse_conv_weight_grad); }

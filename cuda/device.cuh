@@ -29,7 +29,7 @@
 #define PK_REGISTER_CUDA_OPS STABLE_TORCH_LIBRARY_IMPL(points_kernels, CUDA, library)
 #define PK_SHARED(name, ...) __shared__ std::type_identity_t<__VA_ARGS__> name
 
-namespace pk {
+namespace pk::gpu {
 
 using torch::stable::accelerator::DeviceGuard;
 
@@ -114,13 +114,13 @@ PK_DEVICE void mma(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32
 }
 
 }  // namespace ptx
-}  // namespace pk
+}  // namespace pk::gpu
 #endif
 
 // The body of PK_REGISTER_CUDA_OPS is made of these.
-#define PK_CUDA_OP(name) library.impl(#name, TORCH_BOX(&pk::name))
+#define PK_CUDA_OP(name) library.impl(#name, TORCH_BOX(&pk::gpu::name))
 
-namespace pk {
+namespace pk::gpu {
 
 inline constexpr int kWarpSize = 32;
 inline constexpr int kBlockSize = 256;  // unless a kernel says otherwise
@@ -260,7 +260,7 @@ class Device {
   cudaStream_t stream_;
 };
 
-}  // namespace pk
+}  // namespace pk::gpu
 
 // Reading a device pointer on the host would pass under emulation, and crash on a GPU.
 #pragma GCC poison host data_ptr const_data_ptr mutable_data_ptr

@@ -4,7 +4,7 @@
 #include "support/indices.cuh"
 #include "support/sweep.cuh"
 
-namespace pk {
+namespace pk::gpu {
 namespace {
 
 template <class Piece>
@@ -45,6 +45,6 @@ Tensor gather(Tensor features, Tensor idx, std::string caller) {
 }
 
 }  // namespace
-}  // namespace pk
+}  // namespace pk::gpu
 
 PK_REGISTER_CUDA_OPS { PK_CUDA_OP(gather); }

@@ -7,7 +7,7 @@
 #include "support/sweep.cuh"
 #include "support/warp.cuh"
 
-namespace pk {
+namespace pk::gpu {
 namespace {
 
 // Which points each query touches, and how strongly.
@@ -173,7 +173,7 @@ Tensor neighbour_dot(Tensor features, Tensor idx, Tensor values) {
 }
 
 }  // namespace
-}  // namespace pk
+}  // namespace pk::gpu
 
 PK_REGISTER_CUDA_OPS {
   PK_CUDA_OP(interpolate);

@@ -7,7 +7,7 @@
 #include "support/sort.cuh"
 #include "support/warp.cuh"
 
-namespace pk {
+namespace pk::gpu {
 namespace {
 
 constexpr int kTapsPerBlock = 9;
@@ -75,7 +75,10 @@ struct Pairing {
         const bool follows =
             searched && last.y_and_z < INT64_MAX && key == WideKey{last.batch_and_x, last.y_and_z + 1};
         if (!follows) equal.end = partition_point(0, fine_count, [&](int64_t i) { return fine[i] < key; });
-        for (equal.begin = equal.end; equal.end < fine_count && fine[equal.end] == key;) ++equal.end;
+        const auto matches = [&](int64_t i) { return i < fine_count && fine[i] == key; };
+        equal.begin = equal.end;
+        if (matches(equal.end) && matches(++equal.end))
+          equal.end = partition_point(equal.end, fine_count, matches);
         hits = {equal.begin, transposed ? equal.end : min(equal.end, equal.begin + 1)};
         last = key;
         searched = true;
@@ -140,6 +143,6 @@ std::tuple<Tensor, Tensor, Tensor> kernel_map(Tensor fine, Tensor coarse, Tensor
 }
 
 }  // namespace
-}  // namespace pk
+}  // namespace pk::gpu
 
 PK_REGISTER_CUDA_OPS { PK_CUDA_OP(kernel_map); }

@@ -7,7 +7,7 @@
 #include "args/sampling.h"
 #include "support/curve.cuh"
 
-namespace pk {
+namespace pk::gpu {
 namespace {
 
 constexpr int kThreads = 512, kWarps = kThreads / kWarpSize;
@@ -263,7 +263,7 @@ Tensor batch_offsets(Tensor batch_in, std::optional<int64_t> batch_size, std::st
 }
 
 }  // namespace
-}  // namespace pk
+}  // namespace pk::gpu
 
 PK_REGISTER_CUDA_OPS {
   PK_CUDA_OP(furthest_point_sample);

@@ -7,7 +7,7 @@
 #include "args/search.h"
 #include "support/walkers.cuh"
 
-namespace pk {
+namespace pk::gpu {
 namespace {
 
 // The tree's sort costs about as much as scanning this many pairs on each multiprocessor.
@@ -320,7 +320,7 @@ std::tuple<Tensor, Tensor, Tensor> radius_search(Tensor x, Tensor y, OptionalTen
 }
 
 }  // namespace
-}  // namespace pk
+}  // namespace pk::gpu
 
 PK_REGISTER_CUDA_OPS {
   PK_CUDA_OP(knn);

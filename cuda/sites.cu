@@ -2,7 +2,7 @@
 #include "args/sites.h"
 #include "support/site_order.cuh"
 
-namespace pk {
+namespace pk::gpu {
 namespace {
 
 __global__ void list_sorted_kernel(Ptr<const Site> sites, Ptr<const int64_t> order,
@@ -69,7 +69,7 @@ Tensor reach_sites(Tensor coords, Tensor offsets, std::vector<int64_t> up, std::
 }
 
 }  // namespace
-}  // namespace pk
+}  // namespace pk::gpu
 
 PK_REGISTER_CUDA_OPS {
   PK_CUDA_OP(sort_sites);

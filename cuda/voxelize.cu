@@ -3,7 +3,7 @@
 #include "support/clouds.cuh"
 #include "support/site_order.cuh"
 
-namespace pk {
+namespace pk::gpu {
 namespace {
 
 template <class T>
@@ -59,6 +59,6 @@ Voxels voxelize(Tensor points, OptionalTensor batch, std::vector<double> size, s
 }
 
 }  // namespace
-}  // namespace pk
+}  // namespace pk::gpu
 
 PK_REGISTER_CUDA_OPS { PK_CUDA_OP(voxelize); }

@@ -1,7 +1,11 @@
 """Fast, exact point-cloud ops and sparse 3D convolution for PyTorch.
 
-The public API is what `__all__` lists here and in `sparse`, `nn`, `models` and `io`.
+The public API is what `__all__` lists here and in `sparse`, `nn`, `models`, `io` and `compat`.
 """
+
+from importlib import import_module
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 from . import io, models, nn, sparse
 from .ops.chamfer import chamfer_dist
@@ -13,6 +17,9 @@ from .ops.sampling import furthest_point_sample
 from .ops.scatter import scatter
 from .ops.search import NeighbourLists, Neighbours, ThreeNearest, ball_query, knn, radius_search, three_nn
 from .ops.voxelize import Voxels, voxelize
+
+if TYPE_CHECKING:
+    from . import compat as compat
 
 __version__ = "0.1.0"
 
@@ -42,3 +49,9 @@ __all__ = [
     "three_nn",
     "voxelize",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name == "compat":  # loaded on first use, to keep the import quick
+        return import_module(f"{__name__}.compat")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -116,8 +116,9 @@ def test_opcheck(name):
 @pytest.mark.parametrize("name", DIFFERENTIABLE)
 def test_first_and_second_derivatives(device, name):
     op, inputs = prepare(name, device, torch.float64)
-    assert torch.autograd.gradcheck(op, inputs)
-    assert torch.autograd.gradgradcheck(op, inputs, fast_mode=True)
+    order_of_atomics = 1e-12 if device.type == "cuda" else 0
+    assert torch.autograd.gradcheck(op, inputs, nondet_tol=order_of_atomics)
+    assert torch.autograd.gradgradcheck(op, inputs, fast_mode=True, nondet_tol=order_of_atomics)
 
 
 @pytest.mark.parametrize("name", SEARCHES)

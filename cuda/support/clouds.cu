@@ -1,6 +1,6 @@
 #include "clouds.cuh"
 
-namespace pk {
+namespace pk::gpu {
 namespace {
 
 __global__ void check_ascending_kernel(Ptr<const int64_t> values, int64_t count, int64_t limit) {
@@ -19,4 +19,4 @@ void check_ascending(const Device& device, const View<const int64_t>& values, in
   device.launch_threads(check_ascending_kernel, values.numel(), values, values.numel(), limit);
 }
 
-}  // namespace pk
+}  // namespace pk::gpu

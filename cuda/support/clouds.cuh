@@ -3,7 +3,7 @@
 
 #include "sort.cuh"
 
-namespace pk {
+namespace pk::gpu {
 
 // Asserts on the device that `values` ascend, from 0 or more to `limit` or less.
 void check_ascending(const Device& device, const View<const int64_t>& values, int64_t limit);
@@ -27,4 +27,4 @@ struct Clouds {
   }
 };
 
-}  // namespace pk
+}  // namespace pk::gpu

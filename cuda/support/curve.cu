@@ -6,7 +6,7 @@
 
 #include "curve.cuh"
 
-namespace pk {
+namespace pk::gpu {
 namespace {
 
 constexpr int kReach = 16;  // of the grid, in median distances: a LiDAR sweep spans about ten
@@ -118,4 +118,4 @@ View<Point<T>> sort_along_curve(const Device& device, Ptr<const T> xyz, const Cl
 template View<Point<float>> sort_along_curve(const Device&, Ptr<const float>, const Clouds&);
 template View<Point<double>> sort_along_curve(const Device&, Ptr<const double>, const Clouds&);
 
-}  // namespace pk
+}  // namespace pk::gpu

@@ -4,10 +4,10 @@
 #include "clouds.cuh"
 #include "spatial.cuh"
 
-namespace pk {
+namespace pk::gpu {
 
 // Each cloud keeps its range of rows. The order affects only speed: results never depend on it.
 template <class T>
 View<Point<T>> sort_along_curve(const Device& device, Ptr<const T> xyz, const Clouds& clouds);
 
-}  // namespace pk
+}  // namespace pk::gpu

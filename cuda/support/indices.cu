@@ -1,6 +1,6 @@
 #include "indices.cuh"
 
-namespace pk {
+namespace pk::gpu {
 namespace {
 
 __global__ void index_key_kernel(Ptr<const int64_t> indices, int64_t count, int64_t per_cloud, int64_t rows,
@@ -32,4 +32,4 @@ InvertedIndex::InvertedIndex(const Device& device, const View<const int64_t>& in
   device.launch_threads(index_starts_kernel, all_rows + 1, sorted.keys, count, all_rows, starts);
 }
 
-}  // namespace pk
+}  // namespace pk::gpu

@@ -3,7 +3,7 @@
 
 #include "sort.cuh"
 
-namespace pk {
+namespace pk::gpu {
 
 PK_DEVICE int64_t checked_index(int64_t index, int64_t rows) {
   PK_DEVICE_REQUIRE(-1 <= index && index < rows,
@@ -21,4 +21,4 @@ struct InvertedIndex {
   View<const int64_t> positions;
 };
 
-}  // namespace pk
+}  // namespace pk::gpu

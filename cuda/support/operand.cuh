@@ -3,7 +3,7 @@
 
 #include "sweep.cuh"
 
-namespace pk {
+namespace pk::gpu {
 
 inline constexpr int kProductThreads = 128;
 inline constexpr int kStages = 3;  // two loads in flight while a third is multiplied
@@ -24,7 +24,7 @@ struct Matrix {
       : values(values), width(width), chunked(values.aligned_to(16) && group_width * sizeof(T) % 16 == 0) {}
 
   Ptr<T> values;
-  int64_t width;
+  int width;
   bool chunked;  // whether it can be moved in whole chunks
 };
 
@@ -38,49 +38,59 @@ class Operand {
   static constexpr bool kDepthAlongRows = DepthAlongRows;
   static constexpr int kRows = DepthAlongRows ? Span : kStageDepth<T>;
   static constexpr int kChunksPerRow = (DepthAlongRows ? kStageDepth<T> : Span) / kPerChunk<T>;
+  static constexpr int kChunks = kRows * kChunksPerRow;
+  static_assert(kChunks % kProductThreads == 0);
 
-  PK_DEVICE const T* at(int row, int column) const {
+  // Permutes each row's chunks, so that the rows that a warp reads together fall in different banks: eight
+  // for ldmatrix, or four of two chunks each for 32-bit values across the depth.
+  PK_DEVICE static int place(uint32_t row, uint32_t chunk) {
+    const uint32_t swizzle = kChunksPerRow == 4 ? row / 2 % 4 : sizeof(T) == 4 ? row % 4 * 2 : row % 8;
+    return row * kChunksPerRow + (chunk ^ swizzle);
+  }
+
+  PK_DEVICE const T* at(uint32_t row, uint32_t column) const {
     return &chunks_[place(row, column / kPerChunk<T>)].at[column % kPerChunk<T>];
   }
 
   // The whole block starts to copy columns `first` to `end` of the matrix's row `row_of(r)` into each row r.
   // Whatever lies past `end`, or in row -1, becomes zero.
   template <class RowOf>
-  PK_DEVICE void load(const Matrix<const T>& from, int64_t first, int64_t end, const RowOf& row_of) {
-    static_assert(kRows * kChunksPerRow % kProductThreads == 0);
+  PK_DEVICE void gather(const Matrix<const T>& from, int first, int end, const RowOf& row_of) {
+    const int chunk = threadIdx.x % kChunksPerRow, count = end - first - chunk * kPerChunk<T>;
+    const auto copy_rows = [&](const auto& copy) {
 #pragma unroll
-    for (int pass = 0; pass < kRows * kChunksPerRow / kProductThreads; ++pass) {
-      const int index = pass * kProductThreads + threadIdx.x;
-      const int row = index / kChunksPerRow, chunk = index % kChunksPerRow;
-      const int64_t source_row = row_of(row), column = first + chunk * kPerChunk<T>;
-      const bool present = source_row >= 0 && column < end;
-      const T* source = from.values + (present ? source_row * from.width + column : 0);
-      Chunk<T>& target = chunks_[place(row, chunk)];
-      if (from.chunked && ptx::available()) {
-        ptx::cp_async(&target, source, present);
-      } else {
-        target = present ? read_chunk(source, end - column, from.chunked) : Chunk<T>{};
+      for (int pass = 0; pass < kChunks; pass += kProductThreads) {
+        const int row = (pass + threadIdx.x) / kChunksPerRow, source_row = row_of(row);
+        const bool present = source_row >= 0 && count > 0;
+        const int64_t at = present ? int64_t{source_row} * from.width + (end - count) : 0;
+        copy(chunks_[place(row, chunk)], from.values + at, present);
       }
+    };
+    if (from.chunked)
+      return copy_rows([](auto& to, const T* source, bool present) { copy_chunk(to, source, present); });
+    copy_rows([&](Chunk<T>& to, const T* source, bool present) {
+      Chunk<T> values;
+#pragma unroll
+      for (int i = 0; i < kPerChunk<T>; ++i) values.at[i] = present && i < count ? source[i] : T{};
+      to = values;
+    });
+  }
+
+  // The whole block starts to copy a stage that is already laid out as this one is.
+  PK_DEVICE void copy(const Chunk<T>* from) {
+#pragma unroll
+    for (int pass = 0; pass < kChunks; pass += kProductThreads) {
+      copy_chunk(chunks_[pass + threadIdx.x], from + pass + threadIdx.x, true);
     }
   }
 
  private:
-  PK_DEVICE static Chunk<T> read_chunk(const T* source, int64_t count, bool whole) {
-    if (whole) return *reinterpret_cast<const Chunk<T>*>(source);
-    Chunk<T> chunk;
-#pragma unroll
-    for (int i = 0; i < kPerChunk<T>; ++i) chunk.at[i] = i < count ? source[i] : T{};
-    return chunk;
+  PK_DEVICE static void copy_chunk(Chunk<T>& to, const void* from, bool present) {
+    if (ptx::available()) return ptx::cp_async(&to, from, present);
+    to = present ? *static_cast<const Chunk<T>*>(from) : Chunk<T>{};
   }
 
-  // Permutes each row's chunks, so that the rows that a warp reads together fall in different banks: eight
-  // for ldmatrix, or four of two chunks each for 32-bit values across the depth.
-  PK_DEVICE static int place(int row, int chunk) {
-    const int swizzle = kChunksPerRow == 4 ? row / 2 % 4 : sizeof(T) == 4 ? row % 4 * 2 : row % 8;
-    return row * kChunksPerRow + (chunk ^ swizzle);
-  }
-
-  Chunk<T> chunks_[kRows * kChunksPerRow];
+  Chunk<T> chunks_[kChunks];
 };
 
 // Calls `load(stage)` and, once that has landed, `multiply(stage)`, `steps` times each, with one barrier a
@@ -101,4 +111,4 @@ PK_DEVICE void run_pipeline(Stage (&stages)[kStages], int steps, const Load& loa
   __syncthreads();
 }
 
-}  // namespace pk
+}  // namespace pk::gpu

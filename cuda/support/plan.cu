@@ -1,6 +1,6 @@
 #include "plan.cuh"
 
-namespace pk {
+namespace pk::gpu {
 namespace {
 
 constexpr int kMaskBits = 31;  // more taps than this share bits with their neighbours
@@ -18,9 +18,23 @@ __global__ void list_links_kernel(PairLists map, Ptr<const int64_t> by_target, P
   link[1] = map.source_row(pair);
 }
 
+// Rare taps take the high bits, since a tile that has one pays for it in all its rows.
+PK_DEVICE int bit_of_tap(const PairLists& map, int tap) {
+  const int64_t own = map.pairs_of(tap).size();
+  int commoner = 0;
+  for (int other = 0; other < map.taps; ++other) {
+    const int64_t size = map.pairs_of(other).size();
+    commoner += size > own || (size == own && other < tap);
+  }
+  return commoner;
+}
+
 // The key is the mask's place in the Gray code, along which few bits change at a time.
-__global__ void tap_mask_kernel(Plan plan, Ptr<const int32_t> sorted_targets, Ptr<int32_t> starts,
-                                Ptr<int32_t> keys) {
+__global__ void tap_mask_kernel(PairLists map, Plan plan, Ptr<const int32_t> sorted_targets,
+                                Ptr<int32_t> starts, Ptr<int32_t> keys) {
+  PK_SHARED(bits, int[kMaskBits]);
+  if (plan.taps <= kMaskBits && threadIdx.x < plan.taps) bits[threadIdx.x] = bit_of_tap(map, threadIdx.x);
+  __syncthreads();
   const int64_t rank = thread_number();
   if (rank > plan.outputs) return;
   int64_t index = starts[rank] =
@@ -29,7 +43,7 @@ __global__ void tap_mask_kernel(Plan plan, Ptr<const int32_t> sorted_targets, Pt
   uint32_t mask = 0;
   for (; index < plan.pairs && sorted_targets[index] == rank; ++index) {
     const int64_t tap = plan.link(index).tap;
-    mask |= 1u << (plan.taps <= kMaskBits ? tap : tap * kMaskBits / plan.taps);
+    mask |= 1u << (plan.taps <= kMaskBits ? bits[tap] : tap * kMaskBits / plan.taps);
   }
 #pragma unroll
   for (int shift = 1; shift < 32; shift *= 2) mask ^= mask >> shift;
@@ -58,11 +72,11 @@ View<const int32_t> make_plan(const Device& device, const KernelMapView& map) {
 
   const auto starts = device.call.output<int32_t>({map.outputs + 1});
   const auto keys = device.call.output<int32_t>({map.outputs});
-  device.launch_threads(tap_mask_kernel, map.outputs + 1,
+  device.launch_threads(tap_mask_kernel, map.outputs + 1, lists,
                         {words, map.pairs, map.taps, map.inputs, map.outputs}, by_target.keys, starts, keys);
   const auto by_mask = sort<int32_t>(device, keys.tensor()).origins;
   device.launch_threads(list_outputs_kernel, map.outputs, lists, by_mask, starts, words);
   return View<const int32_t>(words.tensor());
 }
 
-}  // namespace pk
+}  // namespace pk::gpu

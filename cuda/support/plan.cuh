@@ -4,7 +4,7 @@
 #include "args/conv.h"
 #include "sort.cuh"
 
-namespace pk {
+namespace pk::gpu {
 
 // Ranks and rows are checked as they are read, so no map can lead a kernel out of bounds.
 PK_DEVICE int32_t checked_below(int32_t value, int64_t limit) {
@@ -75,4 +75,4 @@ struct Plan {
 // Never syncs.
 View<const int32_t> make_plan(const Device& device, const KernelMapView& map);
 
-}  // namespace pk
+}  // namespace pk::gpu

@@ -8,7 +8,7 @@
 #include "operand.cuh"
 #include "warp.cuh"
 
-namespace pk {
+namespace pk::gpu {
 
 // Four warps, two by two. `float` operands are rounded to TF32.
 template <class A, class B>
@@ -19,14 +19,14 @@ class TensorCoreProduct {
     for (int depth = 0; depth < kStageDepth<T>; depth += 2 * kPerChunk<T>) {
       uint32_t left[kDown][4], right[4];
 #pragma unroll
-      for (int i = 0; i < kDown; ++i) load(a, first_row() + 16 * i, depth, left[i]);
+      for (int i = 0; i < kDown; ++i) load<true>(a, first_row() + 16 * i, depth, left[i]);
 #pragma unroll
       for (int j = 0; j < kAcross; ++j) {
-        load(b, first_column() + 16 * j, depth, right);
+        load<false>(b, first_column() + 16 * j, depth, right);
 #pragma unroll
         for (int i = 0; i < kDown; ++i) {
-          ptx::mma<T>(sums_[i][2 * j], left[i], right[0], right[2]);
-          ptx::mma<T>(sums_[i][2 * j + 1], left[i], right[1], right[3]);
+          ptx::mma<T>(sums_[i][2 * j], left[i], right[0], right[1]);
+          ptx::mma<T>(sums_[i][2 * j + 1], left[i], right[2], right[3]);
         }
       }
     }
@@ -52,20 +52,25 @@ class TensorCoreProduct {
   PK_DEVICE static int first_row() { return warp_in_block() / 2 * (A::kSpan / 2); }
   PK_DEVICE static int first_column() { return warp_in_block() % 2 * (B::kSpan / 2); }
 
-  // Loads 16 of an operand's span by two chunks of depth. Register m holds the quarter that is m % 2 eights
-  // along the span and m / 2 chunks deep: as it stands an A fragment, and split by m % 2 two B fragments.
-  template <class Operand>
+  // Loads 16 of an operand's span by two chunks of depth, a quarter to a register. Span first, they make an A
+  // fragment; depth first, two B fragments.
+  template <bool SpanFirst, class Operand>
   PK_DEVICE static void load(const Operand& operand, int first, int depth, uint32_t (&quarters)[4]) {
-    const int span = first + lane() / 8 % 2 * 8, deep = depth + lane() / 16 * kPerChunk<T>;
+    const auto span_of = [=](uint32_t quarter) {
+      return first + (SpanFirst ? quarter % 2 : quarter / 2) * 8;
+    };
+    const auto depth_of = [=](uint32_t quarter) {
+      return depth + (SpanFirst ? quarter / 2 : quarter % 2) * kPerChunk<T>;
+    };
+    const uint32_t quarter = lane() / 8, row = lane() % 8;
     if constexpr (Operand::kDepthAlongRows) {
-      ptx::ldmatrix<false>(quarters, operand.at(span + lane() % 8, deep));
+      ptx::ldmatrix<false>(quarters, operand.at(span_of(quarter) + row, depth_of(quarter)));
     } else if constexpr (sizeof(T) == 2) {
-      ptx::ldmatrix<true>(quarters, operand.at(deep + lane() % 8, span));
+      ptx::ldmatrix<true>(quarters, operand.at(depth_of(quarter) + row, span_of(quarter)));
     } else {  // ldmatrix transposes only 16-bit values
 #pragma unroll
-      for (int m = 0; m < 4; ++m) {
-        quarters[m] =
-            bits_as<uint32_t>(*operand.at(depth + m / 2 * 4 + lane() % 4, first + m % 2 * 8 + lane() / 4));
+      for (int i = 0; i < 4; ++i) {
+        quarters[i] = bits_as<uint32_t>(*operand.at(depth_of(i) + lane() % 4, span_of(i) + lane() / 4));
       }
     }
     if constexpr (std::is_same_v<T, float>) {
@@ -176,4 +181,4 @@ void choose_cores(const Device& device, Kernel* probe, bool tf32, const Body& bo
   body.template operator()<false>();
 }
 
-}  // namespace pk
+}  // namespace pk::gpu

@@ -1,7 +1,7 @@
 #include "site_order.cuh"
 #include "warp.cuh"
 
-namespace pk {
+namespace pk::gpu {
 namespace {
 
 constexpr int kSitesPerThread = 8;  // so that few warps meet at the survey's atomics
@@ -105,4 +105,4 @@ SiteOrder::SiteOrder(const Device& device, Ptr<const Site> sites, int64_t count,
   distinct_so_far = running_sums(device, starts.tensor());
 }
 
-}  // namespace pk
+}  // namespace pk::gpu

@@ -4,7 +4,7 @@
 #include "site.h"
 #include "sort.cuh"
 
-namespace pk {
+namespace pk::gpu {
 
 // As batch ids, these mark rows that have no site, and rows whose site would not fit int32.
 inline constexpr int32_t kNoSite = -1, kBeyondRange = -2;
@@ -31,4 +31,4 @@ PK_DEVICE bool starts_run(const int64_t* distinct_so_far, int64_t rank) {
   return distinct_so_far[rank] > (rank > 0 ? distinct_so_far[rank - 1] : 0);
 }
 
-}  // namespace pk
+}  // namespace pk::gpu

@@ -2,7 +2,7 @@
 
 #include "sort.cuh"
 
-namespace pk {
+namespace pk::gpu {
 namespace {
 
 using torch::stable::detail::from;
@@ -36,4 +36,4 @@ View<const int64_t> running_sums(const Device& device, const Tensor& counts) {
   return View<const int64_t>(to<Tensor>(stack[0]));
 }
 
-}  // namespace pk
+}  // namespace pk::gpu

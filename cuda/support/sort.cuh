@@ -3,7 +3,7 @@
 
 #include "../device.cuh"
 
-namespace pk {
+namespace pk::gpu {
 
 template <class Key>
 struct Sorted {
@@ -50,4 +50,4 @@ PK_DEVICE Range equal_range(const T* values, int64_t count, int64_t value) {
   return {begin, partition_point(begin, count, [=](int64_t at) { return values[at] <= value; })};
 }
 
-}  // namespace pk
+}  // namespace pk::gpu

@@ -3,7 +3,7 @@
 
 #include "warp.cuh"
 
-namespace pk {
+namespace pk::gpu {
 
 inline constexpr uint32_t kNoRow = UINT32_MAX;
 
@@ -72,4 +72,4 @@ struct Box {
   }
 };
 
-}  // namespace pk
+}  // namespace pk::gpu

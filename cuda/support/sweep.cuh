@@ -5,7 +5,7 @@
 
 #include "../device.cuh"
 
-namespace pk {
+namespace pk::gpu {
 
 // `Count` adjacent values, moved by one instruction.
 template <class T, int Count>
@@ -41,7 +41,8 @@ class Sweep {
   Sweep(int64_t items, int64_t channels, bool channels_adjacent)
       : items_(items),
         channels_(channels),
-        lane_bits_(channels_adjacent ? lane_bits_for(channels) : 0),
+        lane_bits_(channels_adjacent ? lane_bits_for(max(min<int64_t>(channels, kMinLanes), channels / 4))
+                                     : 0),
         item_blocks_(ceil_divide(items << lane_bits_, kBlockSize)) {}
 
   template <class Kernel, class... Arguments>
@@ -62,6 +63,9 @@ class Sweep {
   }
 
  private:
+  static constexpr int kMinLanes =
+      16;  // fill a 32-byte sector even in half; more would leave each too little to do
+
   int64_t items_, channels_;
   int lane_bits_;
   int64_t item_blocks_;
@@ -87,4 +91,4 @@ struct Layout {
   bool dense;
 };
 
-}  // namespace pk
+}  // namespace pk::gpu

@@ -7,7 +7,7 @@
 
 #include "curve.cuh"
 
-namespace pk {
+namespace pk::gpu {
 
 template <class T>
 struct Ranking {
@@ -116,4 +116,4 @@ struct Tree {
   }
 };
 
-}  // namespace pk
+}  // namespace pk::gpu

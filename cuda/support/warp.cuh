@@ -5,7 +5,7 @@
 
 #include "../device.cuh"
 
-namespace pk {
+namespace pk::gpu {
 
 inline constexpr uint32_t kAllLanes = 0xffffffff;
 
@@ -68,4 +68,4 @@ PK_DEVICE T warp_running_sum(T value) {
   return value;
 }
 
-}  // namespace pk
+}  // namespace pk::gpu

@@ -99,7 +99,7 @@ def _composed(dtype: torch.dtype) -> Iterator[Case]:
 
     def pooled(feats: Tensor, coords: Tensor, points: Tensor) -> tuple[Tensor, ...]:
         x = SparseTensor(feats, coords)
-        return MaxPool3d(2)(x).feats, AvgPool3d(3, 2)(x).feats, global_pool(x), devoxelize(x, points, 0.5)
+        return MaxPool3d(2)(x).feats, AvgPool3d(3, 2)(x).feats, global_pool(x), devoxelize(x, points, 0.3)
 
     yield Case("pooling, devoxelize", pooled, (torch.randn(50, 4).to(dtype), _sites(50), b[0]))
 

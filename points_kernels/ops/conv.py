@@ -72,9 +72,13 @@ def autocast(tensor: Tensor) -> Tensor:
     return tensor.to(autocast_dtype(tensor))
 
 
-@torch.compiler.assume_constant_result  # compiled code is already guarded on this setting
 def _tf32_allowed() -> bool:
     return torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+# Compiled code is already guarded on that setting. torch.compiler.assume_constant_result would set this mark,
+# but takes a second to import the compiler.
+_tf32_allowed._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _cast_and_convolve(features: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:

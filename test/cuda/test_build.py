@@ -11,10 +11,9 @@ import pytest
 
 import points_kernels
 from emulator import all_kernels
+from native_build import ROOT
 from points_kernels import _C
 from toolkit import program, require
-
-ROOT = Path(points_kernels.__file__).parents[1]
 
 
 def architectures():
@@ -29,7 +28,9 @@ def machine_code(architecture):
     command = [program("cuobjdump"), "-sass", "-arch", architecture, _C.__file__]
     parts = re.split(r"Function : (\S+)", subprocess.check_output(command, text=True, env={"PATH": path}))
     names = subprocess.check_output(["c++filt"], input="\n".join(parts[1::2]), text=True)
-    names = re.sub(r"\(anonymous namespace\)::|pk::|c10::|^void |\((?!anon).*", "", names, flags=re.MULTILINE)
+    names = re.sub(
+        r"\(anonymous namespace\)::|pk::|gpu::|c10::|^void |\((?!anon).*", "", names, flags=re.MULTILINE
+    )
     opcodes = (set(re.findall(r"\*/\s+(?:@\S+ )?([A-Z][\w.]*)", code)) for code in parts[2::2])
     return dict(zip(names.splitlines(), opcodes, strict=True))
 
@@ -78,7 +79,7 @@ def test_host_code_cannot_read_device_memory(tmp_path):
     from torch.utils.cpp_extension import include_paths
 
     source = tmp_path / "peek.cu"
-    source.write_text('#include "device.cuh"\nint peek(pk::Ptr<int> values) { return values[0]; }\n')
+    source.write_text('#include "device.cuh"\nint peek(pk::gpu::Ptr<int> values) { return values[0]; }\n')
     folders = [f"-I{folder}" for folder in (ROOT / "cuda", ROOT / "include", *include_paths())]
     command = [program("nvcc"), "-std=c++20", "--expt-relaxed-constexpr", *folders, "-c", source]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
@@ -96,5 +97,10 @@ import points_kernels
 cuda = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
 torch.ops.points_kernels.sort_sites.default.redispatch(cuda, torch.zeros(1, 4))
 """
-    result = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
+    result = subprocess.run(
+        [sys.executable, "-c", script],
+        cwd=Path(points_kernels.__file__).parents[1],
+        capture_output=True,
+        text=True,
+    )
     assert re.search("RuntimeError: .*built for the CPU only.* FORCE_CUDA=1 pip install", result.stderr)

@@ -70,7 +70,7 @@ class _Loaded(NamedTuple):
 def _kernel_names(path, controls):
     """Kernels are the functions whose names end in _kernel."""
     table = subprocess.check_output(["nm", "--demangle", "--defined-only", path], text=True)
-    table = re.sub(r"\(anonymous namespace\)::|pk::|c10::", "", table)
+    table = re.sub(r"\(anonymous namespace\)::|pk::|gpu::|c10::", "", table)
     base = ctypes.addressof(controls) - int(
         re.search(r"^(\w+) \w simt_controls$", table, re.MULTILINE)[1], 16
     )

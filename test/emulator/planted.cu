@@ -2,7 +2,7 @@
 #include "support/sweep.cuh"
 #include "support/warp.cuh"
 
-namespace pk {
+namespace pk::gpu {
 namespace {
 
 constexpr int kThreads = 64, kBlocks = 2;
@@ -112,7 +112,7 @@ Tensor planted_order(Tensor like) {
 }
 
 }  // namespace
-}  // namespace pk
+}  // namespace pk::gpu
 
 STABLE_TORCH_LIBRARY_FRAGMENT(points_kernels_emulated, library) {
   library.def("planted_bug(Tensor values, int bug) -> Tensor");

@@ -13,7 +13,7 @@ REDUCTIONS = pytest.mark.parametrize("reduce", ["sum", "mean", "max", "min"])
 @REDUCTIONS
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize(
-    ("rows", "channels", "size"), [(0, 3, 2), (1, 1, 1), (40, 0, 3), (90, 5, 60), (900, 37, 50)]
+    ("rows", "channels", "size"), [(0, 3, 2), (1, 1, 1), (40, 0, 3), (90, 5, 60), (900, 37, 50), (700, 70, 2)]
 )
 def test_matches_oracle_with_ties(device, reduce, dtype, rows, channels, size):
     features, index = (torch.randint(-9, 9, (rows, channels)) / 4).double(), torch.randint(-1, size, (rows,))

@@ -173,6 +173,15 @@ def test_no_voxels(device, options):
     assert all((p.grad == 0).all() for p in (*down.parameters(), *up.parameters()))
 
 
+@pytest.mark.parametrize("channels", [(0, 3), (3, 0)], ids=str)
+def test_no_channels(device, channels):
+    feats = torch.ones(9, channels[0], device=device, requires_grad=True)
+    weight, bias = torch.ones(3, 3, 3, *channels, device=device), torch.ones(channels[1], device=device)
+    out = conv3d(SparseTensor(feats, voxel_coords(9).to(device)), weight, bias).feats
+    out.sum().backward()
+    assert out.tolist() == [[1] * channels[1]] * 9 and feats.grad.tolist() == [[0] * channels[0]] * 9
+
+
 X = SparseTensor(torch.rand(6, 4), voxel_coords(6))
 COARSE, W = SparseTensor(X.feats, X.coords, 2), torch.rand(2, 2, 2, 4, 6)
 

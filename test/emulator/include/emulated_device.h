@@ -12,7 +12,7 @@
   auto& name =               \
       *static_cast<std::add_pointer_t<__VA_ARGS__>>(simt::shared_memory(&name##_site, sizeof(__VA_ARGS__)))
 
-namespace pk {
+namespace pk::gpu {
 
 // Work sent to the device outside a guard, or to any other stream, fails.
 class DeviceGuard {
@@ -46,4 +46,4 @@ template <class T>
 void mma(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1);
 
 }  // namespace ptx
-}  // namespace pk
+}  // namespace pk::gpu

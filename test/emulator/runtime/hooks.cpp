@@ -39,9 +39,11 @@ SIMT_ACCESS_HOOKS(16)
 void __tsan_read_range(void* address, size_t bytes) { check_access(address, bytes, Access::kRead); }
 void __tsan_write_range(void* address, size_t bytes) { check_access(address, bytes, Access::kWrite); }
 
+#if !SIMT_SANITIZED
 void __ubsan_handle_type_mismatch_v1(void*, void*) {
   if (simt::clock.running) simt::fail("misaligned access");
 }
+#endif
 
 // Host code is instrumented too, and its shared pointers and statics use these.
 void __tsan_init() {}

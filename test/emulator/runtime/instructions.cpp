@@ -50,7 +50,7 @@ uint32_t ballot(uint32_t mask, bool vote) {
 
 }  // namespace simt
 
-namespace pk::ptx {
+namespace pk::gpu::ptx {
 namespace {
 
 using namespace simt;
@@ -197,4 +197,4 @@ template void mma<__half>(float (&)[4], const uint32_t (&)[4], uint32_t, uint32_
 template void mma<__nv_bfloat16>(float (&)[4], const uint32_t (&)[4], uint32_t, uint32_t);
 template void mma<float>(float (&)[4], const uint32_t (&)[4], uint32_t, uint32_t);
 
-}  // namespace pk::ptx
+}  // namespace pk::gpu::ptx

@@ -96,7 +96,7 @@ void check_cell(Cell& cell, Access access, bool shared) {
 int64_t global_bytes_read = 0;
 
 void check_access(const void* address, size_t bytes, Access access) {
-  if (!clock.running || is_private(address)) return;
+  if (SIMT_SANITIZED || !clock.running || is_private(address)) return;
   const Region* region = find(address, bytes);
   if (!region) fail(access == Access::kRead ? "read out of bounds" : "write out of bounds");
   if (access == Access::kRead && !region->site) global_bytes_read += bytes;
@@ -160,7 +160,7 @@ bool host_writes(const void* address, size_t bytes) {
 bool host_reads(const void* address, size_t bytes) {
   const Region* region = find(address, bytes);
   bool initialised = region;
-  if (region && region->cells) {
+  if (!SIMT_SANITIZED && region && region->cells) {
     region->for_each_cell(address, bytes,
                           [&](Cell& cell) { initialised &= cell.writes.moments[0].epoch > 0; });
   }

@@ -38,13 +38,13 @@ cudaError_t check_target(cudaStream_t stream) {
 
 }  // namespace
 
-pk::DeviceGuard::DeviceGuard(int) { ++guards; }
+pk::gpu::DeviceGuard::DeviceGuard(int) { ++guards; }
 
-pk::DeviceGuard::~DeviceGuard() {
+pk::gpu::DeviceGuard::~DeviceGuard() {
   if (--guards == 0) simt::forget_tensors();
 }
 
-cudaStream_t pk::current_stream(int) { return &torchs_stream; }
+cudaStream_t pk::gpu::current_stream(int) { return &torchs_stream; }
 
 bool simt::has_sm80() { return simt_controls.architecture >= 80; }
 

@@ -4,6 +4,7 @@
 // ucontext starts each thread. After that longjmp switches between them, since it makes no system call.
 #include "scheduler.h"
 
+#include <sanitizer/asan_interface.h>
 #include <setjmp.h>
 #include <sys/mman.h>
 #include <ucontext.h>
@@ -93,6 +94,7 @@ void thread_main(int number) {
   if (_setjmp(host)) return;
   char* stack = stacks + number * kStackBytes;
   mprotect(stack, kGuardBytes, PROT_NONE);
+  if (SIMT_SANITIZED) __asan_unpoison_memory_region(stack, kStackBytes);  // of the abandoned frames
   ucontext_t context;
   getcontext(&context);
   context.uc_stack.ss_sp = stack + kGuardBytes;

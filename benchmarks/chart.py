@@ -1,0 +1,19 @@
+"""Draws each job's speed-up."""
+
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+
+def draw(ratios: dict[str, float], hardware: str, path: Path) -> None:
+    figure = Figure((9, 0.9 + 0.27 * len(ratios)), layout="constrained")
+    axes = figure.subplots()
+    bars = axes.barh(list(ratios), list(ratios.values()), color="#2f81f7")
+    axes.bar_label(bars, fmt="%.1fx", padding=3)
+    axes.axvline(1, color="#24292f", linewidth=1)
+    axes.invert_yaxis()
+    axes.margins(x=0.1, y=0.01)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.tick_params(axis="y", length=0)
+    figure.suptitle(f"Speed-up over the fastest peer ({hardware})", weight="bold")
+    figure.savefig(path, dpi=110)

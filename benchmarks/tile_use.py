@@ -1,0 +1,48 @@
+"""Counts how much of the CUDA convolution's tensor-core work is useful, from the plans of real maps.
+
+Run `python -m benchmarks.tile_use [FOLDER]`. Without a GPU the plans come from the emulator.
+"""
+
+import sys
+from contextlib import nullcontext
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from .scenes import Scenes
+from .sparse_jobs import submanifold_map
+
+TILE_ROWS, TAPS = 64, 27  # as in cuda/conv.cu; cuda/support/plan.cuh gives the plan's layout
+
+
+def _useful_share(present: Tensor) -> float:
+    """Each tile multiplies all its rows at every tap that any of them has."""
+    tiles = torch.nn.functional.pad(present, (0, 0, 0, -len(present) % TILE_ROWS)).view(-1, TILE_ROWS, TAPS)
+    return float(present.sum() / (tiles.any(1).sum() * TILE_ROWS))
+
+
+def main() -> None:
+    sys.path.append(str(Path(__file__).parents[1] / "test"))
+    from emulator import emulated
+
+    on_gpu = torch.cuda.is_available()
+    scenes = Scenes(Path(sys.argv[1]) if sys.argv[1:] else None, torch.device("cuda" if on_gpu else "cpu"))
+    print(
+        scenes.describe(), "\n\n| Scene | Voxels | Pairs per voxel | No skipping | Key order | Mask order |"
+    )
+    print("|---|---:|---:|---:|---:|---:|")
+    for scene, coords in scenes.voxels.items():
+        with nullcontext() if on_gpu else emulated():
+            pairs = submanifold_map(coords)
+        assert pairs.plan is not None
+        present = torch.zeros(len(coords), TAPS, dtype=torch.bool, device=coords.device)
+        present[pairs.target_rows[pairs.targets], torch.repeat_interleave(pairs.tap_starts.diff())] = True
+        in_plan_order = present[pairs.plan[: 3 * len(coords) : 3]]
+        shares = float(present.float().mean()), _useful_share(present), _useful_share(in_plan_order)
+        cells = [scene, f"{len(coords):,}", f"{TAPS * shares[0]:.1f}", *(f"{share:.0%}" for share in shares)]
+        print(f"| {' | '.join(cells)} |")
+
+
+if __name__ == "__main__":
+    main()

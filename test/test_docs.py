@@ -1,0 +1,51 @@
+"""The manual's code runs, its links lead somewhere, and its reference misses nothing."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import points_kernels as pk
+from native_build import ROOT
+
+PAGES = {
+    str(path.relative_to(ROOT)): path.read_text() for path in (*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"))
+}
+
+
+def python_in(page):
+    return "\n".join(re.findall(r"^```python\n(.*?)^```", PAGES[page], re.DOTALL | re.MULTILINE))
+
+
+def write_tile(path):
+    laspy = pytest.importorskip("laspy")
+    tile = laspy.create()
+    tile.x, tile.y, tile.z, tile.classification = [0, 1], [0, 1], [0, 1], [2, 6]
+    tile.write(path)
+
+
+@pytest.mark.parametrize("page", sorted(filter(python_in, PAGES)))
+def test_code_runs(page, tmp_path):
+    if "tile.laz" in python_in(page):
+        write_tile(tmp_path / "tile.laz")
+    (tmp_path / "page.py").write_text(python_in(page))
+    environment = os.environ | {"PYTHONPATH": f"{Path(pk.__file__).parents[1]}{os.pathsep}{ROOT / 'test'}"}
+    result = subprocess.run(
+        [sys.executable, "page.py"], cwd=tmp_path, env=environment, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr
+
+
+def test_links_lead_to_files():
+    for page, text in PAGES.items():
+        for target in re.findall(r"\]\((?!https?:)([^)#]+)", text):
+            assert ((ROOT / page).parent / target).exists(), f"{page} links to {target}"
+
+
+def test_the_reference_names_everything_public():
+    words = set(re.findall(r"\w+", PAGES["docs/api.md"]))
+    for module in (pk, pk.sparse, pk.nn, pk.models, pk.io, pk.compat):
+        assert set(module.__all__) - words == set()
