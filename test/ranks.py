@@ -7,6 +7,7 @@ from torch import distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from clouds import voxel_coords
+from points_kernels.compat.spconv import pytorch as spconv
 from points_kernels.models import PointNet2Segmenter, SparseUNet
 from points_kernels.nn import SyncBatchNorm, convert_sync_batchnorm
 from points_kernels.sparse import SparseTensor, collate
@@ -31,6 +32,16 @@ def encoder(*sizes):
     return split(nn.Sequential(nn.Linear(3, 4), SyncBatchNorm(4, momentum=None)), sizes, (3,))
 
 
+class Spconv(spconv.SparseSequential):
+    def forward(self, feats):
+        indices = torch.arange(len(feats))[:, None] * torch.tensor([0, 1, 0, 0])
+        return super().forward(spconv.SparseConvTensor(feats, indices, [9, 1, 1], 1)).features
+
+
+def spconv_block(*sizes):
+    return split(Spconv(nn.Linear(3, 4), spconv.SubMConv3d(4, 4, 3), nn.BatchNorm1d(4)), sizes, (3,))
+
+
 def torch_converter(model):
     """DistributedDataParallel refuses torch's norm on the CPU, so it converts what is already wrapped."""
     return nn.SyncBatchNorm.convert_sync_batchnorm(DistributedDataParallel(model))
@@ -51,6 +62,7 @@ CASES = {
     "sparse, torch's converter": (sparse_unet, (40, 0), torch_converter),
     "dense, unequal ranks": (pointnet2, (1, 2), our_converter),
     "dense, an empty rank": (pointnet2, (2, 0), our_converter),
+    "spconv, an empty rank": (spconv_block, (0, 7), our_converter),
     "a row on each rank": (encoder, (1, 1), our_converter),
     "one row in all": (encoder, (0, 1), our_converter),
     "no rows at all": (encoder, (0, 0), our_converter),

@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from clouds import assert_equal
 from points_kernels.compat.spconv import pytorch as spconv
+from points_kernels.nn import SyncBatchNorm
 from points_kernels.compat.spconv.utils import VoxelGeneratorV2
 
 # Kernel size, stride, padding and dilation, per axis; 2-D layers take the first two.
@@ -162,6 +163,29 @@ def test_sequential():
     assert_equal(net(x), grid_of(x, net[1](net[0](x).features)).flatten(1))
     assert not net(spconv.SparseConvTensor(x.features[:0], x.indices[:0], x.spatial_shape, 1)).any()
     assert net[1].num_batches_tracked == 2
+
+
+def test_sequential_runs_what_an_empty_tensor_needs():
+    linear, norm, calls = nn.Linear(3, 4), SyncBatchNorm(4), []
+    norm.register_forward_hook(lambda *_: calls.append(norm))
+    net = spconv.SparseSequential(linear, spconv.SubMConv3d(4, 4, 3), nn.Sequential(norm))
+    out = net(spconv.SparseConvTensor(torch.zeros(0, 3), torch.zeros(0, 4).int(), [8, 8, 8], 1))
+    assert out.features.shape == (0, 4) and calls == [norm]
+
+
+@pytest.mark.parametrize("edit", ["reassign", "in place", "through numpy"])
+def test_keyed_maps_do_not_go_stale(edit):
+    layer = spconv.SubMConv3d(3, 3, 3, indice_key="shared").double()
+    x = layer(random_tensor())
+    moved = x.indices.flip(0)
+    if edit == "reassign":
+        x.indices = moved
+    elif edit == "in place":
+        x.indices.copy_(moved)
+    else:
+        x.indices.numpy()[:] = moved.numpy()
+    fresh = spconv.SparseConvTensor(x.features, moved.clone(), x.spatial_shape, x.batch_size)
+    assert_equal(layer(x).features, layer(fresh).features)
 
 
 def test_frameworks_can_replace_how_weights_load(monkeypatch):

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ....nn import SyncBatchNorm
 from .core import SparseConvTensor
 
 __all__ = ["Identity", "SparseModule", "SparseSequential", "ToDense", "is_spconv_module"]
@@ -22,6 +23,11 @@ def is_spconv_module(module: nn.Module) -> bool:
     return isinstance(module, SparseModule)
 
 
+def _runs_on_no_rows(module: nn.Module) -> bool:
+    """Skipped, a linear layer would leave the wrong width, and a pooled norm the other ranks waiting."""
+    return any(isinstance(part, nn.Linear | nn.SyncBatchNorm | SyncBatchNorm) for part in module.modules())
+
+
 class Identity(nn.Identity):
     pass
 
@@ -34,7 +40,8 @@ class ToDense(SparseModule):
 class SparseSequential(SparseModule):
     """Runs modules given by position, in an `OrderedDict` or by keyword.
 
-    One that is not a `SparseModule` gets the features, and is skipped if there are none.
+    One that is not a `SparseModule` gets the features. If there are none it is skipped, unless it holds a
+    `Linear` or a `SyncBatchNorm`.
     """
 
     def __init__(self, *args: Any, **kwargs: nn.Module) -> None:
@@ -60,6 +67,6 @@ class SparseSequential(SparseModule):
         for module in self._modules.values():
             if is_spconv_module(module) or not isinstance(input, SparseConvTensor):
                 input = module(input)
-            elif len(input.indices):
+            elif len(input.indices) or _runs_on_no_rows(module):
                 input = input.replace_feature(module(input.features))
         return input
