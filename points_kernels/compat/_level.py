@@ -80,8 +80,9 @@ class Level:
     def coords(self) -> Tensor:
         """A new copy, which the caller is free to edit."""
         with torch.inference_mode(False):  # inference tensors have no version counter
-            self._see(self._copy.clone())
-        return self._seen
+            coords = self._copy.clone()
+        self._see(coords)
+        return coords
 
     def to(self, device: torch.device) -> "Level":
         return self if device == self._copy.device else Level(self._copy.to(device, copy=True), self._layout)

@@ -150,3 +150,9 @@ def test_a_point_voxel_network_trains_alike_in_both_dialects():
         assert losses[-1] < losses[0] / 4
         histories.append(losses)
     torch.testing.assert_close(*histories)
+
+
+@both_dialects
+def test_corner_weights_refuse_a_scale_of_zero(ts):
+    with pytest.raises(ValueError, match="scale must be above 0"):
+        ts.nn.functional.calc_ti_weights(torch.rand(8, 3), torch.zeros(8, 8).long(), 0)

@@ -64,6 +64,6 @@ def corner_weights(coords: Tensor, idx_query: Tensor, scale: float, *, corner_di
     check = Checker("calc_ti_weights")
     points = check.tensor("coords", coords, POSITIONS, ("N", 3), ("N", 4))[:, :3].detach()
     idx_query = check.indices("idx_query", idx_query, (len(points), 8) if corner_dim else (8, len(points)))
-    weights = trilinear_weights(points.to(sum_dtype(points.dtype)) / check.real("scale", scale))
+    weights = trilinear_weights(points.to(sum_dtype(points.dtype)) / check.lengths("scale", scale)[0])
     weights = weights.movedim(1, corner_dim).masked_fill(idx_query == -1, 0)
     return (weights / (weights.sum(corner_dim, keepdim=True) + 1e-8)).contiguous()
