@@ -11,8 +11,8 @@ from torch.nn import functional
 
 from clouds import assert_equal
 from points_kernels.compat.spconv import pytorch as spconv
-from points_kernels.nn import SyncBatchNorm
 from points_kernels.compat.spconv.utils import VoxelGeneratorV2
+from points_kernels.nn import SyncBatchNorm
 
 # Kernel size, stride, padding and dilation, per axis; 2-D layers take the first two.
 WINDOWS = [
