@@ -26,7 +26,7 @@ DEFAULT_ARCHITECTURES = "7.5 8.0 8.6 8.9 9.0+PTX 10.0 12.0"
 
 # Contraction is off because distances must round the same everywhere; kernels ask for FMA by name.
 CXX_FLAGS = ["-std=c++20", "-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden"]
-CXX_FLAGS += ["-Wall", "-Wno-psabi"]
+CXX_FLAGS += ["-fno-trapping-math", "-Wall", "-Wno-psabi"]
 NVCC_FLAGS = ["-std=c++20", "-O3", "--fmad=false", "--expt-relaxed-constexpr", "-Xfatbin=-compress-all"]
 NVCC_FLAGS += ["-Werror=cross-execution-space-call", "-Xcompiler=-fPIC,-fvisibility=hidden"]
 

@@ -15,7 +15,7 @@ template <class T>
 class Sampler {
  public:
   Sampler(const T* xyz, int64_t rows) : curve_(xyz, rows) {
-    curve_.sort(kLeafSize / 4);
+    curve_.sort(kLeafSize);
     const int64_t leaf_count = ceil_divide(curve_.size(), kLeafSize);
     leaves_ = Buffer<Leaf>(leaf_count);
     for (int64_t children = leaf_count; levels_.empty() || children > 1;) {
@@ -23,16 +23,20 @@ class Sampler {
       levels_.emplace_back(children);
       std::fill_n(levels_.back().get(), children, Node::empty());
     }
-    for (int64_t leaf = 0; leaf < leaf_count; ++leaf) add_leaf(leaf);
+    parallel_ranges(leaf_count, kFanOut * grain_for(2 * kFanOut * kLeafSize),
+                    [this](int64_t begin, int64_t end) {
+                      for (int64_t leaf = begin; leaf < end; ++leaf) add_leaf(leaf);
+                    });
+    for (int64_t level = 1, children = ceil_divide(leaf_count, kFanOut); children > 1; ++level) {
+      for (int64_t child = 0; child < children; ++child) add_node(level, child);
+      children = ceil_divide(children, kFanOut);
+    }
   }
 
   // Writes up to `count` ids and returns how many. A non-finite `start` gives way to the first finite point.
   int64_t sample(int64_t start, int64_t count, int64_t* ids) {
     count = min(count, curve_.size());
-    int64_t position = 0;
-    for (int64_t at = 0; at < curve_.size() && id(position) != start; ++at) {
-      if (id(at) == start || id(at) < id(position)) position = at;
-    }
+    int64_t position = count > 0 ? position_of(start) : 0;
     for (int64_t pick = 0; pick < count; ++pick) {
       ids[pick] = id(position);
       picked_ = position;
@@ -69,37 +73,67 @@ class Sampler {
 
   int64_t id(int64_t position) const { return curve_.points()[position].id; }
 
+  // Or else that of the lowest id.
+  int64_t position_of(int64_t start) const {
+    for (int64_t at = 0; at < curve_.size(); ++at) {
+      if (id(at) == start) return at;
+    }
+    return lowest_of(levels_.back()[0]);
+  }
+
+  Position lowest_of(const Node& node) const {
+    Position lowest = node.farthest[0];
+    for (int child = 1; child < kFanOut && node.distance[child] != kSpent; ++child) {
+      if (id(node.farthest[child]) < id(lowest)) lowest = node.farthest[child];
+    }
+    return lowest;
+  }
+
+  void set_child(int64_t level, int64_t index, const Box<T>& box, Position lowest) {
+    Node& node = levels_[level][index / kFanOut];
+    const int child = index % kFanOut;
+    for (int axis = 0; axis < 3; ++axis)
+      node.lo[axis][child] = box.lo[axis], node.hi[axis][child] = box.hi[axis];
+    node.distance[child] = kInfinity<T>;
+    node.farthest[child] = lowest;
+  }
+
   void add_leaf(int64_t index) {
     const int64_t first = index * kLeafSize, count = min<int64_t>(kLeafSize, curve_.size() - first);
     const Point<T>* points = curve_.points() + first;
+    Point<T> padded[kLeafSize];
+    if (count < kLeafSize) {
+      for (int at = 0; at < kLeafSize; ++at) padded[at] = points[min<int64_t>(at, count - 1)];
+      points = padded;
+    }
     Leaf& leaf = leaves_[index];
-    for (int at = 0; at < kLeafSize; ++at) {
-      for (int axis = 0; axis < 3; ++axis) leaf.planes[axis][at] = at < count ? points[at].at[axis] : 0;
-      leaf.distance[at] = at < count ? kInfinity<T> : kSpent;
+    PK_UNROLL for (int at = 0; at < kLeafSize; at += kLanes<T>) {
+      Points<T>::load(points + at).store(&leaf.planes[0][at], kLeafSize);
+      store(leaf.distance + at,
+            lane_numbers<Position>() + at < Position(count) ? splat(kInfinity<T>) : splat(kSpent));
     }
-    Position lowest = first;
-    for (int at = 1; at < count; ++at) lowest = points[at].id < id(lowest) ? first + at : lowest;
+    int64_t lowest = INT64_MAX;  // the id, above its place
+    for (int at = 0; at < kLeafSize; ++at) lowest = min(lowest, int64_t{points[at].id} * kLeafSize + at);
+    set_child(0, index, Box<T>::around(points, points + kLeafSize), first + lowest % kLeafSize);
+  }
 
-    const Box<T> box = Box<T>::around(points, points + count);
-    for (const Buffer<Node>& level : levels_) {
-      const int child = index % kFanOut;
-      Node& node = level[index /= kFanOut];
-      const bool fresh = node.distance[child] == kSpent;
-      for (int axis = 0; axis < 3; ++axis) {
-        node.lo[axis][child] = fresh ? box.lo[axis] : min(node.lo[axis][child], box.lo[axis]);
-        node.hi[axis][child] = fresh ? box.hi[axis] : max(node.hi[axis][child], box.hi[axis]);
-      }
-      node.distance[child] = kInfinity<T>;
-      if (fresh || id(lowest) < id(node.farthest[child])) node.farthest[child] = lowest;
+  void add_node(int64_t level, int64_t index) {
+    const Node& node = levels_[level - 1][index];
+    Box<T> box;
+    for (int child = 0; child < kFanOut && node.distance[child] != kSpent; ++child) {
+      const T lo[3] = {node.lo[0][child], node.lo[1][child], node.lo[2][child]};
+      const T hi[3] = {node.hi[0][child], node.hi[1][child], node.hi[2][child]};
+      box.include(lo, hi);
     }
+    set_child(level, index, box, lowest_of(node));
   }
 
   // Among the tied candidates, which are nearly always one.
   template <class PositionOf>
-  PK_INLINE Position lowest_id(uint64_t tied, Vec<T> distance, const PositionOf& position_of) const {
-    Position best = position_of(std::countr_zero(tied));
+  PK_INLINE Position lowest_id(uint64_t tied, Vec<T> distance, const PositionOf& candidate) const {
+    Position best = candidate(std::countr_zero(tied));
     while ((tied &= tied - 1) && distance[0] != kSpent) [[unlikely]] {
-      const Position rival = position_of(std::countr_zero(tied));
+      const Position rival = candidate(std::countr_zero(tied));
       if (id(rival) < id(best)) best = rival;
     }
     return best;

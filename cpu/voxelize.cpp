@@ -1,4 +1,6 @@
 // Voxelisation: find each point's cell, radix-sort the cells, and number the runs.
+#include <atomic>
+
 #include "args/sites.h"
 #include "support/indices.h"
 #include "support/simd.h"
@@ -9,30 +11,66 @@ namespace {
 
 constexpr int32_t kNoVoxel = -1;  // as a batch id, it sorts non-finite points ahead of all others
 
+constexpr int kBatch = 256;  // points whose cells are found in one vector loop
+
+// Returns the box of the finite points, and whether there are others.
 template <class T>
-SiteBox find_cells(const VoxelizeArgs<T>& args, Site* sites) {
-  const int64_t grain = grain_for(4), *batch = args.batch.host();
-  std::vector<SiteBox> boxes(ceil_divide(args.rows, grain));
-  parallel_ranges(args.rows, grain, [&](int64_t begin, int64_t end) {
-    const VoxelGrid grid = args.grid;
-    SiteBox box;
-    for (int64_t row = begin; row < end; ++row) {
-      const T* point = args.points.host() + 3 * row;
-      const double x = grid.cell(point[0], 0), y = grid.cell(point[1], 1), z = grid.cell(point[2], 2);
-      if (VoxelGrid::fits(x) & VoxelGrid::fits(y) & VoxelGrid::fits(z)) [[likely]] {
-        const Site site = {
-            {batch ? static_cast<int32_t>(batch[row]) : 0, int32_t(x), int32_t(y), int32_t(z)}};
+std::pair<SiteBox, bool> find_cells(const VoxelizeArgs<T>& args, int64_t begin, int64_t end, Site* sites) {
+  // Coordinates are taken as one stream, beside the grid's three values repeated.
+  double origin[3 * kBatch], size[3 * kBatch];
+  for (int at = 0; at < 3 * min<int64_t>(kBatch, end - begin); ++at) {
+    origin[at] = args.grid.origin.at[at % 3], size[at] = args.grid.size.at[at % 3];
+  }
+  const int64_t* batch = args.batch.host();
+  SiteBox box;
+  bool skipped = false;
+  for (int64_t first = begin; first < end; first += kBatch) {
+    const int count = min<int64_t>(kBatch, end - first);
+    const T* points = args.points.host() + 3 * first;
+    double cells[3 * kBatch];
+    int32_t whole[3 * kBatch], misfits = 0;
+    for (int at = 0; at < 3 * count; ++at) {
+      cells[at] = VoxelGrid::cell(points[at], origin[at], size[at]);
+      misfits |= !VoxelGrid::fits(cells[at]);
+      whole[at] = static_cast<int32_t>(min<double>(max<double>(cells[at], INT32_MIN), INT32_MAX));
+    }
+    for (int at = 0; at < count; ++at) {
+      const int32_t* cell = whole + 3 * at;
+      const Site site = {{batch ? static_cast<int32_t>(batch[first + at]) : 0, cell[0], cell[1], cell[2]}};
+      sites[first + at] = site;
+      if (!misfits || std::all_of(cells + 3 * at, cells + 3 * at + 3, VoxelGrid::fits)) [[likely]] {
         box.include(site);
-        sites[row] = site;
-      } else if (is_finite(point)) {
-        args.fail_out_of_range(row);
       } else {
-        sites[row].at[0] = kNoVoxel;
+        if (is_finite(points + 3 * at)) args.fail_out_of_range(first + at);
+        sites[first + at].at[0] = kNoVoxel;
+        skipped = true;
       }
     }
+  }
+  return {box, skipped};
+}
+
+// Returns the box of all sites, and how many points have no voxel. Those share one site, which sorts first.
+template <class T>
+std::pair<SiteBox, int64_t> find_sites(const VoxelizeArgs<T>& args, Site* sites) {
+  const int64_t grain = grain_for(4);
+  std::vector<SiteBox> boxes(ceil_divide(args.rows, grain));
+  std::atomic<bool> any_skipped = false;
+  parallel_ranges(args.rows, grain, [&](int64_t begin, int64_t end) {
+    const auto [box, skipped] = find_cells(args, begin, end, sites);
     boxes[begin / grain] = box;
+    if (skipped) any_skipped = true;
   });
-  return SiteBox::around(boxes);
+  SiteBox box = SiteBox::around(boxes);
+  int64_t skipped = 0;
+  if (any_skipped) {
+    const Site nowhere = {{kNoVoxel, box.lo.at[1], box.lo.at[2], box.lo.at[3]}};
+    for (int64_t row = 0; row < args.rows; ++row) {
+      if (sites[row].at[0] == kNoVoxel) sites[row] = nowhere, ++skipped;
+    }
+    box.include(nowhere);
+  }
+  return {box, skipped};
 }
 
 using Voxels = std::tuple<Tensor, Tensor, Tensor, Tensor>;
@@ -45,35 +83,32 @@ Voxels voxelize(Tensor points, OptionalTensor batch, std::vector<double> size, s
       require(clouds.back().id <= INT32_MAX, args.op, "batch must fit int32, got ", clouds.back().id);
 
     const Buffer<Site> sites(args.rows);
-    SiteBox box = find_cells(args, sites.get());
-    const Site nowhere = {{kNoVoxel, box.lo.at[1], box.lo.at[2], box.lo.at[3]}};
-    int64_t skipped = 0;
-    for (int64_t row = 0; row < args.rows; ++row) {
-      if (sites[row].at[0] == kNoVoxel) sites[row] = nowhere, ++skipped;
-    }
-    if (skipped) box.include(nowhere);
-
+    const auto [box, skipped] = find_sites(args, sites.get());
     const SiteOrder order(sites.get(), args.rows, box);
-    const int64_t voxels = order.count_distinct() - (skipped > 0);
+    const std::vector<SiteOrder::Part> parts = order.split(skipped);
+    const int64_t voxels = parts.back().distinct_before;
     const auto coords = output_sites(args, voxels);
     const auto inverse = args.template output<int64_t>({args.rows});
     const auto first = args.template output<int64_t>({voxels}),
                counts = args.template output<int64_t>({voxels});
 
-    // `counts` first holds the rank at which each voxel ends.
-    int64_t *voxel_of = writable(inverse), *ends = writable(counts), voxel = -1;
-    for (int64_t rank = 0; rank < skipped; ++rank) voxel_of[order.row(rank)] = -1;
-    for (int64_t rank = skipped; rank < args.rows; ++rank) {
-      voxel += !order.repeats_previous(rank);
-      voxel_of[order.row(rank)] = voxel;
-      ends[voxel] = rank + 1;
-    }
-    int64_t *first_row = writable(first), begin = skipped;
+    int64_t *voxel_of = writable(inverse), *first_row = writable(first), *sizes = writable(counts);
     Site* cells = writable(coords);
-    for (voxel = 0; voxel < voxels; ++voxel) {
-      cells[voxel] = sites[first_row[voxel] = order.row(begin)];
-      ends[voxel] -= std::exchange(begin, ends[voxel]);
-    }
+    for (int64_t rank = 0; rank < parts[0].rank; ++rank) voxel_of[order.row(rank)] = -1;
+    parallel_tasks(parts.size() - 1, [&](int64_t index) {
+      const auto [begin, first_voxel] = parts[index];
+      const auto [end, end_voxel] = parts[index + 1];
+      // Without a branch on where runs end: each voxel's size first holds the rank at which it ends.
+      for (int64_t rank = begin, voxel = first_voxel - 1; rank < end; ++rank) {
+        voxel += !order.repeats_previous(rank);
+        voxel_of[order.row(rank)] = voxel;
+        sizes[voxel] = rank + 1;
+      }
+      for (int64_t voxel = first_voxel, rank = begin; voxel < end_voxel; ++voxel) {
+        cells[voxel] = sites[first_row[voxel] = order.row(rank)];
+        sizes[voxel] -= std::exchange(rank, sizes[voxel]);
+      }
+    });
     return Voxels(coords.tensor(), inverse.tensor(), first.tensor(), counts.tensor());
   });
 }

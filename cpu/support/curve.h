@@ -2,8 +2,10 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <bit>
 #include <limits>
+#include <vector>
 
 #include "geometry.h"
 #include "memory.h"
@@ -23,12 +25,34 @@ struct Point {
 };
 
 template <class T>
+PK_INLINE const T* lanes_of(const Point<T>* points) {
+  return reinterpret_cast<const T*>(points);
+}
+
+template <class T>
 struct Box {
   T lo[3] = {kInfinity<T>, kInfinity<T>, kInfinity<T>};
   T hi[3] = {-kInfinity<T>, -kInfinity<T>, -kInfinity<T>};
 
+  // A point is four lanes, so whole vectors of them need no shuffling. The ids' lanes are dropped at the end.
   static Box around(const Point<T>* begin, const Point<T>* end) {
+    constexpr int kPoints = 4, kVectors = 4 * kPoints / kLanes<T>;
     Box box;
+    if (end - begin >= 2 * kPoints) {
+      Vec<T> lo[kVectors], hi[kVectors];
+      PK_UNROLL for (int v = 0; v < kVectors; ++v) lo[v] = hi[v] =
+          load(lanes_of(end - kPoints) + v * kLanes<T>);
+      for (; end - begin > kPoints; begin += kPoints) {
+        PK_UNROLL for (int v = 0; v < kVectors; ++v) {
+          const Vec<T> lanes = load(lanes_of(begin) + v * kLanes<T>);
+          lo[v] = min(lo[v], lanes), hi[v] = max(hi[v], lanes);
+        }
+      }
+      T lows[kPoints][4], highs[kPoints][4];
+      std::memcpy(lows, lo, sizeof lo), std::memcpy(highs, hi, sizeof hi);
+      PK_UNROLL for (int point = 0; point < kPoints; ++point) box.include(lows[point], highs[point]);
+      return box;
+    }
     for (; begin != end; ++begin) box.include(begin->at, begin->at);
     return box;
   }
@@ -52,6 +76,20 @@ struct Points {
 
   PK_INLINE static Points load(const T* planes, int64_t pitch) {
     return {PK_ISA::load(planes), PK_ISA::load(planes + pitch), PK_ISA::load(planes + 2 * pitch)};
+  }
+
+  // Transposes a vector's worth of points.
+  PK_INLINE static Points load(const Point<T>* points) {
+    Vec<T> rows[4];
+    PK_UNROLL for (int v = 0; v < 4; ++v) rows[v] = PK_ISA::load(lanes_of(points) + v * kLanes<T>);
+    const Vec<T> xz[2] = {shuffle<EveryOther<0>>(rows[0], rows[1]), shuffle<EveryOther<0>>(rows[2], rows[3])};
+    const Vec<T> yi[2] = {shuffle<EveryOther<1>>(rows[0], rows[1]), shuffle<EveryOther<1>>(rows[2], rows[3])};
+    return {shuffle<EveryOther<0>>(xz[0], xz[1]), shuffle<EveryOther<0>>(yi[0], yi[1]),
+            shuffle<EveryOther<1>>(xz[0], xz[1])};
+  }
+
+  PK_INLINE void store(T* planes, int64_t pitch) const {
+    PK_ISA::store(planes, x), PK_ISA::store(planes + pitch, y), PK_ISA::store(planes + 2 * pitch, z);
   }
 
   PK_INLINE Vec<T> squared_norm() const { return (x * x + y * y) + z * z; }
@@ -93,16 +131,30 @@ PK_INLINE Vec<int32_t> hilbert_codes(Vec<int32_t> (&cell)[3], int levels) {
 template <class T>
 class Curve {
  public:
-  Curve(const T* xyz, int64_t rows) : points_(rows), keys_(rows) {
-    for (int64_t row = 0; row < rows; ++row) {
-      const T* at = xyz + 3 * row;
-      points_[size_] = {{at[0], at[1], at[2]}, static_cast<IntLike<T>>(row)};
-      size_ += is_finite(at);
+  // One allocation holds everything: glibc then keeps it for the next call, rather than faulting it in again.
+  Curve(const T* xyz, int64_t rows) : storage_(rows * (2 * sizeof(Point<T>) + 2 * sizeof(uint64_t))) {
+    points_ = reinterpret_cast<Point<T>*>(storage_.get());
+    moved_ = points_ + rows;
+    keys_ = reinterpret_cast<uint64_t*>(moved_ + rows);
+    spare_keys_ = keys_ + rows;
+    std::atomic<bool> all_finite = true;
+    parallel_ranges(rows, grain_for(2), [&, points = points_](int64_t begin, int64_t end) {
+      bool finite = true;
+      for (int64_t row = begin; row < end; ++row) {
+        const T* at = xyz + 3 * row;
+        points[row] = {{at[0], at[1], at[2]}, static_cast<IntLike<T>>(row)};
+        finite &= is_finite(at);
+      }
+      if (!finite) all_finite = false;
+    });
+    size_ = all_finite ? rows : 0;
+    for (int64_t row = size_; row < rows; ++row) {
+      if (is_finite(points_[row].at)) points_[size_++] = points_[row];
     }
   }
 
   int64_t size() const { return size_; }
-  const Point<T>* points() const { return points_.get(); }
+  const Point<T>* points() const { return points_; }
 
   // Orders the whole cloud, down to stretches of `fine_enough` points.
   void sort(int64_t fine_enough) { refine(0, size_, fine_enough); }
@@ -122,18 +174,27 @@ class Curve {
   }
 
  private:
+  static constexpr int kCodesAtOnce = kLanes<int32_t>;
+
   uint64_t code(int64_t at) const { return keys_[at] >> 32; }
 
   void refine(int64_t begin, int64_t end, int64_t fine_enough) {
     if (end - begin <= fine_enough || !encode_and_sort(begin, end)) return;
+    std::vector<std::pair<int64_t, int64_t>> crowded;
     for (int64_t first = begin; first + fine_enough < end;) {
-      int64_t last = first + 1;
-      if (code(first) == code(first + fine_enough)) {
+      // A longer stretch must hold both of these, or start after the last change of code between them.
+      int64_t last = first + fine_enough;
+      if (code(first) == code(last)) {
         while (last < end && code(last) == code(first)) ++last;
-        refine(first, last, fine_enough);
+        crowded.emplace_back(first, last);
+      } else {
+        while (code(last - 1) == code(last)) --last;
       }
       first = last;
     }
+    parallel_ranges(crowded.size(), grain_for(16 * fine_enough), [&](int64_t first, int64_t last) {
+      for (int64_t at = first; at < last; ++at) refine(crowded[at].first, crowded[at].second, fine_enough);
+    });
   }
 
   // Returns whether the points could be told apart.
@@ -145,17 +206,15 @@ class Curve {
     const int levels = std::min(10, static_cast<int>(std::bit_width(uint64_t(count))) / 2 + 1);
     if (!encode(points, count, levels, keys)) return false;
 
-    const Buffer<uint64_t> spare(count);
-    const uint64_t* sorted = radix_sort(keys, spare.get(), count, 32, 32 + 3 * levels);
-    Buffer<Point<T>> moved(count);
-    parallel_ranges(count, grain_for(2), [&](int64_t first, int64_t last) {
+    const uint64_t* sorted = radix_sort(keys, spare_keys_ + begin, count, 32, 32 + 3 * levels);
+    parallel_ranges(count, grain_for(2), [=, moved = moved_ + begin](int64_t first, int64_t last) {
       for (int64_t at = first; at < last; ++at)
         moved[at] = points[static_cast<uint32_t>(keys[at] = sorted[at])];
     });
     if (count == size_) {
-      points_ = std::move(moved);
+      std::swap(points_, moved_);
     } else {
-      std::copy_n(moved.get(), count, points);
+      std::copy_n(moved_ + begin, count, points);
     }
     return true;
   }
@@ -165,34 +224,50 @@ class Curve {
     const Box<T> box = Box<T>::around(points, points + count);
     T side = 0;
     for (int axis = 0; axis < 3; ++axis) side = max(side, box.hi[axis] / 2 - box.lo[axis] / 2);
-    const T last_cell = (1 << levels) - 1, scale = (last_cell + 1) / side;
+    const T scale = (1 << levels) / side;
     if (!(0 < scale && scale < kInfinity<T>)) {
       std::fill_n(keys, count, 0);
       return false;
     }
     parallel_ranges(count, grain_for(4), [&](int64_t first, int64_t last) {
-      constexpr int kWidth = kLanes<int32_t>;
-      for (int64_t base = first; base < last; base += kWidth) {
-        const int used = static_cast<int>(min<int64_t>(kWidth, last - base));
-        int32_t cells[3][kWidth] = {};
-        for (int lane = 0; lane < used; ++lane) {
-          for (int axis = 0; axis < 3; ++axis) {
-            const T cell = (points[base + lane].at[axis] / 2 - box.lo[axis] / 2) * scale;
-            cells[axis][lane] = static_cast<int32_t>(min(cell, last_cell));
-          }
+      for (int64_t base = first; base < last; base += kCodesAtOnce) {
+        if (base + kCodesAtOnce <= last) {
+          encode_vector(points + base, base, box.lo, scale, levels, keys + base);
+          continue;
         }
-        Vec<int32_t> cell[3] = {load(cells[0]), load(cells[1]), load(cells[2])};
-        const Vec<int32_t> codes = hilbert_codes(cell, levels);
-        for (int lane = 0; lane < used; ++lane)
-          keys[base + lane] = uint64_t(codes[lane]) << 32 | (base + lane);
+        Point<T> padded[kCodesAtOnce];
+        uint64_t padded_keys[kCodesAtOnce];
+        for (int at = 0; at < kCodesAtOnce; ++at) padded[at] = points[min(base + at, last - 1)];
+        encode_vector(padded, base, box.lo, scale, levels, padded_keys);
+        std::copy_n(padded_keys, last - base, keys + base);
       }
     });
     return true;
   }
 
-  Buffer<Point<T>> points_;
-  Buffer<uint64_t> keys_;  // the code, above the point's position before the sort
-  int64_t size_ = 0;
+  PK_INLINE static void encode_vector(const Point<T>* points, int64_t position, const T* lo, T scale,
+                                      int levels, uint64_t* keys) {
+    T planes[3][kCodesAtOnce];
+    PK_UNROLL for (int at = 0; at < kCodesAtOnce; at += kLanes<T>) {
+      Points<T>::load(points + at).store(&planes[0][at], kCodesAtOnce);
+    }
+    Vec<int32_t> cell[3];
+    PK_UNROLL for (int axis = 0; axis < 3; ++axis) {
+      Vec<T, kCodesAtOnce> along;
+      std::memcpy(&along, planes[axis], sizeof along);
+      cell[axis] = min(__builtin_convertvector((along / 2 - lo[axis] / 2) * scale, Vec<int32_t>),
+                       splat<int32_t>((1 << levels) - 1));
+    }
+    const Vec<int32_t> codes = hilbert_codes(cell, levels),
+                       positions = lane_numbers<int32_t>() + int32_t(position);
+    store(keys, Vec<uint64_t>(shuffle<Alternate<0>>(positions, codes)));
+    store(keys + kCodesAtOnce / 2, Vec<uint64_t>(shuffle<Alternate<1>>(positions, codes)));
+  }
+
+  Buffer<std::byte> storage_;
+  Point<T>*points_, *moved_;
+  uint64_t *keys_, *spare_keys_;  // the code, above the point's position before the sort
+  int64_t size_;
 };
 
 PK_ISA_END

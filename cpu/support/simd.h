@@ -57,7 +57,9 @@ PK_INLINE Vec<T> splat(T value) {
 
 template <class T>
 PK_INLINE Vec<T> load(const T* from) {
-  return *reinterpret_cast<const typename VectorOf<T, kLanes<T>>::unaligned*>(from);
+  Vec<T> value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
 }
 
 template <class T>
@@ -127,6 +129,17 @@ template <class Pattern, class V>
 PK_INLINE V shuffle(V a, V b) {
   return shuffle_lanes<Pattern>(a, b, std::make_integer_sequence<int, kLanesOf<V>>());
 }
+
+template <int First>
+struct EveryOther {
+  static constexpr int source(int lane, int) { return First + 2 * lane; }
+};
+
+// Takes a lane from each vector in turn, through their first or second halves.
+template <int Half>
+struct Alternate {
+  static constexpr int source(int lane, int lanes) { return Half * lanes / 2 + lane / 2 + lane % 2 * lanes; }
+};
 
 template <int Distance>
 struct Partner {

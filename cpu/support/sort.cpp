@@ -106,10 +106,22 @@ SiteOrder::SiteOrder(const Site* sites, int64_t count, const SiteBox& box)
   }
 }
 
-int64_t SiteOrder::count_distinct() const {
-  int64_t distinct = 0;
-  for (int64_t rank = 0; rank < count_; ++rank) distinct += !repeats_previous(rank);
-  return distinct;
+std::vector<SiteOrder::Part> SiteOrder::split(int64_t first) const {
+  std::vector<Part> parts = {{first, 0}};
+  while (parts.back().rank < count_) {
+    int64_t rank = std::min(count_, parts.back().rank + grain_for(4));
+    while (rank < count_ && repeats_previous(rank)) ++rank;
+    parts.push_back({rank, 0});
+  }
+  parallel_tasks(parts.size() - 1, [&](int64_t index) {
+    int64_t distinct = 0;
+    for (int64_t rank = parts[index].rank; rank < parts[index + 1].rank; ++rank)
+      distinct += !repeats_previous(rank);
+    parts[index + 1].distinct_before = distinct;
+  });
+  for (size_t index = 1; index < parts.size(); ++index)
+    parts[index].distinct_before += parts[index - 1].distinct_before;
+  return parts;
 }
 
 }  // namespace pk

@@ -26,7 +26,14 @@ class SiteOrder {
     return keys_hold_sites_ || sites_[row(rank)] == sites_[row(rank - 1)];
   }
 
-  int64_t count_distinct() const;
+  struct Part {
+    int64_t rank, distinct_before;
+  };
+
+  // Cuts the ranks from `first` on into tasks, between runs of equal sites. The last part marks the end.
+  std::vector<Part> split(int64_t first = 0) const;
+
+  int64_t count_distinct() const { return split().back().distinct_before; }
 
  private:
   const Site* sites_;

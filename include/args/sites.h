@@ -36,8 +36,12 @@ struct Stride : PerAxis<int64_t> {
 struct VoxelGrid {
   PerAxis<double> size, origin;
 
+  PK_HOST_DEVICE static double cell(double position, double origin, double size) {
+    return floor((position - origin) / size);
+  }
+
   PK_HOST_DEVICE double cell(double position, int axis) const {
-    return floor((position - origin.at[axis]) / size.at[axis]);
+    return cell(position, origin.at[axis], size.at[axis]);
   }
 
   PK_HOST_DEVICE static bool fits(double cell) { return (INT32_MIN <= cell) & (cell <= INT32_MAX); }
