@@ -5,9 +5,8 @@ from torch import Tensor, nn
 
 from ..nn._batch_norm import batch_norm, check_channels
 from ..ops._checks import Checker, sum_dtype
-from ..ops.gather import take_rows
-from ..ops.scatter import scatter
-from ._tensor import SparseTensor, check_sparse, cloud_ids
+from ._clouds import CloudSums
+from ._tensor import SparseTensor, check_sparse
 
 
 class BatchNorm(nn.Module):
@@ -47,19 +46,17 @@ def _affine(x: SparseTensor, normalised: Tensor, weight: Tensor | None, bias: Te
     return x.with_feats((scaled if bias is None else scaled + bias).to(x.dtype))
 
 
-def _standardise(
-    feats: Tensor, batch: Tensor, clouds: int, groups: int, eps: float
-) -> tuple[Tensor, Tensor, Tensor]:
+def _standardise(feats: Tensor, sums: CloudSums, groups: int, eps: float) -> tuple[Tensor, Tensor, Tensor]:
     """Normalises each group of channels in each cloud. Also gives the `[B, C]` means and variances."""
 
     def average(values: Tensor) -> Tensor:
-        grouped = scatter(values, batch, clouds).unflatten(1, (groups, feats.shape[1] // groups))
+        grouped = sums.mean(values).unflatten(1, (groups, feats.shape[1] // groups))
         return grouped.mean(2, keepdim=True).expand_as(grouped).flatten(1)
 
     mean = average(feats)
-    centred = feats - take_rows(mean, batch, "norm")
+    centred = feats - sums.to_rows(mean, feats.dtype)
     variance = average(centred.square())
-    return centred * take_rows(torch.rsqrt(variance + eps), batch, "norm"), mean, variance
+    return centred * sums.to_rows(torch.rsqrt(variance + eps), feats.dtype), mean, variance
 
 
 class GroupNorm(nn.GroupNorm):
@@ -68,7 +65,7 @@ class GroupNorm(nn.GroupNorm):
     def forward(self, x: SparseTensor, batch_size: int | None = None) -> SparseTensor:  # type: ignore[override]
         check = Checker("GroupNorm")
         feats = _widened(check, x, self.num_channels, self.weight)
-        normalised, _, _ = _standardise(feats, *cloud_ids(check, x, batch_size), self.num_groups, self.eps)
+        normalised, _, _ = _standardise(feats, CloudSums(check, x, batch_size), self.num_groups, self.eps)
         return _affine(x, normalised, self.weight, self.bias)
 
 
@@ -84,10 +81,10 @@ class InstanceNorm(nn.InstanceNorm1d):
         feats = _widened(check, x, self.num_features, mean if self.weight is None else self.weight)
         if mean is not None and variance is not None and not self.training:
             return _affine(x, (feats - mean) * torch.rsqrt(variance + self.eps), self.weight, self.bias)
-        batch, clouds = cloud_ids(check, x, batch_size)
-        normalised, means, variances = _standardise(feats, batch, clouds, self.num_features, self.eps)
+        sums = CloudSums(check, x, batch_size)
+        normalised, means, variances = _standardise(feats, sums, self.num_features, self.eps)
         if mean is not None and variance is not None and self.momentum:
-            rows = scatter(feats.new_ones(feats.shape[0], 1), batch, clouds, "sum")
+            rows = sums.rows
             shares = (rows > 1).to(rows.dtype) / (rows > 1).sum().clamp(min=1)
             for running, latest in ((mean, means), (variance, variances * rows / (rows - 1).clamp(min=1))):
                 running.add_(self.momentum * (shares * (latest.detach() - running)).sum(0))

@@ -6,6 +6,7 @@ from ..ops._checks import Checker
 from ..ops.conv import KernelMap
 from ..ops.gather import take_rows
 from ..ops.scatter import REDUCTIONS, scatter
+from ._clouds import CloudSums
 from ._conv import output_of
 from ._geometry import Geometry, Size
 from ._tensor import SparseTensor, check_sparse, cloud_ids
@@ -77,5 +78,8 @@ def global_pool(x: SparseTensor, reduce: str = "mean", batch_size: int | None = 
         [[0.0], [2.0], [0.0]]
     """
     check = Checker("global_pool")
-    batch, clouds = cloud_ids(check, check_sparse(check, "x", x), batch_size)
-    return scatter(x.feats, batch, clouds, check.choice("reduce", reduce, REDUCTIONS))
+    feats = check_sparse(check, "x", x).feats
+    if check.choice("reduce", reduce, REDUCTIONS) in ("max", "min"):
+        return scatter(feats, *cloud_ids(check, x, batch_size), reduce)
+    sums = CloudSums(check, x, batch_size)
+    return (sums.sum(feats) if reduce == "sum" else sums.mean(feats)).to(x.dtype)

@@ -89,6 +89,10 @@ class Sites:
         """The distinct sites, sorted, and each row's place among them."""
         return self._downsampled(ONES), self._by_row(self._run_starts().cumsum(0) - 1)
 
+    def ranks(self) -> Tensor:
+        """Each row's place in the sorted order."""
+        return self._by_row(self._row_numbers())
+
     def first_at_site(self) -> Tensor:
         """Whether each row is the one that is read at its site."""
         firsts = self._by_row(self._run_starts())

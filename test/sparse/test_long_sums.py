@@ -1,0 +1,32 @@
+"""Statistics of a large cloud are as accurate as those of a small one."""
+
+import pytest
+import torch
+
+from points_kernels import sparse
+
+ROWS = 1_000_000
+
+
+@pytest.fixture(scope="module")
+def sites():
+    coords = torch.arange(ROWS)[:, None] * torch.tensor([0, 1, 0, 0])
+    coords[::1000, 0] = 2
+    return sparse.SparseTensor(torch.empty(ROWS, 0), coords)
+
+
+@pytest.mark.parametrize("reduce", ["sum", "mean"])
+def test_global_pool(sites, reduce):
+    pooled = sparse.global_pool(sites.with_feats(torch.full((ROWS, 1), 0.1)), reduce)
+    expected = torch.tensor([[99_900.0], [0], [100]] if reduce == "sum" else [[0.1], [0], [0.1]])
+    torch.testing.assert_close(pooled, expected, rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize("norm", [sparse.InstanceNorm(2), sparse.GroupNorm(1, 2)], ids=["instance", "group"])
+def test_norms_and_their_gradients(sites, norm):
+    feats, results = torch.randint(2, (ROWS, 2)) + 5.1, []
+    for dtype in torch.float32, torch.float64:
+        leaf = feats.to(dtype, copy=True).requires_grad_()
+        out = norm(sites.with_feats(leaf)).feats
+        results.append([out, *torch.autograd.grad(out.sum() * 0.1, leaf)])
+    torch.testing.assert_close(*results, rtol=0, atol=1e-4, check_dtype=False)
