@@ -166,12 +166,13 @@ class Sites:
         return pairs.reversed() if transposed else pairs
 
     def _report_duplicates(self) -> None:
-        if torch.compiler.is_compiling() or self._unreported_duplicates is None:
+        if torch.compiler.is_compiling():
             return
-        count, self._unreported_duplicates = int(self._unreported_duplicates), None
-        if count:
+        duplicates, self._unreported_duplicates = self._unreported_duplicates, None
+        if duplicates is not None and (count := int(duplicates)):
             warnings.warn(
-                f"SparseTensor has {count} duplicate coordinates; a convolution reads only the first row at"
-                " each site. Merge them with coalesce().",
+                f"A sparse tensor has {count} duplicate coordinates; only the first row at each site is read."
+                " Keep one row per voxel when making it, as voxelize() and sparse_quantize() do, or call"
+                " coalesce() on a points_kernels.sparse.SparseTensor.",
                 stacklevel=6,
             )
