@@ -249,6 +249,12 @@ def _flatten_with_keys(tensor: SparseTensor) -> tuple[list[tuple[Any, Any]], tup
 
 def _unflatten(leaves: Iterable[Any], strides: tuple[Triple, ...]) -> SparseTensor:
     feats, *coords = leaves
+    for leaf in coords:
+        if isinstance(leaf, Tensor) and leaf.is_floating_point():  # float16 would turn 3001 into 3000
+            raise TypeError(
+                f"SparseTensor: coords must stay integers, got {leaf.dtype}. Cast the features alone, with"
+                " to(dtype)"
+            )
     sites = [Sites.copy_of(leaf) if isinstance(leaf, Tensor) else Sites(leaf) for leaf in coords]
     return assemble(feats, sites[0], strides[0], dict(zip(strides[1:], sites[1:], strict=True)))
 

@@ -179,3 +179,8 @@ X = SparseTensor(F, C)
 def test_bad_input(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_a_tree_map_cannot_round_the_coordinates(x):
+    with pytest.raises(TypeError, match="coords must stay integers"):
+        pytree.tree_map(torch.Tensor.half, x)
