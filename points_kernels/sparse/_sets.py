@@ -71,6 +71,15 @@ def _collate_sparse(check: Checker, samples: Sequence[SparseTensor]) -> SparseTe
     return assemble(torch.cat([sample.feats for sample in samples]), sites, samples[0].stride, ancestors)
 
 
+def _joins(sample: object) -> bool:
+    return isinstance(sample, Tensor) or (isinstance(sample, np.ndarray) and sample.dtype.kind in "biufc")
+
+
+def _as_rows(sample: Any) -> Tensor:
+    # The copy serves flipped and read-only arrays, which torch cannot view.
+    return torch.atleast_1d(torch.as_tensor(sample.copy() if isinstance(sample, np.ndarray) else sample))
+
+
 def collate(samples: Sequence[Any]) -> Any:
     """A `DataLoader`'s `collate_fn`, for sparse tensors or for dictionaries and tuples that hold them.
 
@@ -94,12 +103,16 @@ def collate(samples: Sequence[Any]) -> Any:
         return _collate_sparse(check, samples)
     if isinstance(first, Mapping):
         for sample in samples:
+            if not isinstance(sample, Mapping):
+                raise check.type_error("every sample", "a mapping, as the first is", sample)
             if sample.keys() != first.keys():
                 raise check.error(f"samples must have the same keys, got {list(first)} and {list(sample)}")
         return {key: collate([sample[key] for sample in samples]) for key in first}
     if isinstance(first, tuple):
+        if len(lengths := {len(sample) for sample in samples}) > 1:
+            raise check.error(f"samples must have the same length, got {sorted(lengths)}")
         fields = [collate(field) for field in zip(*samples, strict=True)]
         return type(first)(*fields) if hasattr(first, "_fields") else tuple(fields)
-    if isinstance(first, Tensor | np.ndarray):
-        return torch.cat([torch.atleast_1d(torch.as_tensor(sample)) for sample in samples])
+    if _joins(first):
+        return torch.cat([_as_rows(sample) for sample in samples])
     return default_collate(list(samples)) if isinstance(first, int | float | np.number) else list(samples)

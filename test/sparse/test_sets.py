@@ -76,3 +76,15 @@ def test_collate():
 def test_bad_arguments(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_collate_takes_flipped_arrays_and_lists_arrays_of_text():
+    labels, names = collate([(np.arange(2)[::-1], np.array(["scan"]))] * 2)
+    assert labels.tolist() == [1, 0, 1, 0] and [name.tolist() for name in names] == [["scan"]] * 2
+
+
+def test_collate_refuses_samples_of_different_forms():
+    with pytest.raises(TypeError, match="collate: every sample must be a mapping"):
+        collate([{"a": 1}, 3])
+    with pytest.raises(ValueError, match="collate: samples must have the same length"):
+        collate([(1, 2), (1,)])
