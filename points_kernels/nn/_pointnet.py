@@ -6,6 +6,7 @@ Inside, each point or neighbour is a row of `[rows, C]`, so a shared MLP is a pl
 import math
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +17,11 @@ from ..ops.gather import group_rows
 from ..ops.interpolate import knn_interpolate
 from ..ops.sampling import furthest_point_sample
 from ..ops.search import ball_query
+from ._batch_norm import batch_norm
+
+
+def _is_one(rows: Tensor) -> bool:
+    return not torch.compiler.is_compiling() and len(rows) == 1
 
 
 class _SharedMLP(nn.Module):
@@ -32,8 +38,11 @@ class _SharedMLP(nn.Module):
         """Joins the parts' channels first."""
         dtype = autocast_dtype(self.linears[0].weight)  # type: ignore[arg-type]
         rows = torch.cat([part.to(dtype) for part in parts], dim=-1).flatten(0, -2)
+        norm: Any
         for linear, norm in zip(self.linears, self.norms, strict=True):
-            rows = norm(linear(rows)).relu_()
+            rows = linear(rows)
+            # torch's own forward refuses to train on a single row.
+            rows = (batch_norm(Checker("MLP"), norm, rows, norm) if _is_one(rows) else norm(rows)).relu_()
         return rows.view(*parts[0].shape[:-1], rows.shape[1])
 
 

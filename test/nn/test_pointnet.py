@@ -100,3 +100,11 @@ XYZ = torch.rand(1, 9, 3)
 def test_bad_arguments(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_a_single_point_trains_on_the_running_statistics():
+    xyz, features = torch.rand(1, 1, 3), torch.rand(1, 2, 1)
+    pool, propagate = SetAbstraction(2, None, None, None, [[8]]), FeaturePropagation(2, [8])
+    trained = pool(xyz, features), propagate(xyz, None, xyz, features)
+    evaluated = pool.eval()(xyz, features), propagate.eval()(xyz, None, xyz, features)
+    torch.testing.assert_close(trained, evaluated)
