@@ -122,6 +122,8 @@ class DynamicScatter(_OnGrid):
         check = Checker("DynamicScatter")
         rows = check.tensor("feats", feats, FLOATS, ("N", "C")).shape[0]
         check.tensor("coors", coors, INDICES, (rows, 3), (rows, 4))
+        if coors.dtype == torch.int64:
+            check.contents(coors < 2**31, "coors must fit int32", lambda: int(coors.max()))
         cells = coors[:, -3:].double().masked_fill((coors < 0).any(1, keepdim=True), math.nan)
         if coors.shape[1] == 3:
             voxels = voxelize(cells, 1)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 MAX_ROWS = 2**31 - 2
+MAX_ELEMENTS = 2**40  # beyond any memory, yet far from overflowing an offset
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 INDICES = (torch.int32, torch.int64)
 INTEGERS = (torch.uint8, torch.int8, torch.int16, *INDICES)
@@ -113,6 +114,11 @@ class Checker:
         ):
             raise self.error(f"{name} must be from {least} to {MAX_ROWS}, got {value}")
         return value  # type: ignore[return-value]
+
+    def result_fits(self, cause: str, *shape: int) -> None:
+        """Refuses an absurd result before any work is done towards it."""
+        if not torch.compiler.is_compiling() and math.prod(max(size, 1) for size in shape) > MAX_ELEMENTS:
+            raise self.error(f"{cause} must give a result of at most 2^40 elements, got {_show(shape)}")
 
     def real(self, name: str, value: Any) -> float:
         scalar = isinstance(value, Tensor) and value.dim() == 0 and value.dtype in POSITIONS

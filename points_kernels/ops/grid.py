@@ -38,6 +38,13 @@ def _vertices(u: Tensor, reach: int, lowest: int, side: int) -> Tensor:
     return ((x * side + y) * side + z).clamp(min=-1).flatten(-3)
 
 
+def check_scale(check: Checker, scale: int) -> int:
+    scale = check.integer("scale", scale, 1)
+    if scale > _MAX_SCALE:
+        raise check.error(f"scale must be at most {_MAX_SCALE}, got {scale}")
+    return scale
+
+
 def spread_on_grid(u: Tensor, scale: int) -> Tensor:
     """`gridding` of float32 or float64 points that are already scaled, all-zero ones included."""
     idx, ones = _vertices(u, 1, -scale, 2 * scale), u.new_ones(u.shape[0], 1, u.shape[1])
@@ -63,9 +70,7 @@ def gridding(ptcloud: Tensor, scale: int) -> Tensor:
     """
     check = Checker("gridding")
     points = check.tensor("ptcloud", ptcloud, POSITIONS, ("B", "N", 3)).to(distance_dtype(ptcloud))
-    scale = check.integer("scale", scale, 1)
-    if scale > _MAX_SCALE:
-        raise check.error(f"scale must be at most {_MAX_SCALE}, got {scale}")
+    scale = check_scale(check, scale)
     return spread_on_grid((points * scale).masked_fill((points == 0).all(-1, keepdim=True), math.nan), scale)
 
 
@@ -74,7 +79,9 @@ def check_cubes(check: Checker, points: Tensor, cubes: Tensor, reach: int) -> in
     check.tensor("ptcloud", points, POSITIONS, ("B", "N", 3))
     check.tensor("cubic_features", cubes, FLOATS, (points.shape[0], "C", "m", "m", "m"))
     check.tensor("cubic_features", cubes, FLOATS, (*cubes.shape[:3], cubes.shape[2], cubes.shape[2]))
-    return check.integer("neighborhood_size", reach, 1)
+    reach = check.integer("neighborhood_size", reach, 1)
+    check.result_fits("neighborhood_size", *points.shape[:2], (2 * reach) ** 3, cubes.shape[1])
+    return reach
 
 
 def sample_cubes(u: Tensor, cubes: Tensor, reach: int) -> Tensor:

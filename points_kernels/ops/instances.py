@@ -90,6 +90,13 @@ def _memberships(check: Checker, proposals: Sequence[Tensor], like: Tensor) -> t
     return rows[present], owners[present]
 
 
+def _require_distinct(check: Checker, rows: Tensor, owners: Tensor) -> None:
+    rows, order = rows.sort(stable=True)  # owners ascend, so a proposal's repeats end up side by side
+    distinct = (rows.diff() != 0) | (owners[order].diff() != 0)
+    rule = "each of instance_idx must hold distinct rows"
+    check.contents(distinct, rule, lambda: f"row {int(rows[1:][~distinct][0])} twice")
+
+
 def instance_iou(instance_idx: Sequence[Tensor], gt_instances: Tensor, batch: Tensor | None = None) -> Tensor:
     """The intersection over union of every proposal with every true instance.
 
@@ -111,11 +118,13 @@ def instance_iou(instance_idx: Sequence[Tensor], gt_instances: Tensor, batch: Te
     ids = check.tensor("gt_instances", gt_instances, INTEGERS, ("N",)).long()
     batch, clouds = _cloud_ids(check, batch, ids)
     rows, owners = _memberships(check, instance_idx, ids)
+    _require_distinct(check, rows, owners)
 
     # Columns count from 1 here; column 0 collects the points that match no instance.
     widths = ids.new_zeros(clouds).scatter_reduce(0, batch, ids, "amax")
+    proposals, width = len(instance_idx), sum(widths.tolist()) + 1
+    check.result_fits("the ids in gt_instances", proposals, width - 1)
     columns = torch.where(ids > 0, (widths.cumsum(0) - widths)[batch] + ids, 0)
-    proposals, width = len(instance_idx), int(widths.sum()) + 1
     column, cloud = take_rows(torch.stack([columns, batch], dim=1), rows, check.op).unbind(1)
     at_home = cloud == cloud[torch.searchsorted(owners, owners)]
     shared = (owners * width + column * at_home).bincount(minlength=proposals * width).view(proposals, width)

@@ -36,6 +36,7 @@ def to_dense(x: SparseTensor, shape: Size, origin: Size = (0, 0, 0), batch_size:
     batch, clouds = cloud_ids(check, check_sparse(check, "x", x), batch_size)
     shape, origin = check.integers("shape", shape, 1), check.integers("origin", origin, -MAX_ROWS - 2)
     coords, channels, volume = x._sites.coords, x.feats.shape[1], math.prod(shape)
+    check.result_fits("shape", clouds, channels, *shape)
     i, j, k = cells = [coords[:, 1 + axis].long() - origin[axis] for axis in range(3)]
     inside = torch.stack([(cell >= 0) & (cell < size) for cell, size in zip(cells, shape, strict=True)]).all(
         0

@@ -96,3 +96,8 @@ def test_a_voxel_encoder_trains_under_autocast(device, dtype):
 def test_bad_arguments(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_dynamic_scatter_refuses_coordinates_beyond_int32():
+    with pytest.raises(ValueError, match="DynamicScatter: coors must fit int32"):
+        DynamicScatter(1, [0, 0, 0, 4, 4, 4], True)(torch.ones(1, 1), torch.tensor([[0, 0, 2**31]]))

@@ -84,3 +84,8 @@ def test_bad_arguments():
         pk.instance_iou([torch.tensor([3])], ids)
     with pytest.raises(ValueError, match="grow_clusters: neighbours must be -1 or one of 1 rows, got 1"):
         torch.ops.points_kernels.grow_clusters(torch.tensor([[0, 1]]), 1)
+
+
+def test_a_repeated_row_is_refused_rather_than_counted_twice():
+    with pytest.raises(ValueError, match="distinct rows, got row 1 twice"):
+        pk.instance_iou([torch.tensor([1, 0]), torch.tensor([1, 0, 1])], torch.tensor([1, 1]))

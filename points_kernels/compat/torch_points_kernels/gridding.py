@@ -1,7 +1,7 @@
 from torch import Tensor
 
 from ...ops._checks import POSITIONS, Checker, distance_dtype
-from ...ops.grid import gridding, spread_on_grid
+from ...ops.grid import check_scale, gridding, spread_on_grid
 from .._install import make_callable
 
 __all__ = ["GriddingFunction", "gridding"]
@@ -13,7 +13,7 @@ class GriddingFunction:
         """`gridding` of points that are already scaled, all-zero ones included."""
         check = Checker("gridding")
         check.tensor("ptcloud", ptcloud, POSITIONS, ("B", "N", 3))
-        return spread_on_grid(ptcloud.to(distance_dtype(ptcloud)), check.integer("scale", scale, 1))
+        return spread_on_grid(ptcloud.to(distance_dtype(ptcloud)), check_scale(check, scale))
 
 
 make_callable(__name__)

@@ -74,6 +74,7 @@ class Window(SparseModule):
         self.stride = per_axis(check, "stride", stride, ndim, 1)
         self.padding = per_axis(check, "padding", padding, ndim, 0)
         self.dilation = per_axis(check, "dilation", dilation, ndim, 1)
+        self._geometry(check)  # refuses an absurd kernel before its weights are allocated
 
     def extra_repr(self) -> str:
         return (
