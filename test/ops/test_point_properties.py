@@ -25,12 +25,17 @@ def packed_pair(case):
     return *case.points(*map(sum, counts)), *map(case.batch, counts)
 
 
+def in_eighths(values):
+    """Their products add exactly in float32, so a sum that cancels keeps its relative accuracy."""
+    return (values * 8).round() / 8
+
+
 def assert_same_with_gradients(case, op, oracle, inputs, terms):
     ours = [case.put(t).requires_grad_() for t in inputs]
     exact = [t.to(torch.float64, copy=True).requires_grad_() for t in inputs]
     out, expected = op(*ours), oracle(*exact)
     assert_rounded(out, expected, inputs[0].dtype, terms)
-    grad = torch.randn(out.shape).to(out.dtype)
+    grad = in_eighths(torch.randn(out.shape)).to(out.dtype)
     out.backward(case.put(grad))
     expected.backward(grad.double())
     for mine, theirs in zip(ours, exact, strict=True):
@@ -127,7 +132,7 @@ def test_interpolation(case):
         case,
         lambda f, w: pk.three_interpolate(f, case.put(idx), w),
         lambda f, w: oracles.interpolate(f, idx, w),
-        [features, torch.rand(idx.shape).to(features.dtype)],
+        [in_eighths(features), in_eighths(torch.rand(idx.shape)).to(features.dtype)],
         idx.numel() + features.numel(),
     )
 
