@@ -8,6 +8,8 @@ namespace {
 
 using Members = std::span<const int64_t>;
 
+constexpr size_t kRowsPerBlock = 1024;  // one running float32 sum of a million rows can be off by a percent
+
 template <class T>
 void add_members(const ScatterArgs<T>& args, Members members, T* out, int64_t* count) {
   using S = Sum<T>;
@@ -16,7 +18,13 @@ void add_members(const ScatterArgs<T>& args, Members members, T* out, int64_t* c
   const S divisor = args.reduce == Reduce::kMean && !members.empty() ? members.size() : 1;
   for (int64_t c = 0; c < channels; c += kLanes<S>) {
     Vec<S> sum = {};
-    for (const int64_t row : members) sum += load_wide(features + row * channels + c, channels - c);
+    for (size_t first = 0; first < members.size(); first += kRowsPerBlock) {
+      Vec<S> block = {};
+      for (const int64_t row : members.subspan(first, min(kRowsPerBlock, members.size() - first))) {
+        block += load_wide(features + row * channels + c, channels - c);
+      }
+      sum += block;
+    }
     store_narrow(out + c, sum / divisor, channels - c);
   }
   *count = members.size();

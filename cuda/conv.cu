@@ -145,13 +145,13 @@ PK_DEVICE void write_tile(const Convolution<T>& conv, const Sum<T> (&sums)[kTile
 }
 
 template <class Tiling>
-__global__ void __launch_bounds__(kProductThreads, 1)
+__global__ void __launch_bounds__(kProductThreads, Tiling::kMinBlocks)
     conv_kernel(const Convolution<typename Tiling::Value> conv) {
   using T = typename Tiling::Value;
   using Stage = typename Tiling::Stage;
   constexpr int kColumns = Tiling::kColumns;
   union Buffers {
-    Stage stages[kStages];
+    Stage stages[Tiling::kStages];
     Sum<T> sums[kTileRows][kColumns + 8];  // the padding spreads a fragment's rows over the banks
   };
   PK_SHARED(buffers, Buffers);

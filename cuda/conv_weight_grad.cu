@@ -38,11 +38,11 @@ struct WeightGradient {
 };
 
 template <class Tiling>
-__global__ void __launch_bounds__(kProductThreads, 1)
+__global__ void __launch_bounds__(kProductThreads, Tiling::kMinBlocks)
     weight_grad_kernel(const WeightGradient<typename Tiling::Value> job, uint32_t down, uint32_t across) {
   using T = typename Tiling::Value;
   using Stage = typename Tiling::Stage;
-  PK_SHARED(stages, Stage[kStages]);
+  PK_SHARED(stages, Stage[Tiling::kStages]);
   PK_SHARED(rows, int32_t[2][kTabledPairs]);  // of the features, and of the gradient
   if (!Tiling::runs_here()) return;
 

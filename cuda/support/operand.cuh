@@ -6,7 +6,6 @@
 namespace pk::gpu {
 
 inline constexpr int kProductThreads = 128;
-inline constexpr int kStages = 3;  // two loads in flight while a third is multiplied
 
 // Memory moves in chunks of 16 bytes, and a stage is four chunks deep in any dtype.
 template <class T>
@@ -95,17 +94,17 @@ class Operand {
 
 // Calls `load(stage)` and, once that has landed, `multiply(stage)`, `steps` times each, with one barrier a
 // step. The stages are free again when it returns.
-template <class Stage, class Load, class Multiply>
-PK_DEVICE void run_pipeline(Stage (&stages)[kStages], int steps, const Load& load, const Multiply& multiply) {
+template <class Stage, int Stages, class Load, class Multiply>
+PK_DEVICE void run_pipeline(Stage (&stages)[Stages], int steps, const Load& load, const Multiply& multiply) {
   int loading = 0;
-  for (int step = 1 - kStages; step < steps; ++step) {
+  for (int step = 1 - Stages; step < steps; ++step) {
     if (step >= 0) {
-      if (ptx::available()) ptx::cp_async_wait<kStages - 2>();
+      if (ptx::available()) ptx::cp_async_wait<Stages - 2>();
       __syncthreads();  // this step's stage is whole, and the last step's is free
     }
-    if (step + kStages - 1 < steps) load(stages[loading]);
+    if (step + Stages - 1 < steps) load(stages[loading]);
     if (ptx::available()) ptx::cp_async_commit();
-    loading = loading + 1 == kStages ? 0 : loading + 1;
+    loading = loading + 1 == Stages ? 0 : loading + 1;
     if (step >= 0) multiply(stages[loading]);
   }
   __syncthreads();

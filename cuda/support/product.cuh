@@ -160,6 +160,10 @@ struct Tiling {
   using Value = T;
   static constexpr int kRows = Rows, kColumns = Columns;
 
+  // Tensor cores get through a stage so fast that they need two more in flight, and four blocks to hide each
+  // other's barriers. FMA needs its registers more.
+  static constexpr int kStages = TensorCores ? 3 : 2, kMinBlocks = TensorCores ? 4 : 1;
+
   struct Stage {
     Operand<T, Rows, DepthAlongRows> a;
     Operand<T, Columns, DepthAlongRows> b;

@@ -35,8 +35,9 @@ class Layout(NamedTuple):
         return coords // spacing
 
     def from_native(self, coords: Tensor) -> Tensor:
-        coords = (coords * coords.new_tensor((1, *(self.spacing or ONES))))[:, : 1 + self.ndim]
-        return coords.contiguous() if self.batch_first else coords.roll(-1, 1)
+        columns = zip(coords.unbind(1), (1, *(self.spacing or ONES)[: self.ndim]), strict=False)
+        coords = torch.stack([column * step for column, step in columns], 1)
+        return coords if self.batch_first else coords.roll(-1, 1)
 
     def coarser(self, stride: Triple) -> "Layout":
         return self if self.spacing is None else self._replace(spacing=times(self.spacing, stride))

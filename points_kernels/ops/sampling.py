@@ -36,9 +36,12 @@ def _first_picks(check: Checker, start: object, sizes: Tensor, generator: torch.
     if isinstance(start, str):
         check.choice("start", start, ("random",))
         draws = torch.rand(sizes.shape, dtype=torch.float64, device="cpu", generator=generator)
-        return (draws.to(sizes.device) * sizes).long()
+        return (draws.to(sizes.device, non_blocking=True) * sizes).long()
     if isinstance(start, Tensor):
-        return check.tensor("start", start.to(sizes.device), INDICES, sizes.shape, ()).long().expand_as(sizes)
+        start = start.to(
+            sizes.device, non_blocking=start.is_cpu
+        )  # only a copy to the host must be waited for
+        return check.tensor("start", start, INDICES, sizes.shape, ()).long().expand_as(sizes)
     return torch.full_like(sizes, check.integer("start", start, 0))
 
 

@@ -93,8 +93,11 @@ def devoxelize(
         check.lengths("voxel_size", voxel_size),
         check.reals("origin", 0 if origin is None else origin),
     )
-    # In these units the voxels' centres are the integers.
-    u = torch.stack([(points[:, a] - corner[a]) / (sizes[a] * x.stride[a]) - 0.5 for a in range(3)], dim=1)
+    # By a Python number, CUDA would multiply with the reciprocal, and round unlike the CPU.
+    steps = [points.new_full((), size * stride) for size, stride in zip(sizes, x.stride, strict=True)]
+    u = torch.stack(
+        [(points[:, a] - corner[a]) / steps[a] - 0.5 for a in range(3)], dim=1
+    )  # centres are whole
     cells = voxelize(u, 1, batch=check.batch("batch", batch, points))
     rows = _corner_rows(x._sites, cells.coords)[cells.inverse]
     weights = trilinear_weights(u).masked_fill(rows < 0, 0)

@@ -22,10 +22,7 @@ def _check_fits_int32(check: Checker, coords: Tensor) -> None:
     if coords.dtype != torch.int64:
         return
     fits = coords.int() == coords
-    if torch.compiler.is_compiling():
-        torch._assert_async(fits.all(), f"{check.op}: coords must fit int32")
-    elif not fits.all():
-        raise check.error(f"coords must fit int32, got {int(coords[~fits][0])}")
+    check.contents(fits, "coords must fit int32", lambda: int(coords[~fits][0]))
 
 
 class SparseTensor:

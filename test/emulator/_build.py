@@ -7,7 +7,7 @@ from native_build import ROOT, SANITIZERS, build_library
 HERE = ROOT / "test" / "emulator"
 
 FLAGS = ["-O2", "-DPK_EMULATED", f"-I{HERE / 'include'}", f"-I{ROOT / 'cuda'}", "-Wno-unknown-pragmas"]
-FLAGS += ["-fno-strict-aliasing", "-U_FORTIFY_SOURCE"]  # a fortified longjmp refuses to change stacks
+FLAGS += ["-fno-strict-aliasing", "-U_FORTIFY_SOURCE"]
 ACCESS_HOOKS = ["-fsanitize=thread,alignment", "--param=tsan-instrument-func-entry-exit=0"]
 WRAPPED = ("__assert_fail", "torch_get_const_data_ptr", "torch_get_mutable_data_ptr")
 
@@ -21,7 +21,7 @@ def build(sanitized=None):
     kernels = [*HERE.glob("*.cu"), *sorted(ROOT.glob("cuda/**/*.cu"))]
     kernel_flags = ["-x", "c++", *FLAGS, *(SANITIZERS if sanitized else ACCESS_HOOKS)]
     units |= dict.fromkeys(kernels, kernel_flags)
-    link_flags = ["-Wl,--no-undefined", *(f"-Wl,--wrap={name}" for name in WRAPPED)]
+    link_flags = ["-ldl", "-Wl,--no-undefined", *(f"-Wl,--wrap={name}" for name in WRAPPED)]
     if sanitized:
         return build_library("sanitized-emulator", units, link_flags + SANITIZERS)
     return build_library("emulator", units, link_flags)

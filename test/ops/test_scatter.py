@@ -37,6 +37,11 @@ def test_half_values_are_added_in_float32(device, dtype):
     assert scatter(ones * 1024, index, 1).tolist() == [[1024, 1024]]
 
 
+def test_a_long_sum_does_not_drift():
+    mean = scatter(torch.full((2_000_000, 1), 0.1), torch.zeros(2_000_000, dtype=torch.int64), 1)
+    torch.testing.assert_close(mean, torch.tensor([[0.1]]), rtol=1e-4, atol=0)
+
+
 @REDUCTIONS
 def test_nan_and_infinity_propagate(device, reduce):
     features = torch.tensor(

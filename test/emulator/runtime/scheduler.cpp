@@ -4,6 +4,7 @@
 // ucontext starts each thread. After that longjmp switches between them, since it makes no system call.
 #include "scheduler.h"
 
+#include <dlfcn.h>
 #include <sanitizer/asan_interface.h>
 #include <setjmp.h>
 #include <sys/mman.h>
@@ -58,6 +59,13 @@ std::optional<std::string> failure;
 char* const stacks = static_cast<char*>(
     mmap(nullptr, kMaxThreads* kStackBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
 
+// The C library's own longjmp: the fortified and the sanitized ones both object to a change of stack.
+[[noreturn]] void jump(jmp_buf to) {
+  static const auto plain = dlsym(dlopen("libc.so.6", RTLD_LAZY), "_longjmp");
+  reinterpret_cast<void (*)(jmp_buf, int)>(plain)(to, 1);
+  std::abort();
+}
+
 template <class T>
 void queue(std::vector<T>& turns, int64_t first, int64_t count) {
   turns.resize(turns.size() + count);
@@ -71,13 +79,13 @@ void queue(std::vector<T>& turns, int64_t first, int64_t count) {
 [[gnu::noinline]] void yield(jmp_buf resume) {
   if (_setjmp(resume)) return;
   clock.running = !ready.empty();
-  if (!clock.running) _longjmp(host, 1);
+  if (!clock.running) jump(host);
   const int next = ready.back();
   ready.pop_back();
   clock.now.thread = next;
   clock.now.warp_epoch = block.warps[next / kLanes].epoch;
   thread_index = threads[next].index;
-  _longjmp(threads[next].resume, 1);
+  jump(threads[next].resume);
 }
 
 void thread_main(int number) {
@@ -151,7 +159,7 @@ void fail(const char* message) {
   clock.running = false;
   failure = std::string(message) + " (block " + std::to_string(block_index.x) + ", thread " +
             std::to_string(clock.now.thread) + ")";
-  _longjmp(host, 1);
+  jump(host);
 }
 
 void barrier(int line) {
