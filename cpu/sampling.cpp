@@ -3,7 +3,10 @@
 // Points lie in curve order, in leaves of 64, under a tree with one child per lane. Each child records its
 // box and its farthest point: the one at the greatest distance from all picks, the lowest id among equals. A
 // pick can only change children whose box is nearer to it than that distance, so it visits those alone.
+// Even then a leaf's points are left unread until a pick changes its farthest one; the others wait in a list.
 #include "args/sampling.h"
+
+#include <array>
 
 #include "support/curve.h"
 #include "support/indices.h"
@@ -18,6 +21,7 @@ class Sampler {
     curve_.sort(kLeafSize);
     const int64_t leaf_count = ceil_divide(curve_.size(), kLeafSize);
     leaves_ = Buffer<Leaf>(leaf_count);
+    waiting_.resize(leaf_count);
     for (int64_t children = leaf_count; levels_.empty() || children > 1;) {
       children = ceil_divide(children, kFanOut);
       levels_.emplace_back(children);
@@ -37,12 +41,17 @@ class Sampler {
   int64_t sample(int64_t start, int64_t count, int64_t* ids) {
     count = min(count, curve_.size());
     int64_t position = count > 0 ? position_of(start) : 0;
+    picks_.reserve(count);
     for (int64_t pick = 0; pick < count; ++pick) {
-      ids[pick] = id(position);
+      const auto& planes = leaves_[position / kLeafSize].planes;  // in cache, unlike the curve
+      const int at = position % kLeafSize;
+      picks_.push_back({planes[0][at], planes[1][at], planes[2][at]});
+      ids[pick] = position;
       picked_ = position;
-      pick_ = Points<T>::splat(curve_.points()[position].at);
+      pick_ = Points<T>::splat(picks_.back().data());
       position = update_node(levels_.size() - 1, 0).position;
     }
+    for (int64_t pick = 0; pick < count; ++pick) ids[pick] = id(ids[pick]);
     return count;
   }
 
@@ -58,12 +67,19 @@ class Sampler {
   struct Node {
     T lo[3][kFanOut], hi[3][kFanOut], distance[kFanOut];
     Position farthest[kFanOut];
+    T farthest_at[3][kFanOut];  // kept for leaves only
 
     static Node empty() {
       Node node = {};
       std::fill_n(node.distance, kFanOut, kSpent);
       return node;
     }
+  };
+
+  // The picks that a leaf's distances do not reflect yet.
+  struct Waiting {
+    static constexpr int kCapacity = 7;
+    int32_t count, picks[kCapacity];
   };
 
   struct Farthest {
@@ -93,7 +109,8 @@ class Sampler {
     Node& node = levels_[level][index / kFanOut];
     const int child = index % kFanOut;
     for (int axis = 0; axis < 3; ++axis)
-      node.lo[axis][child] = box.lo[axis], node.hi[axis][child] = box.hi[axis];
+      node.lo[axis][child] = box.lo[axis], node.hi[axis][child] = box.hi[axis],
+      node.farthest_at[axis][child] = curve_.points()[lowest].at[axis];
     node.distance[child] = kInfinity<T>;
     node.farthest[child] = lowest;
   }
@@ -144,12 +161,22 @@ class Sampler {
     Leaf& leaf = leaves_[index];
     const auto picked_at = splat<Position>(picked_ - index * kLeafSize);
     Vec<T> distance[kVectors], largest = splat(kSpent);
+    const auto apply = [&](const Points<T>& pick) {
+      PK_UNROLL for (int v = 0; v < kVectors; ++v) {
+        distance[v] =
+            min(distance[v], pick.distance_to(Points<T>::load(&leaf.planes[0][v * kLanes<T>], kLeafSize)));
+      }
+    };
     PK_UNROLL for (int v = 0; v < kVectors; ++v) {
       const int at = v * kLanes<T>;
-      const Vec<T> before =
-          lane_numbers<Position>() + at == picked_at ? splat(kSpent) : load(leaf.distance + at);
-      distance[v] = min(before, pick_.distance_to(Points<T>::load(&leaf.planes[0][at], kLeafSize)));
-      store(leaf.distance + at, distance[v]);
+      distance[v] = lane_numbers<Position>() + at == picked_at ? splat(kSpent) : load(leaf.distance + at);
+    }
+    apply(pick_);
+    for (Waiting& waiting = waiting_[index]; waiting.count > 0;) {
+      apply(Points<T>::splat(picks_[waiting.picks[--waiting.count]].data()));
+    }
+    PK_UNROLL for (int v = 0; v < kVectors; ++v) {
+      store(leaf.distance + v * kLanes<T>, distance[v]);
       largest = max(largest, distance[v]);
     }
     largest = max_of_lanes(largest);
@@ -157,6 +184,19 @@ class Sampler {
     PK_UNROLL for (int v = 0; v < kVectors; ++v) tied |= uint64_t{bits(distance[v] == largest)}
                                                          << (v * kLanes<T>);
     return {largest, lowest_id(tied, largest, [=](int at) { return index * kLeafSize + at; })};
+  }
+
+  // Lists the pick with each of these leaves that has room, and returns those.
+  PK_INLINE uint32_t put_off(int64_t first_leaf, uint32_t leaves) {
+    for (uint32_t left = leaves; left; left &= left - 1) {
+      Waiting& waiting = waiting_[first_leaf + std::countr_zero(left)];
+      if (waiting.count < Waiting::kCapacity) [[likely]] {
+        waiting.picks[waiting.count++] = picks_.size() - 1;
+      } else {
+        leaves &= ~(left & -left);
+      }
+    }
+    return leaves;
   }
 
   Farthest update_node(int64_t level, int64_t index) {
@@ -168,13 +208,22 @@ class Sampler {
     constexpr int kLeafBits = std::countr_zero(unsigned{kLeafSize}),
                   kLevelBits = std::countr_zero(unsigned{kFanOut});
     const uint64_t holder = (picked_ >> (kLeafBits + level * kLevelBits)) - index * kFanOut;
-    for (uint32_t stale = bits(gap < distance) | uint32_t{holder < kFanOut} << holder % kFanOut; stale;
-         stale &= stale - 1) {
+    const uint32_t holding = uint32_t{holder < kFanOut} << holder % kFanOut;
+    uint32_t stale = bits(gap < distance) | holding;
+    if (level == 0) {
+      const uint32_t changed =
+          bits(pick_.distance_to(Points<T>::load(node.farthest_at[0], kFanOut)) < distance);
+      stale &= ~put_off(index * kFanOut, stale & ~(changed | holding));
+    }
+    for (; stale; stale &= stale - 1) {
       const int child = std::countr_zero(stale);
       const int64_t below = index * kFanOut + child;
       const Farthest farthest = level == 0 ? update_leaf(below) : update_node(level - 1, below);
       distance = lane_numbers<Position>() == child ? farthest.distance : distance;
       node.farthest[child] = farthest.position;
+      for (int axis = 0; level == 0 && axis < 3; ++axis) {
+        node.farthest_at[axis][child] = leaves_[below].planes[axis][farthest.position % kLeafSize];
+      }
     }
     store(node.distance, distance);
     const Vec<T> largest = max_of_lanes(distance);
@@ -185,6 +234,8 @@ class Sampler {
   Curve<T> curve_;
   Buffer<Leaf> leaves_;
   std::vector<Buffer<Node>> levels_;  // the leaves' parents first, the root last
+  std::vector<Waiting> waiting_;
+  std::vector<std::array<T, 3>> picks_;
   Points<T> pick_;
   int64_t picked_;
 };

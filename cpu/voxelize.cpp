@@ -1,5 +1,6 @@
 // Voxelisation: find each point's cell, radix-sort the cells, and number the runs.
 #include <atomic>
+#include <bit>
 
 #include "args/sites.h"
 #include "support/indices.h"
@@ -22,32 +23,33 @@ std::pair<SiteBox, bool> find_cells(const VoxelizeArgs<T>& args, int64_t begin, 
     origin[at] = args.grid.origin.at[at % 3], size[at] = args.grid.size.at[at % 3];
   }
   const int64_t* batch = args.batch.host();
-  SiteBox box;
+  auto lo = std::bit_cast<Vec<int32_t, 4>>(SiteBox().lo), hi = std::bit_cast<Vec<int32_t, 4>>(SiteBox().hi);
   bool skipped = false;
   for (int64_t first = begin; first < end; first += kBatch) {
     const int count = min<int64_t>(kBatch, end - first);
     const T* points = args.points.host() + 3 * first;
     double cells[3 * kBatch];
-    int32_t whole[3 * kBatch], misfits = 0;
+    int32_t whole[1 + 3 * kBatch], misfits = whole[0] = 0;
     for (int at = 0; at < 3 * count; ++at) {
       cells[at] = VoxelGrid::cell(points[at], origin[at], size[at]);
       misfits |= !VoxelGrid::fits(cells[at]);
-      whole[at] = static_cast<int32_t>(min<double>(max<double>(cells[at], INT32_MIN), INT32_MAX));
+      whole[1 + at] = static_cast<int32_t>(min<double>(max<double>(cells[at], INT32_MIN), INT32_MAX));
     }
     for (int at = 0; at < count; ++at) {
-      const int32_t* cell = whole + 3 * at;
-      const Site site = {{batch ? static_cast<int32_t>(batch[first + at]) : 0, cell[0], cell[1], cell[2]}};
-      sites[first + at] = site;
+      Vec<int32_t, 4> site;  // the value before the cell gives way to the batch id
+      std::memcpy(&site, &whole[3 * at], sizeof site);
+      site[0] = batch ? static_cast<int32_t>(batch[first + at]) : 0;
       if (!misfits || std::all_of(cells + 3 * at, cells + 3 * at + 3, VoxelGrid::fits)) [[likely]] {
-        box.include(site);
+        lo = min(lo, site), hi = max(hi, site);
       } else {
         if (is_finite(points + 3 * at)) args.fail_out_of_range(first + at);
-        sites[first + at].at[0] = kNoVoxel;
+        site[0] = kNoVoxel;
         skipped = true;
       }
+      std::memcpy(&sites[first + at], &site, sizeof site);
     }
   }
-  return {box, skipped};
+  return {{std::bit_cast<Site>(lo), std::bit_cast<Site>(hi)}, skipped};
 }
 
 // Returns the box of all sites, and how many points have no voxel. Those share one site, which sorts first.

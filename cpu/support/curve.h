@@ -192,9 +192,11 @@ class Curve {
       }
       first = last;
     }
-    parallel_ranges(crowded.size(), grain_for(16 * fine_enough), [&](int64_t first, int64_t last) {
-      for (int64_t at = first; at < last; ++at) refine(crowded[at].first, crowded[at].second, fine_enough);
-    });
+    parallel_ranges(crowded.size(), grain_for(4 * (end - begin) / (1 + crowded.size())),
+                    [&](int64_t first, int64_t last) {
+                      for (int64_t at = first; at < last; ++at)
+                        refine(crowded[at].first, crowded[at].second, fine_enough);
+                    });
   }
 
   // Returns whether the points could be told apart.

@@ -22,8 +22,11 @@ class SiteOrder {
   int32_t row(int64_t rank) const { return static_cast<int32_t>(keys_[rank] & row_mask_); }
 
   bool repeats_previous(int64_t rank) const {
-    if (rank == 0 || (keys_[rank] ^ keys_[rank - 1]) > row_mask_) return false;
-    return keys_hold_sites_ || sites_[row(rank)] == sites_[row(rank - 1)];
+    if (rank == 0) return false;
+    if (keys_hold_sites_) [[likely]] {
+      return (keys_[rank] ^ keys_[rank - 1]) <= row_mask_;
+    }
+    return sites_[row(rank)] == sites_[row(rank - 1)];
   }
 
   struct Part {
