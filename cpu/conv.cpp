@@ -15,6 +15,7 @@ constexpr int64_t kTileBytes =
     128 << 10;  // of sums: a share of the L2 cache that leaves room for inputs and weights
 constexpr int64_t kMinTileRows = 256;  // fewer leave rare taps too few pairs to pay for reading their weights
 constexpr int kPairsPerBatch = 48;     // a multiple of every kBlockRows, whose inputs fit the L1 cache
+constexpr int64_t kRowsAhead = 12;     // rows in no order must be asked for a memory latency early
 
 // sums[r][column...] += inputs[r][channel...] x panel, for one block of rows.
 template <int Vectors, class S>
@@ -122,6 +123,8 @@ class Convolution {
       }
     }
     for (int64_t row = 0; row < rows; ++row) {
+      prefetch_row(out_ + pairs_.row_of_target(min(first + row + kRowsAhead, last - 1)) * channels_.out,
+                   channels_.out);
       T* out = out_ + pairs_.row_of_target(first + row) * channels_.out;
       for (int64_t run = 0; run < runs_; ++run)
         narrow_row(&sums[row * pitch_ + run * run_pitch_], run_length_, out + run * run_length_);

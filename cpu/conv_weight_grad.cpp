@@ -15,6 +15,7 @@ constexpr int64_t kRowsPerPartialRow = 8;  // the slabs' partial sums take an ei
 constexpr int64_t kBatchBytes = 32 << 10;  // of copied rows, to fit the L1 cache
 constexpr int64_t kMinBatch = 64;          // fewer would not pay for loading and storing the sums
 constexpr int64_t kMaxBlockRows = 8;
+constexpr int64_t kPairsAhead = 12;  // rows in no order must be asked for a memory latency early
 
 // sums[r][...] += the sum over `count` pairs of inputs[pair][r] * grads[pair][...], for `rows` of one block.
 template <int Vectors, class S>
@@ -97,6 +98,10 @@ class WeightGradient {
     for (int64_t first = range.begin; first < range.end; first += batch) {
       const int64_t count = min(batch, range.end - first);
       for (int64_t at = 0; at < count; ++at) {
+        if (const int64_t ahead = first + at + kPairsAhead; ahead < range.end) {
+          prefetch_row(input_row(ahead), channels_.in);
+          prefetch_row(grad_row(ahead), channels_.out);
+        }
         widen_row(input_row(first + at), channels_.in, inputs + at * input_pitch_);
         widen_row(grad_row(first + at), channels_.out, grads + at * grad_pitch_);
       }

@@ -20,11 +20,11 @@ std::tuple<Tensor, Tensor, Tensor> sort_sites(Tensor coords) {
   const auto sorted = output_sites(call, count);
   const auto rows = call.output<int32_t>({count});
   const auto duplicates = call.output<int64_t>({});
-  parallel_ranges(count, grain_for(2),
-                  [&, to = writable(sorted), row = writable(rows)](int64_t begin, int64_t end) {
-                    for (int64_t rank = begin; rank < end; ++rank)
-                      to[rank] = sites.host()[row[rank] = order.row(rank)];
-                  });
+  Site* to = writable(sorted);
+  int32_t* row = writable(rows);
+  parallel_ranges(count, grain_for(2), [&](int64_t begin, int64_t end) {
+    for (int64_t rank = begin; rank < end; ++rank) to[rank] = order.site(rank), row[rank] = order.row(rank);
+  });
   *duplicates.host() = count - order.count_distinct();
   return {sorted.tensor(), rows.tensor(), duplicates.tensor()};
 }
@@ -50,7 +50,7 @@ Tensor reach_sites(Tensor coords, Tensor offsets, std::vector<int64_t> up, std::
   Site* sites = writable(distinct);
   for (int64_t rank = 0, at = -1; rank < count; ++rank) {
     at += !order.repeats_previous(rank);
-    sites[at] = reached[order.row(rank)];
+    sites[at] = order.site(rank);
   }
   return distinct.tensor();
 }

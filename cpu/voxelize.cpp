@@ -107,7 +107,8 @@ Voxels voxelize(Tensor points, OptionalTensor batch, std::vector<double> size, s
         sizes[voxel] = rank + 1;
       }
       for (int64_t voxel = first_voxel, rank = begin; voxel < end_voxel; ++voxel) {
-        cells[voxel] = sites[first_row[voxel] = order.row(rank)];
+        cells[voxel] = order.site(rank);
+        first_row[voxel] = order.row(rank);
         sizes[voxel] -= std::exchange(rank, sizes[voxel]);
       }
     });

@@ -83,26 +83,33 @@ SiteBox bounding_box(const Site* sites, int64_t count) {
 // A key holds as many columns as fit above the row number: nearly always all four. Wider boxes take one
 // stable sort per group of columns, last group first.
 SiteOrder::SiteOrder(const Site* sites, int64_t count, const SiteBox& box)
-    : sites_(sites), count_(count), storage_(2 * count), keys_(storage_.get()), keys_hold_sites_(true) {
+    : sites_(sites), count_(count), storage_(2 * count), keys_(storage_.get()), lo_(box.lo) {
   const int row_bits = bit_width(count);
   row_mask_ = (uint64_t{1} << row_bits) - 1;
   for (int column = 3; column >= 0 && count > 0;) {
     keys_hold_sites_ = column == 3;
-    uint64_t weights[4] = {}, cells = 1;
-    for (; column >= 0 && cells <= (UINT64_MAX >> row_bits) / box.extent(column); --column) {
-      weights[column] = cells << row_bits;
-      cells *= box.extent(column);
+    std::fill_n(masks_, 4, 0);
+    int bits = row_bits;
+    for (int width; column >= 0 && bits + (width = bit_width(box.extent(column) - 1)) < 64; --column) {
+      shifts_[column] = bits;
+      masks_[column] = (uint64_t{1} << width) - 1;
+      bits += width;
     }
-    parallel_ranges(count, grain_for(2), [&, weights, lo = box.lo](int64_t begin, int64_t end) {
-      for (int64_t rank = begin; rank < end; ++rank) {
-        uint64_t key = keys_hold_sites_ ? rank : row(rank);
-        const Site site = sites[key];
-        for (int c = 0; c < 4; ++c) key += (int64_t{site.at[c]} - lo.at[c]) * weights[c];
-        keys_[rank] = key;
-      }
-    });
+    parallel_ranges(count, grain_for(2),
+                    [&, keys = keys_, first = keys_hold_sites_](int64_t begin, int64_t end) {
+                      uint32_t lo[4], masks[4], shifts[4];  // copies, which no store can change
+                      for (int c = 0; c < 4; ++c)
+                        lo[c] = lo_.at[c], masks[c] = masks_[c], shifts[c] = shifts_[c];
+                      for (int64_t rank = begin; rank < end; ++rank) {
+                        uint64_t key = first ? rank : row(rank);
+                        const Site site = sites[key];
+                        for (int c = 0; c < 4; ++c)
+                          key |= uint64_t{(site.at[c] - lo[c]) & masks[c]} << shifts[c];
+                        keys[rank] = key;
+                      }
+                    });
     uint64_t* spare = storage_.get() + (keys_ == storage_.get() ? count : 0);
-    keys_ = radix_sort(keys_, spare, count, row_bits, row_bits + bit_width(cells - 1));
+    keys_ = radix_sort(keys_, spare, count, row_bits, bits);
   }
 }
 

@@ -21,6 +21,17 @@ class SiteOrder {
 
   int32_t row(int64_t rank) const { return static_cast<int32_t>(keys_[rank] & row_mask_); }
 
+  // Unpacking the key is quicker than fetching the row.
+  Site site(int64_t rank) const {
+    if (!keys_hold_sites_) [[unlikely]] {
+      return sites_[row(rank)];
+    }
+    Site site;
+    for (int c = 0; c < 4; ++c)
+      site.at[c] = lo_.at[c] + (static_cast<uint32_t>(keys_[rank] >> shifts_[c]) & masks_[c]);
+    return site;
+  }
+
   bool repeats_previous(int64_t rank) const {
     if (rank == 0) return false;
     if (keys_hold_sites_) [[likely]] {
@@ -44,7 +55,9 @@ class SiteOrder {
   Buffer<uint64_t> storage_;
   uint64_t* keys_;
   uint64_t row_mask_;
-  bool keys_hold_sites_;  // whether one key was wide enough for all four columns
+  Site lo_;
+  uint32_t shifts_[4] = {}, masks_[4] = {};
+  bool keys_hold_sites_ = true;  // whether one key was wide enough for all four columns
 };
 
 }  // namespace pk
