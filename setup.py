@@ -11,6 +11,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -94,13 +95,24 @@ class Cuda:
         flags += [f"-isystem={folder}" for folder in include_dirs]
         flags += [f"-gencode=arch=compute_{name.split('_')[1]},code={name}" for name in self.architectures]
         flags += ["-ccbin", os.environ["CXX"]] if "CXX" in os.environ else []
-        command = shlex.join([self.nvcc, *flags]).replace("$", "$$")
+        jobs = int(os.environ.get("MAX_JOBS") or os.cpu_count() or 1)
+        build = self._build_changed if shutil.which("ninja") else self._build_all
+        build([self.nvcc, *flags], jobs)
+
+    def _build_changed(self, nvcc: list[str], jobs: int) -> None:
+        command = shlex.join(nvcc).replace("$", "$$")
         rules = ["builddir = build/cuda", "rule nvcc", f"  command = {command} -MD -MF $out.d -c $in -o $out"]
         rules += ["  description = nvcc $in", "  depfile = $out.d", "  deps = gcc"]
         rules += [f"build {target}: nvcc {source}" for source, target in self.objects.items()]
         script = write_if_changed(Path("build/cuda/build.ninja"), "\n".join(rules) + "\n")
-        jobs = os.environ.get("MAX_JOBS", str(os.cpu_count() or 1))
-        subprocess.run(["ninja", "-f", script, "-j", jobs], check=True)
+        subprocess.run(["ninja", "-f", script, f"-j{jobs}"], check=True)
+
+    def _build_all(self, nvcc: list[str], jobs: int) -> None:
+        for target in self.objects.values():
+            Path(target).parent.mkdir(parents=True, exist_ok=True)
+        commands = [[*nvcc, "-c", source, "-o", target] for source, target in self.objects.items()]
+        with ThreadPoolExecutor(jobs) as pool:
+            list(pool.map(subprocess.check_call, commands))
 
     def _ask(self, *arguments: str) -> str:
         return subprocess.check_output([self.nvcc, *arguments], stderr=subprocess.STDOUT, text=True)

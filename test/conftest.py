@@ -13,6 +13,11 @@ BACK_ENDS = [
 ]
 
 
+def pytest_ignore_collect(collection_path):
+    """The helper modules have no doctests, and some need packages that their tests do not."""
+    return (collection_path.suffix == ".py" and not collection_path.name.startswith("test_")) or None
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)

@@ -3,10 +3,11 @@
 import os
 
 import torch
-from hypothesis import HealthCheck, Phase, given, settings
-from hypothesis import strategies as st
 
 from clouds import FLOATS, KINDS, batch_of
+from toolkit import package
+
+hypothesis, st = package("hypothesis"), package("hypothesis.strategies")
 
 # Each side of a vector, a warp, a tile and a block.
 EDGES = [0, 1, 2, 3, *(edge + step for edge in (8, 16, 32, 64, 128, 256) for step in (-1, 0, 1))]
@@ -67,15 +68,15 @@ def for_all(examples):
     """Runs `test(case)` on each back end, with the same examples every time."""
 
     def decorate(test):
-        @settings(
+        @hypothesis.settings(
             max_examples=examples * EFFORT,
             derandomize=True,
             database=None,
             deadline=None,
-            phases=[Phase.generate],  # shrinking under emulation would take hours
-            suppress_health_check=list(HealthCheck),
+            phases=[hypothesis.Phase.generate],  # shrinking under emulation would take hours
+            suppress_health_check=list(hypothesis.HealthCheck),
         )
-        @given(data=st.data())
+        @hypothesis.given(data=st.data())
         def run(device, data):
             test(Case(data.draw, device))
 

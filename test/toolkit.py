@@ -1,8 +1,9 @@
-"""Finds NVIDIA's tools. A test that lacks one is skipped on a user's machine, and fails in CI."""
+"""Finds tools and packages. A test that lacks one is skipped on a user's machine, and fails in CI."""
 
 import os
 import shutil
-from importlib import metadata
+from importlib import import_module, metadata
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -10,14 +11,21 @@ import pytest
 
 def require(found, what):
     if not found:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+        if os.environ.get("CI"):
+            pytest.fail(f"needs {what}")
+        pytest.skip(f"needs {what}", allow_module_level=True)
     return found
 
 
-def packaged_file(package, ending):
+def package(name):
+    require(find_spec(name.partition(".")[0]), name)
+    return import_module(name)
+
+
+def packaged_file(distribution, ending):
     """The file of an installed package whose path has this ending, or None."""
     try:
-        files = metadata.files(package) or []
+        files = metadata.files(distribution) or []
     except metadata.PackageNotFoundError:
         return None
     return next((Path(file.locate()) for file in files if str(file).endswith(ending)), None)

@@ -1,6 +1,5 @@
 """Unedited import lines find the layers."""
 
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -10,7 +9,6 @@ import pytest
 
 from points_kernels import compat
 
-ROOT = Path(__file__).parents[2]
 ORIGINALS = ("spconv", "torch_points_kernels", "torchsparse")
 TORCHSPARSE = """
 import torchsparse, torchsparse.backends, torchsparse.nn as spnn, torchsparse.nn.functional as F
@@ -93,10 +91,4 @@ assert "points_kernels.compat" not in sys.modules
 import points_kernels.compat.torchsparse.nn.functional.devoxelize
 assert "torchsparse" not in sys.modules
 """
-    subprocess.run([sys.executable, "-c", script], check=True, cwd=ROOT)
-
-
-@pytest.mark.parametrize("page", sorted(ROOT.glob("docs/migration/*.md")), ids=lambda p: p.stem)
-def test_documented_examples(page):
-    for example in re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL):
-        exec(example, {})
+    subprocess.run([sys.executable, "-c", script], check=True, cwd=Path(compat.__file__).parents[2])

@@ -11,6 +11,9 @@ import numpy as np
 import pytest
 import torch
 
+import points_kernels
+from toolkit import package
+
 ROOT = Path(__file__).parents[2]
 SHORT = "--device", "cpu", "--spacing", "0.5", "--points", "1024"
 TWO_RANKS = (
@@ -25,9 +28,14 @@ TWO_RANKS = (
 
 
 def run(out, *arguments, launcher=(), succeeds=True):
+    package("tqdm"), package("matplotlib")
     command = [sys.executable, *launcher, ROOT / "examples/segmentation.py", "--out", out, *SHORT, *arguments]
     loopback = socket.if_indextoname(1)
-    settings = {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": loopback}
+    settings = {
+        "PYTHONPATH": str(Path(points_kernels.__file__).parents[1]),
+        "OMP_NUM_THREADS": "1",
+        "GLOO_SOCKET_IFNAME": loopback,
+    }
     result = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True, timeout=600)
     assert (result.returncode == 0) == succeeds, result.stderr
     return result

@@ -5,12 +5,11 @@ import math
 
 import numpy as np
 import torch
-from hypothesis import strategies as st
 
 import oracles
 import points_kernels as pk
 from clouds import assert_equal, assert_rounded
-from strategies import cloud_sizes, floats, for_all, sizes
+from strategies import cloud_sizes, floats, for_all, sizes, st
 
 RADII = 0.0, 0.1, 0.3, 2.0, 1e30, math.inf
 

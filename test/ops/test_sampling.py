@@ -2,11 +2,11 @@ import math
 
 import pytest
 import torch
-from scipy.spatial import cKDTree
 
 import oracles
 from clouds import KINDS, assert_equal, batch_of
 from points_kernels import furthest_point_sample
+from toolkit import package
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -22,7 +22,7 @@ def test_each_pick_is_farthest_by_ckdtree(device, kind):
     xyz = KINDS[kind](20_000).double()
     picks = furthest_point_sample(xyz.to(device), 40, start="random").cpu()
     for count in range(1, 40):
-        gaps = cKDTree(xyz[picks[:count]]).query(xyz)[0]
+        gaps = package("scipy.spatial").cKDTree(xyz[picks[:count]]).query(xyz)[0]
         assert gaps[picks[count]] == pytest.approx(gaps.max(), rel=1e-12)
 
 

@@ -3,11 +3,11 @@ import math
 import numpy as np
 import pytest
 import torch
-from scipy.spatial import cKDTree
 
 import oracles
 from clouds import KINDS, assert_equal, batch_of
 from points_kernels import ball_query, knn, three_nn
+from toolkit import package
 
 # Points, centres and slots on both sides of each switch between scan and tree, and list and selection.
 SIZES = [(1, 3, 2), (37, 17, 5), (300, 130, 16), (4500, 150, 33), (4500, 110, 140), (600, 9, 200)]
@@ -51,7 +51,7 @@ def test_extreme_radii(device, points, radius):
 @pytest.mark.parametrize("kind", ["random", "lattice"])
 def test_cloud_on_itself_matches_ckdtree(device, kind):
     x = KINDS[kind](5000).double()
-    tree, on_device = cKDTree(x), x.to(device)
+    tree, on_device = package("scipy.spatial").cKDTree(x), x.to(device)
     np.testing.assert_allclose(
         knn(on_device, on_device, 9).dist2.sqrt().cpu(), tree.query(x, 9)[0], rtol=1e-12
     )

@@ -8,14 +8,13 @@ import math
 
 import pytest
 import torch
-from hypothesis import strategies as st
 from torch.nn import functional
 
 import oracles
 from clouds import assert_equal, assert_rounded, voxel_coords
 from points_kernels import sparse
 from points_kernels.sparse import SparseTensor, conv3d, conv_transpose3d
-from strategies import floats, for_all, per_axis, sizes
+from strategies import floats, for_all, per_axis, sizes, st
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*duplicate coordinates")
 
