@@ -103,7 +103,7 @@ class SetAbstraction(nn.Module):
             raise check.error(f"features must have {self.in_channels} channels, got {channels}")
         if self.npoint is None:
             centres = xyz.new_zeros(xyz.shape[0], 1, 3)
-            balls = [(math.inf, torch.sym_max(xyz.shape[1], 1), 1.0)] * len(self.mlps)
+            balls = [(math.inf, max(xyz.shape[1], 1), 1.0)] * len(self.mlps)
         else:
             centres = group_rows(xyz, furthest_point_sample(xyz, self.npoint)[..., None], check.op)[:, :, 0]
             balls = list(zip(self.radii, self.nsamples, self.radii, strict=True))

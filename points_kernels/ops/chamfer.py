@@ -92,4 +92,4 @@ def chamfer_dist(
     losses = losses + _mean_per_cloud(check, Clouds(xyz1, xyz2, batch1, batch2), ignore_zeros, count)
     if reduction == "none":
         return losses
-    return losses.sum() / (torch.sym_max(count, 1) if reduction == "mean" else 1)
+    return losses.sum() / (losses.new_full((), count).clamp(min=1) if reduction == "mean" else 1)

@@ -64,7 +64,7 @@ def _input_grad(grad: Tensor, weight: Tensor, pairs: KernelMap, groups: int, tf3
 def autocast_dtype(tensor: Tensor) -> torch.dtype:
     """The active autocast dtype, if there is one, and otherwise the tensor's. float64 is left alone."""
     device = tensor.device.type
-    enabled = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    enabled = device in ("cpu", "cuda") and torch.is_autocast_enabled(device)
     return torch.get_autocast_dtype(device) if enabled and tensor.dtype != torch.float64 else tensor.dtype
 
 
