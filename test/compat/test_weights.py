@@ -20,6 +20,9 @@ def test_torchsparse(size, stride):
         random_tensor(compat.torchsparse_legacy),
         compat.torchsparse_legacy.nn.Conv3d(3, 3, size, stride),
     )
+    # Small integers sum exactly in any order. A size-1 layer is torch's matmul, whose order varies by CPU.
+    x.F = torch.randint_like(x.F, -99, 100)
+    layer.kernel.data = torch.randint_like(layer.kernel, -99, 100)
     weight = compat.weight_from_torchsparse(layer.kernel, size)
     assert_equal(conv3d(SparseTensor(x.F, sites_of(x)), weight, stride=stride).feats, layer(x).F)
 
