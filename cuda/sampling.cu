@@ -31,7 +31,8 @@ struct Pick {
 
   // A point's distance from all picks so far, given its distance from the earlier ones.
   PK_DEVICE T update(T distance, const T* point, uint32_t point_row) const {
-    return point_row == row ? kSpent<T> : fmin(distance, squared_distance(point, at));
+    // Choosing inside the minimum compiles to a select; around it, to a branch.
+    return fmin(point_row == row ? kSpent<T> : distance, squared_distance(point, at));
   }
 };
 
@@ -80,11 +81,12 @@ __global__ void __launch_bounds__(kThreads, 1)
     sample_in_registers_kernel(Sampling<T> job, int least, int most) {
   const Range rows = job.clouds.rows_of(blockIdx.x);
   if (rows.size() < least || rows.size() > most) return;
-  const uint32_t first_row = rows.begin + threadIdx.x;
+  // A thread's rows are consecutive, so they cost one register between them. The strided load happens once.
+  const uint32_t first_row = rows.begin + threadIdx.x * PerThread;
   T points[PerThread][3], distances[PerThread];
 #pragma unroll
   for (int i = 0; i < PerThread; ++i) {
-    const int64_t row = first_row + i * blockDim.x;
+    const int64_t row = int64_t{first_row} + i;
 #pragma unroll
     for (int axis = 0; axis < 3; ++axis) points[i][axis] = row < rows.end ? job.xyz[3 * row + axis] : kNaN<T>;
     distances[i] = is_finite(points[i]) ? kInfinity<T> : kSpent<T>;
@@ -96,13 +98,12 @@ __global__ void __launch_bounds__(kThreads, 1)
     for (int i = 1; i < PerThread; ++i) {
       if (distances[i] > greatest) greatest = distances[i], winner = i;
     }
-    return farthest_first(greatest, first_row + winner * blockDim.x);
+    return farthest_first(greatest, first_row + winner);
   };
-  job.run(rows, farthest(), [&](const Pick<T>& pick) {
+  job.run(rows, farthest(), [&](Pick<T> pick) {
+    pick.row -= first_row;
 #pragma unroll
-    for (int i = 0; i < PerThread; ++i) {
-      distances[i] = pick.update(distances[i], points[i], first_row + i * blockDim.x);
-    }
+    for (int i = 0; i < PerThread; ++i) distances[i] = pick.update(distances[i], points[i], i);
     return farthest();
   });
 }
