@@ -41,6 +41,15 @@ PK_INLINE void multiply_block(const S* const* inputs, int64_t channel, int64_t d
   }
 }
 
+template <int Vectors, class S>
+PK_MICRO_KERNEL void multiply_panel(const S* const* inputs, int count, int64_t channel, int64_t depth,
+                                    const S* panel, S* const* sums, int64_t column) {
+  static_assert(kPairsPerBatch % kBlockRows<Vectors> == 0);
+  for (int at = 0; at < count; at += kBlockRows<Vectors>) {
+    multiply_block<Vectors>(inputs + at, channel, depth, panel, sums + at, column);
+  }
+}
+
 template <class T>
 class Convolution {
  public:
@@ -148,11 +157,8 @@ class Convolution {
     const int64_t depth = channels_.group_in;
     for (int64_t group = 0; group < channels_.groups; ++group) {
       for_each_block(run_pitch_ / kLanes<S>, [&]<int Vectors>(int64_t vector) {
-        static_assert(kPairsPerBatch % kBlockRows<Vectors> == 0);
         const int64_t column = group * run_pitch_ + vector * kLanes<S>;
-        for (int at = 0; at < count; at += kBlockRows<Vectors>) {
-          multiply_block<Vectors>(inputs + at, group * depth, depth, panel(tap, column), sums + at, column);
-        }
+        multiply_panel<Vectors>(inputs, count, group * depth, depth, panel(tap, column), sums, column);
       });
     }
   }

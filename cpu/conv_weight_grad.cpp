@@ -19,8 +19,9 @@ constexpr int64_t kPairsAhead = 12;  // rows in no order must be asked for a mem
 
 // sums[r][...] += the sum over `count` pairs of inputs[pair][r] * grads[pair][...], for `rows` of one block.
 template <int Vectors, class S>
-PK_INLINE void add_outer_products(const S* inputs, int64_t input_pitch, const S* grads, int64_t grad_pitch,
-                                  int64_t count, S* sums, int64_t sum_pitch, int64_t rows, int64_t columns) {
+PK_MICRO_KERNEL void add_outer_products(const S* inputs, int64_t input_pitch, const S* grads,
+                                        int64_t grad_pitch, int64_t count, S* sums, int64_t sum_pitch,
+                                        int64_t rows, int64_t columns) {
   constexpr int kRows = kBlockRows<Vectors>;
   static_assert(kRows <= kMaxBlockRows);
   Vec<S> block[kRows][Vectors] = {};

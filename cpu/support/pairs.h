@@ -78,6 +78,9 @@ inline constexpr int kMaxBlockVectors = kVectorRegisters / 8;
 template <int Vectors>
 inline constexpr int kBlockRows = std::min(8, (kVectorRegisters - Vectors - 2) / Vectors);
 
+// Inlined, a micro-kernel would lose registers to its caller's constants, and spill in its inner loop.
+#define PK_MICRO_KERNEL [[gnu::noinline]]
+
 // Calls `body.operator()<V>(first vector)` over blocks that cover `vectors`, the widest first.
 template <int Widest = kMaxBlockVectors, class Body>
 PK_INLINE void for_each_block(int64_t vectors, const Body& body, int64_t first = 0) {
