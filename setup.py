@@ -1,7 +1,8 @@
 """Builds points_kernels._C, the one extension, against torch's stable ABI.
 
-CUDA is built whenever nvcc is found. FORCE_CUDA=1 makes a missing nvcc an error, FORCE_ONLY_CPU=1 ignores it,
-and TORCH_CUDA_ARCH_LIST, as in "8.6;9.0+PTX", chooses the GPUs.
+CUDA is built whenever nvcc is found. FORCE_CUDA=1 makes a missing nvcc an error, and FORCE_ONLY_CPU=1 ignores
+it. The build serves the GPUs that torch sees, or every supported one if it sees none. TORCH_CUDA_ARCH_LIST,
+as in "8.6;9.0+PTX" or "all", overrides that.
 """
 
 import os
@@ -15,6 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 from pathlib import Path
 
+import torch
 from setuptools import Extension, setup
 from torch.utils import cpp_extension
 
@@ -23,7 +25,8 @@ TORCH_2_10 = "0x020a000000000000"
 ISAS = ["baseline", "avx2", "avx512"] if platform.machine() in ("x86_64", "AMD64") else ["baseline"]
 
 # PTX for compute_90 lets every later GPU run the code; PTX for a newer one would not serve sm_100.
-DEFAULT_ARCHITECTURES = "7.5 8.0 8.6 8.9 9.0+PTX 10.0 12.0"
+ALL_ARCHITECTURES = "7.5 8.0 8.6 8.9 9.0+PTX 10.0 12.0"
+OLDEST_ARCHITECTURE = 75
 
 # Contraction is off because distances must round the same everywhere; kernels ask for FMA by name.
 CXX_FLAGS = ["-std=c++20", "-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden"]
@@ -76,13 +79,50 @@ def find_nvcc() -> str | None:
     return nvcc
 
 
+def visible_gpus() -> list[tuple[int, int]]:
+    """Their compute capabilities, oldest first."""
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    return sorted({torch.cuda.get_device_capability(index) for index in range(count)})
+
+
+def choose_architectures(known: list[str]) -> list[str]:
+    """What to build, by nvcc's names. `known` lists the machine code that it can make."""
+
+    def buildable(number: str) -> bool:
+        return int(number) >= OLDEST_ARCHITECTURE and f"sm_{number}" in known
+
+    wanted = os.environ.get("TORCH_CUDA_ARCH_LIST", "").strip()
+    if not wanted:
+        present = [f"{major}{minor}" for major, minor in visible_gpus()]
+        present = [number for number in present if int(number) >= OLDEST_ARCHITECTURE]
+        # A GPU that is newer than nvcc runs the PTX of the full build.
+        if present and all(map(buildable, present)):
+            return [*(f"sm_{number}" for number in present), f"compute_{present[-1]}"]
+
+    named, chosen = wanted.lower() not in ("", "all"), []
+    for item in (wanted if named else ALL_ARCHITECTURES).replace(";", " ").split():
+        match = re.fullmatch(r"(\d+)\.(\d)[af]?(\+PTX)?", item)
+        if not match:
+            sys.exit(f"TORCH_CUDA_ARCH_LIST must be all, or hold entries like 8.6 or 9.0+PTX; got {item}")
+        number = match[1] + match[2]
+        if buildable(number):
+            chosen += [f"sm_{number}", f"compute_{number}"] if match[3] else [f"sm_{number}"]
+        elif named:
+            print(
+                f"warning: skipping GPU architecture {item}: below 7.5, or unknown to nvcc", file=sys.stderr
+            )
+    if not chosen:
+        sys.exit("nvcc knows none of the GPU architectures; set FORCE_ONLY_CPU=1 to build without")
+    return list(dict.fromkeys(chosen))
+
+
 class Cuda:
     """Compiles cuda/. torch's own rules would miss changes to headers, and tie nvcc's version to torch's."""
 
     def __init__(self, nvcc: str) -> None:
         self.nvcc = nvcc
         self.objects = {source: f"build/{source}.o" for source in files("cuda/**/*.cu")}
-        self.architectures = self._choose_architectures()
+        self.architectures = choose_architectures(self._ask("--list-gpu-code").split())
 
     def library_dirs(self) -> list[str]:
         """Asks nvcc, since the one on the PATH may be a wrapper that lies outside its toolkit."""
@@ -117,27 +157,6 @@ class Cuda:
     def _ask(self, *arguments: str) -> str:
         return subprocess.check_output([self.nvcc, *arguments], stderr=subprocess.STDOUT, text=True)
 
-    def _choose_architectures(self) -> list[str]:
-        known, chosen = self._ask("--list-gpu-code").split(), []
-        wanted = os.environ.get("TORCH_CUDA_ARCH_LIST")
-        for item in (wanted or DEFAULT_ARCHITECTURES).replace(";", " ").split():
-            match = re.fullmatch(r"(\d+)\.(\d)[af]?(\+PTX)?", item)
-            if not match:
-                sys.exit(f"TORCH_CUDA_ARCH_LIST must hold entries like 8.6 or 9.0+PTX, got {item}")
-            number = match[1] + match[2]
-            if int(number) >= 75 and f"sm_{number}" in known:
-                chosen += [f"sm_{number}", f"compute_{number}"] if match[3] else [f"sm_{number}"]
-            elif wanted:
-                print(
-                    f"warning: skipping GPU architecture {item}: below 7.5, or unknown to nvcc",
-                    file=sys.stderr,
-                )
-        if not chosen:
-            sys.exit(
-                f"{self.nvcc} knows none of the GPU architectures; set FORCE_ONLY_CPU=1 to build without"
-            )
-        return list(dict.fromkeys(chosen))
-
 
 class BuildWithCuda(cpp_extension.BuildExtension):
     def build_extension(self, module: Extension) -> None:
@@ -168,6 +187,7 @@ def extension() -> Extension:
     return module
 
 
-# ninja sits beside the interpreter, which is not on the PATH unless the environment is activated.
-os.environ["PATH"] += os.pathsep + str(Path(sys.executable).parent)
-setup(ext_modules=[extension()], cmdclass={"build_ext": BuildWithCuda})
+if __name__ == "__main__":
+    # ninja sits beside the interpreter, which is not on the PATH unless the environment is activated.
+    os.environ["PATH"] += os.pathsep + str(Path(sys.executable).parent)
+    setup(ext_modules=[extension()], cmdclass={"build_ext": BuildWithCuda})
