@@ -1,20 +1,21 @@
 """Compare every op on a device with the CPU, forward and backward, in every dtype."""
 
 import argparse
+import multiprocessing
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
-from ._check_cases import Case, cases
+from ._check_cases import Case, cases, stress_cases
+from ._check_results import TOLERANCES, mismatch, results
 from ._device import add_device_option, choose_device
+from ._errors import UserError
 
-# The largest difference allowed in a sum, as a share of the result's largest value.
-TOLERANCES = {torch.float16: 2e-3, torch.bfloat16: 1.6e-2, torch.float32: 2e-5, torch.float64: 1e-13}
-TF32_TOLERANCE = 2e-3
+CPU = torch.device("cpu")
 
 
 class Subject(NamedTuple):
@@ -26,81 +27,100 @@ class Subject(NamedTuple):
     """Each case runs once inside each of these."""
 
 
+Verdicts = dict[tuple[str, str], bool]  # by dtype and case
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_device_option(parser)
+    parser.add_argument(
+        "--only", default="", metavar="TEXT", help="run the cases whose line, dtype included, contains this"
+    )
+    parser.add_argument(
+        "--quick",
+        action="store_true",
+        help="leave out the long cases and the second stream, as for a sanitizer",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
     device = choose_device(args.device)
     if device.type == "cpu":
         print("Comparing the CPU on one thread with the CPU on all of them")
-        return compare(Subject(device, 2, {"one thread": _one_thread}))
+        return compare(Subject(device, 2, {"one thread": _one_thread}), args.only, args.quick)
     gpu = torch.cuda.get_device_properties(device)
     print(f"Comparing {gpu.name} with the CPU")
-    settings = {"default stream": nullcontext, "side stream": lambda: _busy_side_stream(device)}
-    return compare(Subject(device, gpu.multi_processor_count, settings))  # type: ignore[arg-type]
+    subject = Subject(device, gpu.multi_processor_count, {"default stream": nullcontext})
+    if not args.quick:
+        subject.settings["side stream"] = partial(_busy_side_stream, device)
+    return compare(subject, args.only, args.quick)
 
 
-def compare(subject: Subject) -> int:
-    """Prints each mismatch and a line per dtype, and returns the exit status."""
-    failed = False
+def compare(subject: Subject, only: str = "", quick: bool = False) -> int:
+    """Prints each case, each failure and a line per dtype, and returns the exit status."""
+    verdicts, finished = _run_cases(subject, only, quick, {})
+    while not finished:
+        print("The GPU has stopped for this process, so the rest will run in a new one", flush=True)
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            verdicts, finished = pool.submit(_run_cases, subject, only, quick, verdicts).result()
+    if not verdicts:
+        raise UserError(f"no case matches --only {only!r}")
+    for dtype in dict.fromkeys(dtype for dtype, _ in verdicts):
+        own = [agrees for (other, _), agrees in verdicts.items() if other == dtype]
+        print(f"{dtype:<10}{sum(own)} of {len(own)} agree")
+    return int(not all(verdicts.values()))
+
+
+def _run_cases(subject: Subject, only: str, quick: bool, earlier: Verdicts) -> tuple[Verdicts, bool]:
+    """Runs those that have no verdict yet, until a fault stops the GPU. Also tells whether it got through."""
+    verdicts = dict(earlier)
     for dtype in TOLERANCES:
         torch.manual_seed(0)
-        name, verdicts = str(dtype).removeprefix("torch."), []
-        for case in cases(dtype, subject.multiprocessors):
-            expected = _results(case, torch.device("cpu"))
-            for setting, enter in subject.settings.items():
-                with enter():
-                    mismatch = _mismatch(case, dtype, _results(case, subject.device), expected)
-                if mismatch:
-                    print(f"MISMATCH: {case.name}, {name}, {setting}: {mismatch}")
-                verdicts.append(mismatch is None)
-        print(f"{name:<10}{sum(verdicts)} of {len(verdicts)} agree", flush=True)
-        failed |= not all(verdicts)
-    return int(failed)
+        name = str(dtype).removeprefix("torch.")
+        chosen = list(cases(dtype, subject.multiprocessors))
+        chosen += [] if quick else stress_cases(dtype, subject.multiprocessors)
+        for case in chosen:
+            line = f"[{name}] {case.name}"
+            if (name, case.name) in verdicts or only.lower() not in line.lower():
+                continue
+            print(line, flush=True)  # first, so that even a crash or a hang is named
+            verdicts[name, case.name] = _agrees(subject, case, dtype)
+            if not verdicts[name, case.name] and _has_stopped(subject.device):
+                return verdicts, False
+    return verdicts, True
 
 
-def _results(case: Case, device: torch.device) -> list[Tensor]:
-    """The op's results and then its gradients, on the CPU."""
-    inputs = [t.to(device).clone().requires_grad_(t.is_floating_point()) for t in case.inputs]
-    with _modes(case):
-        results = tree_leaves(case.op(*inputs))
-        outputs = [result for result in results if result.requires_grad]
-        if outputs:
-            generator = torch.Generator().manual_seed(0)
-            grads = [torch.randn(out.shape, generator=generator).to(out) for out in outputs]
-            results += torch.autograd.grad(
-                outputs, [t for t in inputs if t.requires_grad], grads, allow_unused=True
-            )
-    return [result.detach().cpu() for result in results if result is not None]
-
-
-def _mismatch(case: Case, dtype: torch.dtype, actual: list[Tensor], expected: list[Tensor]) -> str | None:
-    if len(actual) != len(expected):
-        return f"{len(actual)} results, not {len(expected)}"
-    for index, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
-        atol = 0.0
-        if theirs.is_floating_point() and theirs.numel() and not case.exact:
-            share = TF32_TOLERANCE if case.tf32 else max(TOLERANCES[dtype], TOLERANCES[theirs.dtype])
-            atol = share * float(theirs.abs().max())
-        try:
-            torch.testing.assert_close(ours, theirs, rtol=0, atol=atol)
-        except AssertionError as error:
-            return f"result {index}: {' '.join(str(error).split())}"
-    return None
-
-
-@contextmanager
-def _modes(case: Case) -> Iterator[None]:
-    matmul = torch.backends.cuda.matmul
-    deterministic, precision = torch.are_deterministic_algorithms_enabled(), matmul.fp32_precision
-    torch.use_deterministic_algorithms(case.deterministic)
-    matmul.fp32_precision = "tf32" if case.tf32 else "ieee"
+def _agrees(subject: Subject, case: Case, dtype: torch.dtype) -> bool:
+    label = f"{case.name}, {str(dtype).removeprefix('torch.')}"
+    setting, agrees = "on the CPU", True
     try:
-        yield
-    finally:
-        torch.use_deterministic_algorithms(deterministic)
-        matmul.fp32_precision = precision
+        expected = results(case, CPU)
+        for setting, enter in subject.settings.items():
+            with enter():
+                difference = mismatch(case, dtype, subject.device, expected)
+                _synchronize(subject.device)
+            if difference:
+                print(f"MISMATCH: {label}, {setting}: {difference}", flush=True)
+                agrees = False
+    except Exception as error:
+        print(
+            f"ERROR: {label}, {setting}: {type(error).__name__}: {' '.join(str(error).split())}", flush=True
+        )
+        return False
+    return agrees
+
+
+def _synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def _has_stopped(device: torch.device) -> bool:
+    """An illegal access or a device assert fails every later call in its process."""
+    try:
+        _synchronize(device)
+    except RuntimeError:
+        return True
+    return False
 
 
 @contextmanager
@@ -121,4 +141,3 @@ def _busy_side_stream(device: torch.device) -> Iterator[None]:
         ballast = ballast @ ballast
     with torch.cuda.stream(torch.cuda.Stream(device)):
         yield
-    torch.cuda.synchronize(device)

@@ -20,6 +20,8 @@ class Case(NamedTuple):
     """Whether even float results must be identical."""
     deterministic: bool = False
     tf32: bool = False
+    runs: int = 1
+    """Every run must give the same bits."""
 
 
 def _lattice(*shape: int, dtype: torch.dtype) -> Tensor:
@@ -80,6 +82,11 @@ def _features(dtype: torch.dtype) -> Iterator[Case]:
     yield Case(
         "gathering bytes", pk.gather_operation, (torch.arange(50, dtype=torch.uint8)[:, None], distinct)
     )
+    for reduce in ("sum", "max"):
+        crowded = torch.randn(4200, 2).to(dtype), (torch.randperm(4200) - 4000).clamp(min=0)
+        yield Case(
+            f"scatter {reduce}, one crowded group", partial(pk.scatter, size=200, reduce=reduce), crowded
+        )
     for reduce, groups in (("sum", 200), ("mean", 2), ("max", 2), ("min", 200)):
         inputs = torch.randn(400, 5).to(dtype), torch.randint(-1, groups, (400,))
         yield Case(f"scatter {reduce}", partial(pk.scatter, size=groups, reduce=reduce), inputs)
@@ -111,29 +118,50 @@ def _sites(rows: int) -> Tensor:
     return (torch.stack(cells, dim=1) - torch.tensor([0, 1, 2, 1])).int()
 
 
+def _convolution(
+    dtype: torch.dtype,
+    name: str,
+    rows: int,
+    size: int,
+    channels: tuple[int, int],
+    conv: Any = conv3d,
+    **options: Any,
+) -> Case:
+    def op(feats: Tensor, coords: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+        out = conv(SparseTensor(feats, coords, 2), weight, bias, **options)
+        return out.feats, out.coords
+
+    shapes = (rows, channels[0]), (size, size, size, channels[0] // options.get("groups", 1), channels[1])
+    feats, weight, bias = (torch.randn(shape).to(dtype) for shape in (*shapes, channels[1:]))
+    return Case(f"convolution, {name}", op, (feats, _sites(rows), weight, bias))
+
+
+def _at_each_precision(dtype: torch.dtype, tiled: list[Case]) -> Iterator[Case]:
+    yield from tiled
+    if dtype == torch.float32:
+        yield from (each._replace(name=f"{each.name}, TF32", tf32=True) for each in tiled)
+
+
 def _convolutions(dtype: torch.dtype, multiprocessors: int) -> Iterator[Case]:
-    def case(
-        name: str, rows: int, size: int, channels: tuple[int, int], conv: Any = conv3d, **options: Any
-    ) -> Case:
-        def op(feats: Tensor, coords: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
-            out = conv(SparseTensor(feats, coords, 2), weight, bias, **options)
-            return out.feats, out.coords
-
-        shapes = (rows, channels[0]), (size, size, size, channels[0] // options.get("groups", 1), channels[1])
-        feats, weight, bias = (torch.randn(shape).to(dtype) for shape in (*shapes, channels[1:]))
-        return Case(f"convolution, {name}", op, (feats, _sites(rows), weight, bias))
-
+    case = partial(_convolution, dtype)
     tiled = [
         case("4 to 32, many tiles", 128 * multiprocessors, 3, (4, 32)),
         case("72 to 48, split", 40, 3, (72, 48)),
         case("strided, 19 to 136", 90, 2, (19, 136), stride=2),
     ]
-    yield from tiled
-    if dtype == torch.float32:
-        yield from (each._replace(name=f"{each.name}, TF32", tf32=True) for each in tiled)
+    yield from _at_each_precision(dtype, tiled)
     yield case("64 taps, grouped", 40, 4, (6, 9), groups=3)
     yield case("expanding, depthwise", 40, 3, (40, 40), groups=40, expand=True, stride=2)
     yield case("generative", 30, 2, (8, 8), conv_transpose3d, stride=2, generative=True)
+
+
+def stress_cases(dtype: torch.dtype, multiprocessors: int) -> Iterator[Case]:
+    """The wide tiles on a full GPU, again and again, since a fault of timing shows only there."""
+    rows = 768 * multiprocessors  # 100,000 on an H100
+    wide = [
+        _convolution(dtype, f"{width} to {width}, repeated", rows, 3, (width, width)) for width in (64, 128)
+    ]
+    yield from _at_each_precision(dtype, [each._replace(runs=20) for each in wide])
 
 
 def cases(dtype: torch.dtype, multiprocessors: int) -> Iterator[Case]:
