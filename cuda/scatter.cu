@@ -1,15 +1,18 @@
 // Reduces rows into groups, without atomics: the index is inverted, and each group walks its own members.
 //
-// Large groups, as in global pooling, are cut into slices to fill the GPU. A second kernel merges those in
-// order.
+// A crowded group would make that walk long. So the sorted members are first reduced in aligned runs of 32,
+// those in runs of 32 again, and so on, wherever a run lies within one group. A group then takes the longest
+// runs that fit it, in order.
 #include "args/features.h"
 #include "support/indices.cuh"
 #include "support/sweep.cuh"
+#include "support/warp.cuh"
 
 namespace pk::gpu {
 namespace {
 
-constexpr int kMaxUnslicedGroup = 64;  // rows, on average
+constexpr int kBitsPerLevel = 5, kRun = 1 << kBitsPerLevel;
+constexpr int kMaxTopRuns = 4 * kRun;  // a further level would cost more to launch than it could save
 
 template <class S>
 struct Partial {
@@ -31,63 +34,75 @@ struct Scatter {
   using P = Partial<Sum<T>>;
 
   Reduce reduce;
-  int64_t channels;
-  int slices;
-  Ptr<const int64_t> starts, members;
+  int64_t rows, channels;
+  Ptr<const int64_t> index, starts, members;
   Ptr<const T> features;
-  Ptr<P> partials;  // [group][slice][channel], if there are several slices
+  Ptr<P> partials;  // [run][channel], where level 1's runs come first
   Ptr<T> out;
   Ptr<int64_t> trace;
 
-  // Folds `read(at, channel)` over a range, for the thread's channels.
-  template <class Read>
-  PK_DEVICE void fold(const Share& share, Range range, P (&own)[Share::kChannels], const Read& read) const {
-    share.for_each_channel([&](int i, int64_t) { own[i] = {0, -1}; });
-    for (int64_t at = range.begin; at < range.end; ++at) {
-      P next[Share::kChannels];  // all loads come first, so that they are in flight together
-      share.for_each_channel([&](int i, int64_t c) { next[i] = read(at, c); });
-      share.for_each_channel([&](int i, int64_t) { own[i] = own[i].with(next[i], reduce); });
-    }
+  // Level 0's runs are the members themselves.
+  PK_HOST_DEVICE int64_t runs(int level) const { return rows >> kBitsPerLevel * level; }
+
+  PK_HOST_DEVICE int64_t first_run(int level) const {
+    int64_t first = 0;
+    for (int lower = 1; lower < level; ++lower) first += runs(lower);
+    return first;
   }
 
-  PK_DEVICE void finish(const Share& share, int64_t group, const P (&own)[Share::kChannels]) const {
-    const bool extreme = reduce == Reduce::kMax || reduce == Reduce::kMin;
-    const int64_t count = starts[group + 1] - starts[group];
-    if (!extreme && share.first == 0) trace[group] = count;
-    share.for_each_channel([&](int i, int64_t c) {
-      if (extreme) trace[group * channels + c] = own[i].row;
-      out[group * channels + c] =
-          T(reduce == Reduce::kMean && count > 0 ? own[i].value / count : own[i].value);
-    });
+  // Reduces a range of one group's members, by runs of up to level `top`, for the thread's channels.
+  PK_DEVICE void fold(const Share& share, Range range, int top, P (&own)[Share::kChannels]) const {
+    share.for_each_channel([&](int i, int64_t) { own[i] = {0, -1}; });
+    for (uint32_t at = range.begin; at < range.end;) {
+      const int aligned_bits = at > 0 ? lowest_bit(at) : 31;
+      const int fitting_bits = 31 - __clz(static_cast<uint32_t>(range.end) - at);
+      const int level = min(top, min(aligned_bits, fitting_bits) / kBitsPerLevel);
+      P next[Share::kChannels];  // all loads come first, so that they are in flight together
+      if (level == 0) {
+        const int32_t row = members[at];
+        share.for_each_channel(
+            [&](int i, int64_t c) { next[i] = {Sum<T>(features[row * channels + c]), row}; });
+      } else {
+        const int64_t run = first_run(level) + (at >> kBitsPerLevel * level);
+        share.for_each_channel([&](int i, int64_t c) { next[i] = partials[run * channels + c]; });
+      }
+      share.for_each_channel([&](int i, int64_t) { own[i] = own[i].with(next[i], reduce); });
+      at += 1u << kBitsPerLevel * level;
+    }
   }
 };
 
-// An item is one slice of one group.
 template <class T>
-__global__ void scatter_kernel(Sweep sweep, Scatter<T> job) {
-  using P = Partial<Sum<T>>;
+__global__ void scatter_runs_kernel(Sweep sweep, Scatter<T> job, int level) {
   const Share share = sweep.share();
   if (share.count <= 0) return;
-  const int64_t group = share.item / job.slices, slice = share.item % job.slices;
-  const int64_t first = job.starts[group], length = ceil_divide(job.starts[group + 1] - first, job.slices);
-  const Range members = {first + slice * length, min(first + (slice + 1) * length, job.starts[group + 1])};
-  P own[Share::kChannels];
-  job.fold(share, members, own, [&](int64_t at, int64_t c) {
-    const int32_t row = job.members[at];
-    return P{Sum<T>(job.features[row * job.channels + c]), row};
-  });
-  if (job.slices == 1) return job.finish(share, group, own);
-  share.for_each_channel([&](int i, int64_t c) { job.partials[share.item * job.channels + c] = own[i]; });
+  const int bits = kBitsPerLevel * level;
+  const Range members = {share.item << bits, (share.item + 1) << bits};
+  const int64_t group = job.index[job.members[members.begin]];
+  if (group < 0 || group != job.index[job.members[members.end - 1]]) return;
+  Partial<Sum<T>> own[Share::kChannels];
+  job.fold(share, members, level - 1, own);
+  const int64_t run = job.first_run(level) + share.item;
+  share.for_each_channel([&](int i, int64_t c) { job.partials[run * job.channels + c] = own[i]; });
 }
 
 template <class T>
-__global__ void merge_slices_kernel(Sweep sweep, Scatter<T> job) {
+__global__ void scatter_kernel(Sweep sweep, Scatter<T> job, int top) {
   const Share share = sweep.share();
   if (share.count <= 0) return;
+  const int64_t group = share.item;
+  const Range members = {job.starts[group], job.starts[group + 1]};
   Partial<Sum<T>> own[Share::kChannels];
-  job.fold(share, {share.item * job.slices, (share.item + 1) * job.slices}, own,
-           [&](int64_t slice, int64_t c) { return job.partials[slice * job.channels + c]; });
-  job.finish(share, share.item, own);
+  job.fold(share, members, top, own);
+
+  const bool extreme = job.reduce == Reduce::kMax || job.reduce == Reduce::kMin;
+  const int64_t count = members.size();
+  if (!extreme && share.first == 0) job.trace[group] = count;
+  share.for_each_channel([&](int i, int64_t c) {
+    if (extreme) job.trace[group * job.channels + c] = own[i].row;
+    const bool averaged = job.reduce == Reduce::kMean && count > 0;
+    job.out[group * job.channels + c] = T(averaged ? own[i].value / count : own[i].value);
+  });
 }
 
 std::tuple<Tensor, Tensor> scatter(Tensor features, Tensor index, int64_t size, std::string reduce) {
@@ -97,14 +112,24 @@ std::tuple<Tensor, Tensor> scatter(Tensor features, Tensor index, int64_t size, 
     const InvertedIndex inverse(device, args.index, 1, size);
     if (args.channels == 0) device.zero(args.trace);  // nothing will be divided by these counts
 
-    // The square root makes the two kernels' loops equally long.
-    const int64_t usual = args.rows / max<int64_t>(1, size);
-    const int slices = usual > kMaxUnslicedGroup ? static_cast<int>(std::sqrt(usual)) : 1;
-    const auto partials = device.scratch<Partial<Sum<T>>>(slices > 1 ? size * slices * args.channels : 0);
-    const Scatter<T> job = {args.reduce,   args.channels, slices,   inverse.starts, inverse.positions,
-                            args.features, partials,      args.out, args.trace};
-    Sweep(size * slices, args.channels, true).launch(device, scatter_kernel<T>, job);
-    if (slices > 1) Sweep(size, args.channels, true).launch(device, merge_slices_kernel<T>, job);
+    Scatter<T> job = {.reduce = args.reduce,
+                      .rows = args.rows,
+                      .channels = args.channels,
+                      .index = args.index,
+                      .starts = inverse.starts,
+                      .members = inverse.positions,
+                      .features = args.features,
+                      .partials = {},
+                      .out = args.out,
+                      .trace = args.trace};
+    int top = 0;
+    while (job.runs(top) > kMaxTopRuns) ++top;
+    const auto partials = device.scratch<Partial<Sum<T>>>(job.first_run(top + 1) * args.channels);
+    job.partials = partials;
+    for (int level = 1; level <= top; ++level) {
+      Sweep(job.runs(level), args.channels, true).launch(device, scatter_runs_kernel<T>, job, level);
+    }
+    Sweep(size, args.channels, true).launch(device, scatter_kernel<T>, job, top);
     return std::tuple(args.out.tensor(), args.trace.tensor());
   });
 }

@@ -27,6 +27,20 @@ def test_matches_oracle_with_ties(device, reduce, dtype, rows, channels, size):
     assert_rounded(ours.grad, features.grad, dtype)
 
 
+@REDUCTIONS
+def test_crowded_groups_that_start_and_end_anywhere(device, reduce):
+    sizes = torch.tensor([45, 1, 31, 0, 1024, 3, 2300, 32, 64, 1100])
+    index = (torch.repeat_interleave(sizes) - 1)[torch.randperm(int(sizes.sum()))]
+    features = torch.randint(-300, 300, (len(index), 3)).double()
+    ours = features.to(device, copy=True).requires_grad_()
+    out = scatter(ours, index.to(device), 9, reduce)
+    expected = oracles.scatter(features.requires_grad_(), index, 9, reduce)
+    assert_rounded(out, expected, torch.float64)
+    out.sum().backward()
+    expected.sum().backward()
+    assert_rounded(ours.grad, features.grad, torch.float64)
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_half_values_are_added_in_float32(device, dtype):
     ones, index = (
