@@ -4,17 +4,24 @@ import ctypes
 import math
 import re
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.profiler import ProfilerActivity, profile
 
 OURS = "points-kernels"
+
+# A GPU's turn is a burst of calls that lasts about this long, so that the host runs ahead as in training.
+BURST_SECONDS = 0.02
 
 Run = Callable[[], Any]
 
@@ -23,48 +30,80 @@ Run = Callable[[], Any]
 class Job:
     """`agree(ours, theirs)` raises unless a peer's result answers the same question as ours."""
 
-    name: str
     ours: Run
     peers: dict[str, Run]
     agree: Callable[[Any, Any], None]
     unchecked: tuple[str, ...] = ()  # peers with known faults, which are timed all the same
-
-    def check(self) -> None:
-        expected = self.ours()
-        for name, run in self.peers.items():
-            if name not in self.unchecked:
-                self.agree(expected, run())
+    tf32: bool = False
 
 
-def optional(module: str) -> ModuleType | None:
+Jobs = Iterator[tuple[str, Callable[[], Job]]]  # by name; nothing is built until it is wanted
+
+
+def installed(package: str) -> bool:
+    return find_spec(package) is not None
+
+
+def deferred(module: str, prepare: Callable[[ModuleType], Run]) -> Run:
+    """Imports and prepares a peer in its first call, where a failure costs only that peer."""
+    prepared = cache(lambda: prepare(import_module(module)))
+    return lambda: prepared()()
+
+
+@contextmanager
+def tf32_allowed(allowed: bool) -> Iterator[None]:
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("high" if allowed else "highest")
     try:
-        return import_module(module)
-    except ImportError:
-        return None
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before)
 
 
-def seconds(run: Run, device: torch.device) -> float:
+def synchronize(device: torch.device) -> None:
     if device.type == "cuda":
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         torch.cuda.synchronize()
-        start.record()
-        run()
-        end.record()
-        end.synchronize()
-        return start.elapsed_time(end) / 1e3
+
+
+def _seconds(run: Run, device: torch.device, calls: int = 1) -> float:
+    synchronize(device)
     began = time.perf_counter()
-    run()
-    return time.perf_counter() - began
+    for _ in range(calls):
+        run()
+    synchronize(device)
+    return (time.perf_counter() - began) / calls
 
 
-def best_times(contenders: Mapping[str, Run], rounds: int, device: torch.device) -> dict[str, float]:
-    """Each contender's fastest run, in seconds."""
-    best = dict.fromkeys(contenders, math.inf)
+def _take_turn(run: Run, device: torch.device) -> float:
+    if device.type == "cuda":
+        alone = _seconds(run, device)
+        calls = int(BURST_SECONDS / alone)
+        return _seconds(run, device, calls) if calls > 1 else alone
+    time.sleep(0.02)  # lets the last contender's threads stop spinning
+    return min(_seconds(run, device), _seconds(run, device))  # by the second, its own are awake
+
+
+def best_times(
+    contenders: Mapping[str, Run], rounds: int, device: torch.device, budget: float = math.inf
+) -> dict[str, float]:
+    """Each contender's seconds a call, in its best turn. One that has used `budget` seconds sits out."""
+    best, used = dict.fromkeys(contenders, math.inf), dict.fromkeys(contenders, 0.0)
     for _ in range(rounds):
         for name, run in contenders.items():
-            time.sleep(0.02)  # lets the last contender's threads stop spinning
-            best[name] = min(best[name], seconds(run, device), seconds(run, device))  # now its own are awake
+            if used[name] <= budget:
+                began = time.perf_counter()
+                best[name] = min(best[name], _take_turn(run, device))
+                used[name] += time.perf_counter() - began
     return best
+
+
+def kernel_seconds(run: Run, calls: int = 3) -> float:
+    """How long a call keeps the GPU busy. What remains of its wall time is the host's."""
+    with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as profiler:
+        for _ in range(calls):
+            run()
+        torch.cuda.synchronize()
+    return sum(event.self_device_time_total for event in profiler.key_averages()) / calls / 1e6
 
 
 def peak_bytes(run: Run, device: torch.device) -> int:
@@ -100,6 +139,10 @@ def with_backward(forward: Callable[[], Tensor], *inputs: Tensor) -> Callable[[]
     return run
 
 
-def agree_within_rounding(ours: tuple[Tensor, ...], theirs: tuple[Tensor, ...]) -> None:
+def agree_within_rounding(
+    ours: tuple[Tensor, ...], theirs: tuple[Tensor, ...], rounded_to: torch.dtype = torch.float32
+) -> None:
+    tolerance = max(1e-4, 8 * torch.finfo(rounded_to).eps)
     for mine, other in zip(ours, theirs, strict=True):
-        assert (mine - other).abs().max() <= max(1e-4, 8 * torch.finfo(mine.dtype).eps) * other.abs().max()
+        share = float((mine - other).detach().abs().max() / other.detach().abs().max())
+        assert share <= tolerance, f"they differ by {share:.2g} of the largest value"

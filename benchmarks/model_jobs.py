@@ -1,30 +1,33 @@
 """Whole training steps."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 import points_kernels as pk
-from points_kernels.models import SparseUNet
+from points_kernels.models import PointNet2Segmenter, SparseUNet
 from points_kernels.sparse import SparseTensor
 
-from . import plain_torch
-from .harness import Job, optional
+from . import plain_torch, spconv_peer
+from .harness import Job, Jobs, Run, deferred, installed
+from .point_jobs import sample_with_torch_fps
 from .scenes import Scenes, subsets
 
 CLASSES = 20
 
 
-def _step(model: nn.Module, logits: Callable[[], Tensor], labels: Tensor) -> Callable[[], Tensor]:
+def _step(model: nn.Module, logits: Callable[[], Tensor], labels: Tensor, precision: str) -> Run:
     optimiser = torch.optim.SGD(model.parameters(), lr=0)  # so that every contender meets the same weights
 
     def run() -> Tensor:
         optimiser.zero_grad()
-        loss = nn.functional.cross_entropy(logits(), labels)
+        with torch.autocast(labels.device.type, enabled=precision == "autocast"):
+            loss = nn.functional.cross_entropy(logits(), labels)
         loss.backward()
         optimiser.step()
         return loss.detach()
@@ -32,19 +35,21 @@ def _step(model: nn.Module, logits: Callable[[], Tensor], labels: Tensor) -> Cal
     return run
 
 
-def _unet(xyz: Tensor) -> Job:
-    coords = pk.voxelize(xyz, 0.05).coords
-    feats, labels = (
-        torch.randn(len(coords), 4).to(xyz),
-        torch.randint(CLASSES, coords.shape[:1]).to(xyz.device),
-    )
-    model = SparseUNet(4, CLASSES).to(xyz.device)
-    return Job(
-        "SparseUNet training step, sweep, maps included",
-        _step(model, lambda: model(SparseTensor(feats, coords)), labels),
-        {"plain torch": _step(model, lambda: plain_torch.unet(model, feats, coords), labels)},
-        partial(torch.testing.assert_close, rtol=1e-3, atol=0),
-    )
+def unet(scenes: Scenes, precision: str) -> Job:
+    coords = scenes.voxels["sweep"]
+    feats = torch.randn(len(coords), 4).to(scenes.device)
+    labels = torch.randint(CLASSES, coords.shape[:1]).to(scenes.device)
+    model = SparseUNet(4, CLASSES).to(scenes.device)
+
+    def with_spconv(spconv: ModuleType) -> Run:
+        twin, grid = spconv_peer.unet_like(spconv, model), spconv_peer.on_grid(coords)
+        return _step(twin, lambda: twin(spconv.SparseConvTensor(feats, *grid, 1)), labels, precision)
+
+    peers = {"plain torch": _step(model, lambda: plain_torch.unet(model, feats, coords), labels, precision)}
+    if precision == "autocast":  # each further precision would cost spconv-triton minutes of tuning
+        peers |= spconv_peer.peers(scenes.device, with_spconv)
+    ours = _step(model, lambda: model(SparseTensor(feats, coords)), labels, precision)
+    return Job(ours, peers, partial(torch.testing.assert_close, rtol=1e-3, atol=0), tf32=precision == "TF32")
 
 
 def _mlp(*widths: int) -> nn.Sequential:
@@ -88,15 +93,41 @@ class _PointNet2(nn.Module):
         return self.head(features)
 
 
-def _pointnet(xyz: Tensor) -> Job:
-    model, labels = _PointNet2().to(xyz.device), torch.randint(CLASSES, xyz.shape[:2]).to(xyz.device)
+def _rooms(scenes: Scenes) -> tuple[Tensor, Tensor]:
+    """Points and labels."""
+    xyz = subsets(scenes.room, 8, 4096)
+    return xyz, torch.randint(CLASSES, xyz.shape[:2]).to(scenes.device)
+
+
+def _pointnet(scenes: Scenes, precision: str) -> Job:
+    model, (xyz, labels) = _PointNet2().to(scenes.device), _rooms(scenes)
+
+    def step_on(ops: Any) -> Run:
+        return _step(model, lambda: model(ops, xyz), labels, precision)
+
+    def with_torch_fps(torch_fps: ModuleType) -> Run:
+        sampler = {"furthest_point_sample": partial(sample_with_torch_fps, torch_fps)}
+        return step_on(SimpleNamespace(**vars(plain_torch) | sampler))
+
     peers = {}
-    if original := optional("torch_points_kernels"):
-        peers["torch-points-kernels"] = _step(model, lambda: model(original, xyz), labels)
-    agree = partial(torch.testing.assert_close, rtol=0.02, atol=0)  # the peer samples at random
-    return Job("PointNet++ training step, 8x4096", _step(model, lambda: model(pk, xyz), labels), peers, agree)
+    if xyz.is_cuda:
+        peers["plain torch"] = step_on(plain_torch)
+    if xyz.is_cuda and installed("torch_fps"):
+        peers["plain torch with torch-fps"] = deferred("torch_fps", with_torch_fps)
+    if installed("torch_points_kernels"):
+        peers["torch-points-kernels"] = deferred("torch_points_kernels", step_on)
+    agree = partial(torch.testing.assert_close, rtol=0.02, atol=0)  # the last samples at random
+    return Job(step_on(pk), peers, agree, tf32=precision == "TF32")
 
 
-def jobs(scenes: Scenes) -> Iterator[Job]:
-    yield _unet(scenes.sweep)
-    yield _pointnet(subsets(scenes.room, 8, 4096))
+def segmenter_step(scenes: Scenes) -> Run:
+    model, (xyz, labels) = PointNet2Segmenter(3, CLASSES).to(scenes.device), _rooms(scenes)
+    return _step(model, lambda: model(xyz, xyz.mT), labels, "autocast")
+
+
+def jobs(scenes: Scenes) -> Jobs:
+    precisions = ("float32", "TF32", "autocast") if scenes.device.type == "cuda" else ("float32",)
+    for precision in precisions:
+        yield f"SparseUNet training step, sweep, maps included, {precision}", partial(unet, scenes, precision)
+    for precision in precisions:
+        yield f"PointNet++ training step, 8x4096, {precision}", partial(_pointnet, scenes, precision)

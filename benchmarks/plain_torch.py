@@ -31,6 +31,27 @@ def nearest_dist2(x: Tensor, y: Tensor, k: int) -> Tensor:
     )
 
 
+def ball_query(radius: float, nsample: int, x: Tensor, y: Tensor) -> tuple[Tensor, None]:
+    """The lowest indices, padded with the first. Every ball must hold a point."""
+    points = x.shape[1]
+    inside = torch.cdist(y, x) <= radius
+    idx = torch.arange(points, device=x.device).where(inside, points).topk(nsample, largest=False).values
+    return idx.where(idx < points, idx[..., :1]), None
+
+
+def three_nn(fine: Tensor, coarse: Tensor) -> tuple[Tensor, Tensor]:
+    return torch.cdist(fine, coarse).topk(3, largest=False)
+
+
+def grouping_operation(features: Tensor, idx: Tensor) -> Tensor:
+    columns = idx.flatten(1)[:, None].expand(-1, features.shape[1], -1)
+    return features.gather(2, columns).unflatten(2, idx.shape[1:])
+
+
+def three_interpolate(features: Tensor, idx: Tensor, weight: Tensor) -> Tensor:
+    return (grouping_operation(features, idx) * weight[:, None]).sum(3)
+
+
 def _keys(coords: Tensor) -> Tensor:
     cells = coords.long() + 2**15
     return (cells[:, 0] - 2**15) << 48 | cells[:, 1] << 32 | cells[:, 2] << 16 | cells[:, 3]
@@ -95,6 +116,8 @@ class _Convolution(torch.autograd.Function):
 
 def convolve(features: Tensor, weight: Tensor, pairs: Pairs, rows: int) -> Tensor:
     """Gather, `mm` and `index_add_`, tap by tap."""
+    if torch.is_autocast_enabled(device := features.device.type):
+        features, weight = (each.to(torch.get_autocast_dtype(device)) for each in (features, weight))
     return _Convolution.apply(features, weight.flatten(0, 2), pairs, rows)
 
 

@@ -1,9 +1,9 @@
 """Sampling, search, interpolation, grouping and voxelisation."""
 
 import math
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from types import ModuleType
 
 import numpy as np
 import torch
@@ -13,18 +13,29 @@ from torch.nn.functional import embedding_bag
 import points_kernels as pk
 
 from . import plain_torch
-from .harness import Job, Run, agree_within_rounding, optional, with_backward
+from .harness import Job, Jobs, Run, agree_within_rounding, deferred, installed, with_backward
 from .scenes import Scenes, subsets
 
-quickfps, fpsample, torch_fps = optional("torch_quickfps"), optional("fpsample"), optional("torch_fps")
-pykdtree, napf = optional("pykdtree.kdtree"), optional("napf")
+
+def sample_with_torch_fps(torch_fps: ModuleType, clouds: Tensor, npoint: int) -> Tensor:
+    """With the options that save it a sync and a pass."""
+    everywhere = torch.ones_like(clouds[..., 0], dtype=torch.bool)
+    options = {"random_start": False, "validate": False, "assume_finite": True}
+    return torch_fps.farthest_point_sampling(clouds, everywhere, npoint, **options)
 
 
-def _sampling(name: str, clouds: Tensor, npoint: int, heights: range) -> Job:
-    def kdline(height: int) -> Tensor:
-        assert fpsample
-        picks = [fpsample.bucket_fps_kdline_sampling(cloud, npoint, height, 0) for cloud in clouds.numpy()]
-        return torch.from_numpy(np.stack(picks).astype(np.int64))
+def _sampling(clouds: Tensor, npoint: int, heights: range) -> Job:
+    def with_fpsample(height: int, fpsample: ModuleType) -> Run:
+        def sample(cloud: np.ndarray) -> np.ndarray:
+            return fpsample.bucket_fps_kdline_sampling(cloud, npoint, height, 0)
+
+        return lambda: torch.from_numpy(np.stack(list(map(sample, clouds.numpy()))).astype(np.int64))
+
+    def with_quickfps(height: int, quickfps: ModuleType) -> Run:
+        return partial(quickfps.sample_idx, clouds, npoint, height, 0)
+
+    def with_torch_fps(torch_fps: ModuleType) -> Run:
+        return partial(sample_with_torch_fps, torch_fps, clouds, npoint)
 
     def largest_gap(picks: Tensor) -> Tensor:
         return (
@@ -37,15 +48,14 @@ def _sampling(name: str, clouds: Tensor, npoint: int, heights: range) -> Job:
     peers: dict[str, Run] = {}
     if clouds.is_cuda:
         peers["plain torch"] = partial(plain_torch.furthest_point_sample, clouds, npoint)
-    if clouds.is_cuda and torch_fps:
-        everywhere = torch.ones_like(clouds[..., 0], dtype=torch.bool)
-        peers["torch-fps"] = partial(torch_fps.farthest_point_sampling, clouds, everywhere, npoint)
+    if clouds.is_cuda and installed("torch_fps"):
+        peers["torch-fps"] = deferred("torch_fps", with_torch_fps)
     for height in heights:
-        if quickfps:
-            peers[f"torch-quickfps h={height}"] = partial(quickfps.sample_idx, clouds, npoint, height, 0)
-        if fpsample and clouds.is_cpu:
-            peers[f"fpsample h={height}"] = partial(kdline, height)
-    return Job(name, lambda: pk.furthest_point_sample(clouds, npoint), peers, agree)
+        if installed("torch_quickfps"):
+            peers[f"torch-quickfps h={height}"] = deferred("torch_quickfps", partial(with_quickfps, height))
+        if clouds.is_cpu and installed("fpsample"):
+            peers[f"fpsample h={height}"] = deferred("fpsample", partial(with_fpsample, height))
+    return Job(lambda: pk.furthest_point_sample(clouds, npoint), peers, agree)
 
 
 def _search_peers(x: Tensor, y: Tensor, k: int, radius: float = math.inf) -> dict[str, Run]:
@@ -56,21 +66,23 @@ def _search_peers(x: Tensor, y: Tensor, k: int, radius: float = math.inf) -> dic
     pool = ThreadPoolExecutor(threads)
 
     def with_pykdtree(support: np.ndarray, centres: np.ndarray) -> np.ndarray:
-        assert pykdtree
+        from pykdtree.kdtree import KDTree
+
         bound = radius if bounded else None
-        return pykdtree.KDTree(support).query(centres, k, distance_upper_bound=bound, sqr_dists=True)[0]
+        return KDTree(support).query(centres, k, distance_upper_bound=bound, sqr_dists=True)[0]
 
     def with_napf(support: np.ndarray, centres: np.ndarray, threads: int = threads) -> np.ndarray:
-        assert napf
+        import napf
+
         tree = napf.KDT(support, nthread=threads)
         return tree.rknn_search(centres, radius**2, k)[1] if bounded else tree.knn_search(centres, k)[0]
 
     peers: dict[str, Run] = {}
-    if pykdtree:
+    if installed("pykdtree"):
         peers["pykdtree"] = lambda: list(map(with_pykdtree, x.numpy(), y.numpy()))
-    if napf:
+    if installed("napf"):
         peers["napf"] = lambda: list(map(with_napf, x.numpy(), y.numpy()))
-    if napf and len(x) > 1:
+    if installed("napf") and len(x) > 1:
         peers["napf, a thread per cloud"] = lambda: list(
             pool.map(partial(with_napf, threads=1), x.numpy(), y.numpy())
         )
@@ -81,7 +93,7 @@ def _stacked(dist2: Tensor | list[np.ndarray]) -> Tensor:
     return dist2 if isinstance(dist2, Tensor) else torch.from_numpy(np.stack(dist2))
 
 
-def _search(name: str, ours: Run, x: Tensor, y: Tensor, k: int, radius: float = math.inf) -> Job:
+def _search(ours: Run, x: Tensor, y: Tensor, k: int, radius: float = math.inf) -> Job:
     def agree(expected: Tensor, theirs: Tensor | list[np.ndarray]) -> None:
         if radius == math.inf:
             return torch.testing.assert_close(expected, _stacked(theirs))
@@ -92,7 +104,7 @@ def _search(name: str, ours: Run, x: Tensor, y: Tensor, k: int, radius: float = 
         assert (ours_found != theirs_found).float().mean() < 1e-3
 
     # On several threads, napf 0.1.0's bounded search does all the work but misplaces its padding.
-    return Job(name, ours, _search_peers(x, y, k, radius), agree, ("napf",) if radius < math.inf else ())
+    return Job(ours, _search_peers(x, y, k, radius), agree, ("napf",) if radius < math.inf else ())
 
 
 def _chamfer(a: Tensor, b: Tensor) -> Job:
@@ -101,7 +113,7 @@ def _chamfer(a: Tensor, b: Tensor) -> Job:
 
     there, back = _search_peers(a, b, 1), _search_peers(b, a, 1)
     peers: dict[str, Run] = {name: partial(both_ways, there[name], back[name]) for name in there}
-    return Job("Chamfer 8x2048x2048", lambda: pk.chamfer_dist(a, b), peers, torch.testing.assert_close)
+    return Job(lambda: pk.chamfer_dist(a, b), peers, torch.testing.assert_close)
 
 
 def _interpolation(fine: Tensor, coarse: Tensor) -> Job:
@@ -117,20 +129,16 @@ def _interpolation(fine: Tensor, coarse: Tensor) -> Job:
         return out.unflatten(0, (clouds, -1)).transpose(1, 2).contiguous()
 
     ours = with_backward(lambda: pk.three_interpolate(features, idx, weight), features)
-    name = "Interpolate 8x128, 1024 to 4096, with backward"
-    return Job(name, ours, {"embedding_bag": with_backward(bag, features)}, agree_within_rounding)
+    return Job(ours, {"embedding_bag": with_backward(bag, features)}, agree_within_rounding)
 
 
 def _grouping(fine: Tensor, coarse: Tensor) -> Job:
     features = torch.randn(len(fine), 128, fine.shape[1], device=fine.device, requires_grad=True)
     idx = pk.knn(fine, coarse, 32).idx
 
-    def gather() -> Tensor:
-        return features.gather(2, idx.flatten(1)[:, None].expand(-1, 128, -1)).unflatten(2, idx.shape[1:])
-
     ours = with_backward(lambda: pk.grouping_operation(features, idx), features)
-    name = "Group 8x128, 4096 to 1024x32, with backward"
-    return Job(name, ours, {"torch.gather": with_backward(gather, features)}, agree_within_rounding)
+    theirs = with_backward(lambda: plain_torch.grouping_operation(features, idx), features)
+    return Job(ours, {"torch.gather": theirs}, agree_within_rounding)
 
 
 def _voxelisation(xyz: Tensor, size: float) -> Job:
@@ -141,30 +149,38 @@ def _voxelisation(xyz: Tensor, size: float) -> Job:
     def agree(ours: pk.Voxels, keys: Tensor) -> None:  # the peer divides in float32
         assert abs(len(ours.coords) - len(keys)) < 2e-3 * len(keys)
 
-    return Job("Voxelise sweep at 5 cm", lambda: pk.voxelize(xyz, size), {"torch.unique": unique}, agree)
+    return Job(lambda: pk.voxelize(xyz, size), {"torch.unique": unique}, agree)
 
 
-def jobs(scenes: Scenes) -> Iterator[Job]:
+def _balls(x: Tensor, y: Tensor, radius: float, sort: bool = False) -> Job:
+    return _search(lambda: pk.ball_query(radius, 32, x, y, sort=sort).dist2, x, y, 32, radius)
+
+
+def _nearest(x: Tensor, k: int) -> Job:
+    return _search(lambda: pk.knn(x, x, k).dist2, x, x, k)
+
+
+def _three_nearest(fine: Tensor, coarse: Tensor) -> Job:
+    return _search(lambda: pk.three_nn(fine, coarse).dist.square(), coarse, fine, 3)
+
+
+def jobs(scenes: Scenes) -> Jobs:
     small, sweep = subsets(scenes.object, 16, 1024), scenes.sweep[None]
-    yield _sampling("FPS 16x1024 to 512", small, 512, range(3, 6))
-    yield _sampling("FPS sweep to 4096", sweep, 4096, range(6, 9))
-    yield _sampling("FPS 1M to 16384", scenes.million[None], 16384, range(8, 11))
+    yield "FPS 16x1024 to 512", partial(_sampling, small, 512, range(3, 6))
+    yield "FPS sweep to 4096", partial(_sampling, sweep, 4096, range(6, 9))
+    yield "FPS 1M to 16384", lambda: _sampling(scenes.million[None], 16384, range(8, 11))
 
     centres = small[:, :512].contiguous()
-    name = "Ball query 16x1024, 512 centres, r 0.2, 32 slots"
-    yield _search(name, lambda: pk.ball_query(0.2, 32, small, centres).dist2, small, centres, 32, 0.2)
-    name = "Ball query, sweep on itself, r 0.3, 32 slots"
-    yield _search(name, lambda: pk.ball_query(0.3, 32, sweep, sweep).dist2, sweep, sweep, 32, 0.3)
-    name = "Ball query, the same, nearest first"
-    yield _search(name, lambda: pk.ball_query(0.3, 32, sweep, sweep, sort=True).dist2, sweep, sweep, 32, 0.3)
-    yield _search("kNN, sweep on itself, k 16", lambda: pk.knn(sweep, sweep, 16).dist2, sweep, sweep, 16)
+    yield "Ball query 16x1024, 512 centres, r 0.2, 32 slots", partial(_balls, small, centres, 0.2)
+    yield "Ball query, sweep on itself, r 0.3, 32 slots", partial(_balls, sweep, sweep, 0.3)
+    yield "Ball query, the same, nearest first", partial(_balls, sweep, sweep, 0.3, sort=True)
+    yield "kNN, sweep on itself, k 16", partial(_nearest, sweep, 16)
 
     fine = subsets(scenes.room, 8, 4096)
     coarse = fine[:, :1024].contiguous()
-    yield _search(
-        "three_nn 8x(4096 from 1024)", lambda: pk.three_nn(fine, coarse).dist.square(), coarse, fine, 3
-    )
-    yield _chamfer(subsets(scenes.object, 8, 2048), subsets(scenes.object, 8, 2048, seed=1))
-    yield _interpolation(fine, coarse)
-    yield _grouping(fine, coarse)
-    yield _voxelisation(scenes.sweep, 0.05)
+    shapes = subsets(scenes.object, 8, 2048), subsets(scenes.object, 8, 2048, seed=1)
+    yield "three_nn 8x(4096 from 1024)", partial(_three_nearest, fine, coarse)
+    yield "Chamfer 8x2048x2048", partial(_chamfer, *shapes)
+    yield "Interpolate 8x128, 1024 to 4096, with backward", partial(_interpolation, fine, coarse)
+    yield "Group 8x128, 4096 to 1024x32, with backward", partial(_grouping, fine, coarse)
+    yield "Voxelise sweep at 5 cm", partial(_voxelisation, scenes.sweep, 0.05)

@@ -11,7 +11,7 @@ import points_kernels as pk
 from points_kernels.sparse import SparseTensor, conv3d
 
 from .harness import Run, best_times, peak_bytes, with_backward
-from .scenes import Scenes
+from .scenes import SCENES, Scenes
 from .sparse_jobs import submanifold_map
 
 POINTS = 100_000
@@ -24,8 +24,9 @@ def _convolution(coords: Tensor, channels: int, dtype: torch.dtype = torch.float
     return with_backward(lambda: conv3d(x, weight).feats, feats, weight)
 
 
-def _convolution_memory(coords: Tensor, channels: int) -> float:
+def _convolution_memory(scenes: Scenes, scene: str, channels: int) -> float:
     """Peak over what must exist: inputs, outputs, the gradients of both, and the map."""
+    coords = scenes.voxels[scene]
     pairs = sum(part.nbytes for part in tree_leaves(submanifold_map(coords)) if part is not None)
     rows, weight = 4 * len(coords) * channels, 4 * 27 * channels**2
     held = 2 * rows + weight + pairs
@@ -66,7 +67,9 @@ def ratios(scenes: Scenes, rounds: int) -> Iterator[tuple[str, Callable[[], floa
         ).values()
         return max(rest) / first
 
-    def cost_of(dtype: torch.dtype, coords: Tensor, other_coords: Tensor) -> float:
+    def cost_of(scene: str, dtype: torch.dtype, shuffled: bool = False) -> float:
+        coords = scenes.voxels[scene]
+        other_coords = coords[torch.randperm(len(coords))] if shuffled else coords
         return max(
             worst(_convolution(coords, width), _convolution(other_coords, width, dtype))
             for width in (32, 128)
@@ -78,15 +81,11 @@ def ratios(scenes: Scenes, rounds: int) -> Iterator[tuple[str, Callable[[], floa
     def memory_of(make: Callable[[Tensor], Run]) -> float:
         return peak_bytes(make(_cube(10 * POINTS, device)), device) / peak_bytes(make(cube), device)
 
-    for scene, coords in scenes.voxels.items():
+    for scene in SCENES:
         for name, dtype in (("float16", torch.float16), ("bfloat16", torch.bfloat16)):
-            yield f"Convolution time, {scene}: {name} / float32", partial(cost_of, dtype, coords, coords)
-        shuffled = coords[torch.randperm(len(coords))]
-        yield (
-            f"Convolution time, {scene}: shuffled / sorted",
-            partial(cost_of, torch.float32, coords, shuffled),
-        )
-        yield f"Convolution memory, {scene}: peak / operands", partial(_convolution_memory, coords, 64)
+            yield f"Convolution time, {scene}: {name} / float32", partial(cost_of, scene, dtype)
+        yield f"Convolution time, {scene}: shuffled / sorted", partial(cost_of, scene, torch.float32, True)
+        yield f"Convolution memory, {scene}: peak / operands", partial(_convolution_memory, scenes, scene, 64)
     for name, make in OPS.items():
         yield f"{name} time: 1M / 100k points", partial(time_of, make, partial(_cube, 10 * POINTS, device))
         yield f"{name} memory: 1M / 100k points", partial(memory_of, make)

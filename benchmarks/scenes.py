@@ -1,5 +1,6 @@
 """The clouds that jobs run on: the user's scans, or generated stand-ins."""
 
+import warnings
 from functools import cached_property
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from points_kernels.io import read_points
 # A scan's kind goes by its extent, in metres.
 KINDS = {"sweep": (30, 300), "room": (1, 30), "object": (0, 1)}
 MIN_POINTS = 20_000
+SCENES = ("sweep", "room")  # those that are voxelised
 
 
 def _largest_scans(folder: Path) -> dict[str, tuple[str, Tensor]]:
@@ -22,6 +24,9 @@ def _largest_scans(folder: Path) -> dict[str, tuple[str, Tensor]]:
         try:
             xyz = read_points(path).xyz
         except (ValueError, OSError):  # labels, notes and the like
+            continue
+        except ImportError as error:
+            warnings.warn(f"skipped {error}", stacklevel=1)
             continue
         xyz = xyz[xyz.isfinite().all(1)]
         if len(xyz) < MIN_POINTS:

@@ -1,7 +1,6 @@
 """Kernel maps and sparse convolution."""
 
-from collections.abc import Iterator
-from types import ModuleType
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -10,11 +9,11 @@ from points_kernels.ops.conv import KernelMap
 from points_kernels.sparse import SparseTensor, conv3d
 from points_kernels.sparse._geometry import ONES, Geometry
 
-from . import plain_torch
-from .harness import Job, Run, agree_within_rounding, optional, with_backward
-from .scenes import Scenes
+from . import plain_torch, spconv_peer
+from .harness import Job, Jobs, Run, agree_within_rounding, with_backward
+from .scenes import SCENES, Scenes
 
-GPU_PEERS = {"spconv": "spconv.pytorch", "spconv-triton": "spconv_triton.pytorch"}
+WIDTHS = (32, 64, 128)
 
 
 def submanifold_map(coords: Tensor) -> KernelMap:
@@ -23,29 +22,23 @@ def submanifold_map(coords: Tensor) -> KernelMap:
     return sites.convolve(Geometry((3, 3, 3), ONES, ONES, ONES), transposed=False, grow=False)[1]
 
 
-def _kernel_map(scene: str, coords: Tensor) -> Job:
-    def agree(built: KernelMap, pairs: plain_torch.Pairs) -> None:
-        assert built.tap_starts.diff().tolist() == [len(pair[0] if pair else coords) for pair in pairs]
+def _kernel_map(scenes: Scenes, scene: str) -> Job:
+    coords = scenes.voxels[scene]
+
+    def agree(built: KernelMap, theirs: plain_torch.Pairs | Tensor) -> None:
+        if isinstance(theirs, Tensor):
+            counts = (theirs >= 0).sum(1).tolist()
+        else:
+            counts = [len(pair[0] if pair else coords) for pair in theirs]
+        assert built.tap_starts.diff().tolist() == counts, "the taps have different numbers of pairs"
 
     peers: dict[str, Run] = {"plain torch": lambda: plain_torch.submanifold_pairs(coords)}
-    return Job(f"3x3x3 kernel map, {scene}", lambda: submanifold_map(coords), peers, agree)
+    peers |= spconv_peer.peers(coords.device, partial(spconv_peer.neighbour_table, coords))
+    return Job(lambda: submanifold_map(coords), peers, agree)
 
 
-def _with_spconv(spconv: ModuleType, feats: Tensor, coords: Tensor, weight: Tensor) -> Run:
-    layer = spconv.SubMConv3d(*weight.shape[3:], 3, bias=False, indice_key="shared").to(feats)
-    layer.weight.data.copy_(weight.permute(4, 0, 1, 2, 3))
-    coords = coords - coords.amin(0)
-    mapped = layer(spconv.SparseConvTensor(feats, coords, (coords.amax(0)[1:] + 1).tolist(), 1))
-    run = with_backward(lambda: layer(mapped.replace_feature(feats)).features, feats, layer.weight)
-
-    def in_our_layout() -> tuple[Tensor, ...]:
-        *rows, weight_grad = run()
-        return *rows, weight_grad.permute(1, 2, 3, 4, 0)
-
-    return in_our_layout
-
-
-def _convolution(scene: str, coords: Tensor, channels: int, dtype: torch.dtype) -> Job:
+def _convolution(scenes: Scenes, scene: str, channels: int, precision: str) -> Job:
+    coords, dtype = scenes.voxels[scene], torch.float16 if precision == "float16" else torch.float32
     shapes = (len(coords), channels), (3, 3, 3, channels, channels)
     feats, weight = (
         torch.randn(shape, dtype=dtype, device=coords.device, requires_grad=True) for shape in shapes
@@ -57,16 +50,16 @@ def _convolution(scene: str, coords: Tensor, channels: int, dtype: torch.dtype) 
             lambda: plain_torch.convolve(feats, weight, pairs, len(coords)), feats, weight
         )
     }
-    for peer, module in GPU_PEERS.items():
-        if coords.is_cuda and (spconv := optional(module)):
-            peers[peer] = _with_spconv(spconv, feats, coords, weight)
-    name = f"Convolution with backward, {scene}, {channels} channels" + ", float16" * (dtype == torch.float16)
-    return Job(name, ours, peers, agree_within_rounding)
+    peers |= spconv_peer.peers(coords.device, partial(spconv_peer.convolution, feats, coords, weight))
+    # TF32 has the digits of float16.
+    rounded_to = torch.float32 if precision == "float32" else torch.float16
+    return Job(ours, peers, partial(agree_within_rounding, rounded_to=rounded_to), tf32=precision == "TF32")
 
 
-def jobs(scenes: Scenes) -> Iterator[Job]:
-    for scene, coords in scenes.voxels.items():
-        yield _kernel_map(scene, coords)
-        for dtype in (torch.float32, torch.float16) if coords.is_cuda else (torch.float32,):
-            for channels in (32, 64, 128):
-                yield _convolution(scene, coords, channels, dtype)
+def jobs(scenes: Scenes) -> Jobs:
+    for scene in SCENES:
+        yield f"3x3x3 kernel map, {scene}", partial(_kernel_map, scenes, scene)
+        for precision in ("float32", "TF32", "float16") if scenes.device.type == "cuda" else ("float32",):
+            for channels in WIDTHS:
+                name = f"Convolution with backward, {scene}, {channels} channels, {precision}"
+                yield name, partial(_convolution, scenes, scene, channels, precision)
