@@ -5,6 +5,7 @@
 #include <cuda_runtime.h>
 
 #include <cassert>
+#include <cstring>
 #include <limits>
 
 #include "geometry.h"
@@ -45,6 +46,18 @@ inline cudaStream_t current_stream(int device) {
     throw std::runtime_error("points_kernels: this build of torch does not give its current CUDA stream");
   }
   return static_cast<cudaStream_t>(stream);
+}
+
+// Fetches one item of a tensor, and waits for it. torch makes the copy, so that its sync debug mode sees it.
+inline bool fetch(Tensor tensor, int64_t index, void* item, size_t bytes) {
+  try {
+    const torch::stable::Device cpu(torch::headeronly::DeviceType::CPU);
+    const Tensor copy = torch::stable::to(torch::stable::narrow(tensor, 0, index, 1), cpu);
+    std::memcpy(item, copy.const_data_ptr(), bytes);
+    return true;
+  } catch (const std::runtime_error&) {
+    return false;
+  }
 }
 
 // Every instruction here needs sm_80, so callers first ask `available()`.
@@ -118,7 +131,7 @@ PK_DEVICE void mma(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32
 #endif
 
 // The body of PK_REGISTER_CUDA_OPS is made of these.
-#define PK_CUDA_OP(name) library.impl(#name, TORCH_BOX(&pk::gpu::name))
+#define PK_CUDA_OP(name) library.impl(#name, pk::gpu::run_op<TORCH_BOX(&pk::gpu::name)>)
 
 namespace pk::gpu {
 
@@ -146,17 +159,60 @@ PK_DEVICE int64_t warp_number() { return thread_number() / kWarpSize; }
 PK_DEVICE int lane() { return threadIdx.x % kWarpSize; }
 PK_DEVICE int warp_in_block() { return threadIdx.x / kWarpSize; }
 
+// Adds to one of `count` sums.
 template <class T>
-PK_DEVICE void gpuAtomicAdd(T* sum, T value) {
-  atomicAdd(sum, value);
+PK_DEVICE void atomic_add(T* sums, int64_t at, int64_t count, T value) {
+  if constexpr (sizeof(T) > 2) {
+    atomicAdd(sums + at, value);
+  } else {
+    // The hardware adds 16-bit values only in pairs; a single one takes a compare-and-swap loop. So the
+    // neighbour gets -0, which changes no value. An odd last sum has no neighbour.
+    constexpr bool kHalf = std::is_same_v<T, Half>;
+    using One = std::conditional_t<kHalf, __half, __nv_bfloat16>;
+    using Two = std::conditional_t<kHalf, __half2, __nv_bfloat162>;
+    const auto from_bits = [](uint16_t bits) {
+      if constexpr (kHalf) {
+        return __ushort_as_half(bits);
+      } else {
+        return __ushort_as_bfloat16(bits);
+      }
+    };
+    const One own = from_bits(value.x), nothing = from_bits(0x8000);
+    if ((at | 1) < count) {
+      atomicAdd(reinterpret_cast<Two*>(sums) + at / 2, at % 2 ? Two{nothing, own} : Two{own, nothing});
+    } else {
+      atomicAdd(reinterpret_cast<One*>(sums) + at, own);
+    }
+  }
 }
 
-PK_DEVICE void gpuAtomicAdd(Half* sum, Half value) {
-  atomicAdd(reinterpret_cast<__half*>(sum), __ushort_as_half(value.x));
+inline void check_status(cudaError_t error, const std::string& op) {
+  if (error == cudaSuccess) return;
+  std::string message = op + ": CUDA error: " + cudaGetErrorString(error);
+  if (error == cudaErrorNoKernelImageForDevice) {
+    message += "; reinstall points-kernels with this GPU in TORCH_CUDA_ARCH_LIST";
+  } else if (error == cudaErrorInsufficientDriver) {
+    message += "; update the driver, or reinstall points-kernels with an older nvcc";
+  }
+  throw std::runtime_error(message);
 }
 
-PK_DEVICE void gpuAtomicAdd(BFloat16* sum, BFloat16 value) {
-  atomicAdd(reinterpret_cast<__nv_bfloat16*>(sum), __ushort_as_bfloat16(value.x));
+// After a fault on the GPU every call into torch fails, with its reason dropped. This throws that fault.
+inline void check_for_fault(int device, const std::string& op) {
+  const DeviceGuard guard(device);
+  const cudaError_t error = cudaStreamSynchronize(current_stream(device));
+  if (error != cudaErrorStreamCaptureUnsupported) check_status(error, op);
+}
+
+template <auto BoxedOp>
+void run_op(StableIValue* stack, uint64_t arguments, uint64_t results) {
+  try {
+    BoxedOp(stack, arguments, results);
+  } catch (const OutOfMemory& error) {
+    check_for_fault(error.device, error.op);
+    // Batch-size finders look for these words, and so does points_kernels/ops/_library.py.
+    throw std::runtime_error(error.op + ": CUDA out of memory. There is no room for " + error.purpose);
+  }
 }
 
 // Device memory, or null. A kernel uses it as a T*; host code cannot, or nvcc stops the build.
@@ -222,9 +278,11 @@ class Device {
   template <class T>
   std::remove_const_t<T> read(const View<T>& view, int64_t index = 0) const {
     std::remove_const_t<T> value;
-    check(cudaMemcpyAsync(&value, Ptr<T>(view).address_ + index, sizeof(T), cudaMemcpyDeviceToHost, stream_));
-    check(cudaStreamSynchronize(stream_));
-    return value;
+    if (fetch(view.tensor(), index, &value, sizeof(T))) return value;
+    check_for_fault(index_, call.op);
+    throw std::runtime_error(std::string(call.op) +
+                             ": called a synchronizing CUDA operation, which is not allowed during graph "
+                             "capture or under torch.cuda.set_sync_debug_mode(\"error\")");
   }
 
   int64_t multiprocessors() const {
@@ -245,14 +303,7 @@ class Device {
 
  private:
   void check(cudaError_t error) const {
-    if (error == cudaSuccess) return;
-    std::string message = std::string(call.op) + ": CUDA error: " + cudaGetErrorString(error);
-    if (error == cudaErrorNoKernelImageForDevice) {
-      message += "; reinstall points-kernels with this GPU in TORCH_CUDA_ARCH_LIST";
-    } else if (error == cudaErrorInsufficientDriver) {
-      message += "; update the driver, or reinstall points-kernels with an older nvcc";
-    }
-    throw std::runtime_error(message);
+    if (error != cudaSuccess) check_status(error, call.op);
   }
 
   int index_;

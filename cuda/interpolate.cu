@@ -67,8 +67,8 @@ __global__ void interpolate_kernel(Sweep sweep, Links<Sum<T>> links, Ptr<const T
 }
 
 template <class T, class Total>
-__global__ void spread_atomic_kernel(Sweep sweep, Links<Sum<T>> links, Ptr<const T> values,
-                                     Ptr<Total> totals) {
+__global__ void spread_atomic_kernel(Sweep sweep, Links<Sum<T>> links, Ptr<const T> values, Ptr<Total> totals,
+                                     int64_t count) {
   const Share share = sweep.share();
   if (share.count <= 0) return;
   const int64_t cloud = links.queries.cloud_of(share.item);
@@ -76,7 +76,7 @@ __global__ void spread_atomic_kernel(Sweep sweep, Links<Sum<T>> links, Ptr<const
   own.add(1, values + links.queries.start_of_item(cloud, share.item), links.queries.channel_pitch);
   links.for_each_neighbour(cloud, share.item, [&](int64_t start, Sum<T> weight) {
     share.for_each_channel([&](int i, int64_t c) {
-      gpuAtomicAdd(totals + start + c * links.points.channel_pitch, Total(weight * own.values[i]));
+      atomic_add<Total>(totals, start + c * links.points.channel_pitch, count, Total(weight * own.values[i]));
     });
   });
 }
@@ -143,7 +143,8 @@ Tensor spread(Tensor values, Tensor idx, OptionalTensor weight, int64_t size, bo
     const Links<Sum<T>> links(args, args.weight);
     const auto add_into = [&]<class Total>(const View<Total>& totals) {
       device.zero(totals);
-      sweep_of(args, args.queries).launch(device, spread_atomic_kernel<T, Total>, links, args.values, totals);
+      sweep_of(args, args.queries)
+          .launch(device, spread_atomic_kernel<T, Total>, links, args.values, totals, totals.numel());
     };
     if (ordered) {
       const InvertedIndex inverse(device, args.idx, args.clouds, size);

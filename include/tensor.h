@@ -61,6 +61,15 @@ inline std::string to_string(const Shape& shape) {
   return "[" + text + "]";
 }
 
+// An allocation failed. The stable ABI drops the allocator's own message.
+struct OutOfMemory : std::runtime_error {
+  OutOfMemory(const std::string& op, const std::string& purpose, int device)
+      : std::runtime_error(op + ": out of memory for " + purpose), op(op), purpose(purpose), device(device) {}
+
+  std::string op, purpose;
+  int device;
+};
+
 // One call of an op: its name, for errors, and the tensor whose device all others must share.
 class Call {
  public:
@@ -78,7 +87,12 @@ class Call {
     if (!std::equal(shape.begin(), shape.end(), expected.begin(), expected.end(), fits)) {
       fail(op, name, " must have shape ", to_string(expected), ", got ", to_string(shape));
     }
-    return View<const T>(tensor.is_contiguous() ? tensor : torch::stable::contiguous(tensor));
+    if (tensor.is_contiguous()) return View<const T>(tensor);
+    try {
+      return View<const T>(torch::stable::contiguous(tensor));
+    } catch (const std::runtime_error&) {
+      out_of_memory("a contiguous copy of " + std::string(name) + ", of shape " + to_string(shape));
+    }
   }
 
   template <class T>
@@ -95,9 +109,13 @@ class Call {
   Tensor allocate(const Shape& shape, ScalarType dtype) const {
     try {
       return torch::stable::new_empty(first_, shape, dtype);
-    } catch (const std::runtime_error&) {  // the stable ABI drops the allocator's own message
-      throw std::runtime_error(std::string(op) + ": out of memory for a tensor of shape " + to_string(shape));
+    } catch (const std::runtime_error&) {
+      out_of_memory("a tensor of shape " + to_string(shape));
     }
+  }
+
+  [[noreturn]] void out_of_memory(const std::string& purpose) const {
+    throw OutOfMemory(op, purpose, device_index());
   }
 
   int device_index() const { return first_.get_device_index(); }

@@ -4,8 +4,10 @@ import pytest
 import torch
 
 from emulator import ORDERS, emulated
+from gpu_guard import pytest_runtest_protocol, wait_for_the_gpu  # noqa: F401
+from hardware import REAL_GPU, real_gpu
 
-GPUS = ["emulated", "cuda"] if torch.cuda.is_available() else ["emulated"]
+GPUS = ["emulated", *REAL_GPU]
 BACK_ENDS = [
     pytest.param("cpu-1-thread", marks=pytest.mark.cpu_kernels),
     pytest.param("cpu-2-threads", marks=pytest.mark.cpu_kernels),
@@ -36,3 +38,9 @@ def device(request):
         torch.set_num_threads(1 if request.param == "cpu-1-thread" else 2)
         yield torch.device("cpu")
         torch.set_num_threads(before)
+
+
+@pytest.fixture(params=GPUS)
+def on_gpu(request):
+    """For the CUDA kernels alone: `with on_gpu() as gpu` gives its `device`, and what it `launched`."""
+    return real_gpu if request.param == "cuda" else emulated

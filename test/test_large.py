@@ -6,6 +6,7 @@ import torch
 import oracles
 import points_kernels as pk
 from clouds import assert_equal
+from hardware import REAL_GPU
 from points_kernels import sparse
 
 pytestmark = pytest.mark.slow
@@ -14,7 +15,7 @@ POINTS = 20_000_000
 ROWS, CHANNELS = 2**21 + 64, 256  # in float32, row 2²¹ starts at byte 2³¹
 
 
-@pytest.fixture(params=["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])
+@pytest.fixture(params=["cpu", *REAL_GPU])
 def device(request):
     """Emulation would take days."""
     return torch.device(request.param)

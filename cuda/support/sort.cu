@@ -11,9 +11,7 @@ using torch::stable::detail::to;
 // Leaves the results at the start of `stack`.
 void call_aten(const Device& device, const char* name, const char* overload, StableIValue* stack) {
   if (torch_call_dispatcher(name, overload, stack, TORCH_ABI_VERSION) != AOTI_TORCH_SUCCESS) {
-    // The stable ABI drops the message.
-    throw std::runtime_error(std::string(device.call.op) + ": " + name +
-                             " failed; the GPU is out of memory, or an earlier device assert has stopped it");
+    device.call.out_of_memory(name);
   }
 }
 

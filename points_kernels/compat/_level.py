@@ -12,7 +12,7 @@ from ..ops._checks import Triple
 from ..ops.conv import KernelMap
 from ..sparse import SparseTensor
 from ..sparse._geometry import ONES, Geometry
-from ..sparse._sites import Sites
+from ..sparse._sites import Sites, with_plans
 
 Corner = tuple[int, ...] | None
 
@@ -112,6 +112,7 @@ class Level:
         maps = self._maps.setdefault(target, {})
         if (geometry, transposed) not in maps:
             maps[geometry, transposed] = self.sites._build_map(target.sites, geometry, transposed)
+        maps[geometry, transposed] = with_plans(maps[geometry, transposed])
         return maps[geometry, transposed]
 
     def _derive(self, key: tuple[Any, ...], stride: Triple, find: Callable[[], Sites]) -> "Level":

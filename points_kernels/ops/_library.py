@@ -23,16 +23,34 @@ def _refuse_cuda(*args: Any) -> NoReturn:
     )
 
 
+def _overload(name: str) -> Any:
+    return getattr(torch.ops.points_kernels, name).default
+
+
+def _caller_of(name: str) -> Callable[..., Any]:
+    op = _overload(name)
+
+    def call(*args: Any) -> Any:
+        try:
+            return op(*args)
+        except RuntimeError as error:
+            if "CUDA out of memory." in str(error):  # the stable ABI cannot raise torch's own type
+                raise torch.OutOfMemoryError(str(error)) from None
+            raise
+
+    call.__name__ = name
+    return call
+
+
 def define(schema: str) -> Callable[[Callable[..., Any]], Any]:
-    """Decorates an op's fake, which gives the shapes of its results, and replaces it with the op itself."""
+    """Decorates an op's fake, which gives its results' shapes, and replaces it with a call of the op."""
 
     def register(fake: Callable[..., Any]) -> Any:
         name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-        op = getattr(torch.ops.points_kernels, name).default
-        torch.library.register_fake(op, fake, lib=_LIBRARY)
+        torch.library.register_fake(_overload(name), fake, lib=_LIBRARY)
         if not extension.build_info()["cuda_architectures"]:
             _LIBRARY.impl(name, _refuse_cuda, "CUDA")
-        return op
+        return _caller_of(name)
 
     return register
 
@@ -42,7 +60,7 @@ def derivative_of(op: Any) -> Callable[[type[torch.autograd.Function]], type[tor
 
     def register(function: type[torch.autograd.Function]) -> type[torch.autograd.Function]:
         torch.library.register_autograd(
-            op, function.backward, setup_context=function.setup_context, lib=_LIBRARY
+            _overload(op.__name__), function.backward, setup_context=function.setup_context, lib=_LIBRARY
         )
         return function
 

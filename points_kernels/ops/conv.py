@@ -35,8 +35,11 @@ class KernelMap(NamedTuple):
         return KernelMap(targets, sources, tap_starts, target_rows, source_rows, reversed_plan, plan)
 
     def planned(self, *, backward: bool) -> "KernelMap":
-        """With the plans that all layers on this map can share."""
-        return KernelMap(*self[:5], _plan(*self[:5]), _plan(*self.reversed()[:5]) if backward else None)
+        """With the plans that all layers on this map can share. Those that it has are kept."""
+        if self.plan is not None and (self.reversed_plan is not None or not backward):
+            return self
+        plan = _plan(*self[:5]) if self.plan is None else self.plan
+        return KernelMap(*self[:5], plan, _plan(*self.reversed()[:5]) if backward else None)
 
 
 @define(f"plan_conv({_PAIRS}) -> Tensor")

@@ -2,12 +2,13 @@
 
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from ..ops._checks import Triple
 from ..ops.conv import KernelMap
@@ -22,6 +23,13 @@ def _reusable() -> AbstractContextManager[Any]:
     if torch.compiler.is_compiling() or not torch.is_inference_mode_enabled():
         return nullcontext()
     return torch.inference_mode(False)
+
+
+def with_plans(pairs: KernelMap) -> KernelMap:
+    """Adds the plans that a layer needs now. A map built for evaluation may later serve training."""
+    backward = torch.is_grad_enabled()
+    with _reusable():
+        return pairs.planned(backward=backward)
 
 
 class Order(NamedTuple):
@@ -72,7 +80,7 @@ class Sites:
         else:
             target = self if geometry.stride == ONES else self._downsampled(geometry.stride)
         key = ("map", geometry, transposed, grow)
-        return target, self._cached(key, lambda: self._build_map(target, geometry, transposed))
+        return target, self._cached(key, lambda: self._build_map(target, geometry, transposed), with_plans)
 
     def transposed_onto(self, target: "Sites", geometry: Geometry) -> KernelMap:
         """The map onto an existing set. It is kept for as long as both sets live."""
@@ -83,6 +91,7 @@ class Sites:
         maps = self._maps_onto_others.setdefault(target, {})
         if geometry not in maps:
             maps[geometry] = self._build_map(target, geometry, True)
+        maps[geometry] = with_plans(maps[geometry])
         return maps[geometry]
 
     def merged(self) -> tuple["Sites", Tensor]:
@@ -99,12 +108,26 @@ class Sites:
         self._report_duplicates()
         return firsts
 
-    def _cached(self, key: tuple[Any, ...], build: Callable[[], _T]) -> _T:
+    def tensors(self) -> Iterator[Tensor]:
+        """Every tensor that this set keeps, those of its maps and derived sets included."""
+        maps_onto_others = list(self._maps_onto_others.values()) if self._maps_onto_others else []
+        kept = self.coords, self._leaf, self._unreported_duplicates, self._cache, maps_onto_others
+        for part in tree_leaves(kept):
+            if isinstance(part, Sites):
+                yield from part.tensors()
+            elif part is not None:
+                yield part
+
+    def _cached(
+        self, key: tuple[Any, ...], build: Callable[[], _T], complete: Callable[[_T], _T] | None = None
+    ) -> _T:
         if key not in self._cache and torch.compiler.is_compiling() and not torch.is_grad_enabled():
             # Compiled code cannot leave inference mode, so training must not reuse what it makes.
             key = (*key, "evaluation")
         if key not in self._cache:
             self._cache[key] = build()
+        elif complete is not None:
+            self._cache[key] = complete(self._cache[key])
         return self._cache[key]
 
     def _sort(self) -> Order:
@@ -149,9 +172,9 @@ class Sites:
         return Sites(coords, sorted_and_distinct=True)
 
     def _build_map(self, target: "Sites", geometry: Geometry, transposed: bool) -> KernelMap:
-        backward = torch.is_grad_enabled()
         with _reusable():
-            return self.pair_with(target, geometry, transposed).planned(backward=backward)
+            pairs = self.pair_with(target, geometry, transposed)
+        return with_plans(pairs)
 
     def pair_with(self, target: "Sites", geometry: Geometry, transposed: bool) -> KernelMap:
         """A fresh map, without plans."""

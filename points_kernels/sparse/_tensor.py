@@ -120,6 +120,16 @@ class SparseTensor:
     def pin_memory(self) -> "SparseTensor":
         return self._moved(self._feats.pin_memory(), lambda coords: Sites(coords.pin_memory()))
 
+    def record_stream(self, stream: torch.Stream) -> None:
+        """As `Tensor.record_stream`, for the features, coordinates, ancestors and kernel maps.
+
+        Call it on a tensor that was made on one stream, as by a prefetcher, before using it on `stream`.
+        """
+        self._feats.record_stream(stream)
+        for sites in (self._sites, *self._ancestors.values()):
+            for tensor in sites.tensors():
+                tensor.record_stream(stream)
+
     def coalesce(self, reduce: str = "mean") -> "SparseTensor":
         """Merges the rows at each site by `"mean"`, `"sum"`, `"max"` or `"min"`, and sorts the sites."""
         Checker("SparseTensor.coalesce").choice("reduce", reduce, REDUCTIONS)

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import points_kernels
-from emulator import all_kernels
+from emulator import all_kernels, short_names
 from native_build import ROOT
 from points_kernels import _C
 from toolkit import program, require
@@ -28,11 +28,8 @@ def machine_code(architecture):
     command = [program("cuobjdump"), "-sass", "-arch", architecture, _C.__file__]
     parts = re.split(r"Function : (\S+)", subprocess.check_output(command, text=True, env={"PATH": path}))
     names = subprocess.check_output(["c++filt"], input="\n".join(parts[1::2]), text=True)
-    names = re.sub(
-        r"\(anonymous namespace\)::|pk::|gpu::|c10::|^void |\((?!anon).*", "", names, flags=re.MULTILINE
-    )
     opcodes = (set(re.findall(r"\*/\s+(?:@\S+ )?([A-Z][\w.]*)", code)) for code in parts[2::2])
-    return dict(zip(names.splitlines(), opcodes, strict=True))
+    return dict(zip(short_names(names), opcodes, strict=True))
 
 
 def having(architecture, opcode):
@@ -73,6 +70,12 @@ def test_convolution_runs_on_tensor_cores(dtype, opcode):
     ):
         assert having(architecture, opcode) == kernels
         assert having(architecture, "LDGSTS") >= kernels
+
+
+@pytest.mark.parametrize(("dtype", "opcode"), [("Half", "F16x2"), ("BFloat16", "BF16x2")])
+def test_half_gradients_are_added_by_the_hardwares_paired_atomics(dtype, opcode):
+    require("sm_90" in architectures(), "a build for sm_90")
+    assert having("sm_90", rf"(RED|ATOM)G?\.E\.ADD\.{opcode}") == named(f"atomic_kernel<{dtype}, {dtype}>")
 
 
 def test_host_code_cannot_read_device_memory(tmp_path):

@@ -8,9 +8,10 @@ from torch.utils._pytree import tree_leaves
 from clouds import FLOATS, voxel_coords
 from dense_reference import assert_matches_dense
 from emulator import ORDERS, emulated
+from points_kernels.compat import torchsparse
 from points_kernels.models import SparseUNet
 from points_kernels.ops.conv import sparse_conv
-from points_kernels.sparse import SparseTensor, conv3d
+from points_kernels.sparse import Conv3d, ConvTranspose3d, SparseTensor, conv3d
 from points_kernels.sparse._geometry import Geometry
 
 CUBE, CPU = (3, 1, 1, 1), torch.device("cpu")
@@ -33,13 +34,13 @@ def pairs_of(coords, size=3, stride=1, transposed=False):
 @pytest.mark.filterwarnings("ignore:.*duplicate coordinates")
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize(("size", "stride"), [(3, 1), (2, 2), (5, 3)])
-def test_kernel_maps_equal_the_cpus(size, stride, transposed):
+def test_kernel_maps_equal_the_cpus(on_gpu, size, stride, transposed):
     coords = voxel_coords(300)[torch.randint(300, (400,))]
     expected = pairs_of(coords, size, stride, transposed)
-    with emulated() as gpu:
-        actual = pairs_of(coords, size, stride, transposed)
+    with on_gpu() as gpu:
+        actual = pairs_of(coords.to(gpu.device), size, stride, transposed)
     assert gpu.launched("write_pairs_kernel")
-    torch.testing.assert_close(actual[:5], expected[:5], rtol=0, atol=0)
+    torch.testing.assert_close(actual[:5], expected[:5], rtol=0, atol=0, check_device=False)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
@@ -54,12 +55,19 @@ def test_tf32_is_exact_on_values_that_it_can_hold(device, tf32, channels):
 
 
 @pytest.mark.parametrize(("precision", "expected"), [("highest", 1 + 3 * 2**-12), ("high", 1 + 2**-10)])
-def test_tf32_follows_torchs_setting_and_rounds_to_nearest(tf32, precision, expected):
+def test_tf32_follows_torchs_setting_and_rounds_to_nearest(on_gpu, tf32, precision, expected):
     torch.set_float32_matmul_precision(precision)
-    with emulated() as gpu:
-        x = SparseTensor(torch.tensor([[1 + 3 * 2**-12, 0]]), voxel_coords(1))
-        assert conv3d(x, torch.ones(1, 1, 1, 2, 1)).feats.item() == expected
+    with on_gpu() as gpu:
+        x = SparseTensor(torch.tensor([[1 + 3 * 2**-12, 0]]), voxel_coords(1)).to(gpu.device)
+        assert conv3d(x, torch.ones(1, 1, 1, 2, 1, device=gpu.device)).feats.item() == expected
     assert gpu.launched(TENSOR_CORES) == (precision == "high")
+
+
+def test_tensor_cores_truncate_their_sums(on_gpu, tf32):
+    """To nearest, these would give 1 + 2^-23. On hardware, this holds the emulator's model to account."""
+    with on_gpu() as gpu:
+        x = SparseTensor(torch.tensor([[1, 3 * 2**-25]]), voxel_coords(1)).to(gpu.device)
+        assert conv3d(x, torch.ones(1, 1, 1, 2, 1, device=gpu.device)).feats.item() == 1
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -72,10 +80,10 @@ def test_a_gpu_without_tensor_core_instructions(tf32, dtype, channels):
 
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize(("size", "channels"), [(3, (160, 24)), (4, (70, 9))], ids=str)
-def test_few_tiles_split_the_reduction(dtype, size, channels):
-    with emulated(multiprocessors=100) as gpu:
+def test_few_tiles_split_the_reduction(on_gpu, dtype, size, channels):
+    with on_gpu(multiprocessors=100) as gpu:
         assert_matches_dense(
-            CPU, "plain", (size, 1, 1, 1), channels, 1, (dtype, dtype), voxel_coords(70, 4, 2)
+            gpu.device, "plain", (size, 1, 1, 1), channels, 1, (dtype, dtype), voxel_coords(70, 4, 2)
         )
     assert gpu.launched("sum_splits_kernel")
 
@@ -128,22 +136,48 @@ def test_a_broken_map_or_plan_is_a_device_assert(groups, part, value):
 
 
 @pytest.mark.parametrize(("autocast", "tolerance"), [(False, 1e-5), (True, 2**-7)])
-def test_a_unet_trains_with_the_cpus_losses(autocast, tolerance):
+def test_a_unet_trains_with_the_cpus_losses(on_gpu, autocast, tolerance):
     coords, feats, labels = voxel_coords(150, 6), torch.randn(150, 3), torch.randint(4, (150,))
 
-    def losses():
+    def losses(device):
         torch.manual_seed(1)
-        model = SparseUNet(3, 4, channels=(8, 16))
+        model = SparseUNet(3, 4, channels=(8, 16)).to(device)
         optimiser = torch.optim.SGD(model.parameters(), 0.3)
         for _ in range(4):
             optimiser.zero_grad()
-            with torch.autocast("cpu", enabled=autocast):
-                loss = cross_entropy(model(SparseTensor(feats, coords)).float(), labels)
+            with torch.autocast(device.type, torch.bfloat16, enabled=autocast):
+                loss = cross_entropy(model(SparseTensor(feats, coords).to(device)).float(), labels.to(device))
             loss.backward()
             optimiser.step()
             yield loss.item()
 
-    expected = list(losses())
-    with emulated() as gpu:
-        assert list(losses()) == pytest.approx(expected, rel=tolerance)
+    expected = list(losses(CPU))
+    with on_gpu() as gpu:
+        assert list(losses(gpu.device)) == pytest.approx(expected, rel=tolerance)
     assert gpu.launched("weight_grad_kernel") and expected[-1] < 0.9 * expected[0]
+
+
+def native_layers(device):
+    x = SparseTensor(torch.rand(80, 2, requires_grad=True), voxel_coords(80, 4)).to(device)
+    net = torch.nn.Sequential(Conv3d(2, 2), Conv3d(2, 2, 2, 2), ConvTranspose3d(2, 2, 2, 2)).to(device)
+    return lambda: net(x).feats
+
+
+def torchsparse_layers(device):
+    x = torchsparse.SparseTensor(torch.rand(80, 2, requires_grad=True), voxel_coords(80, 4)).to(device)
+    net = torch.nn.Sequential(torchsparse.nn.Conv3d(2, 2), torchsparse.nn.Conv3d(2, 2)).to(device)
+    return lambda: net(x).feats
+
+
+@pytest.mark.parametrize("evaluation", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("layers", [native_layers, torchsparse_layers])
+def test_a_map_built_in_evaluation_gains_its_backward_plan_once(on_gpu, layers, evaluation):
+    with on_gpu() as gpu:
+        forward = layers(gpu.device)
+        with evaluation():
+            forward()
+        forward().sum().backward()
+    assert gpu.launched("tap_mask_kernel")
+    with on_gpu() as gpu:
+        forward().sum().backward()
+    assert gpu.launched("weight_grad_kernel") and not gpu.launched("tap_mask_kernel")

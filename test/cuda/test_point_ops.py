@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.utils._pytree import tree_map
 
 import oracles
 import points_kernels as pk
@@ -24,24 +25,26 @@ def test_sampling_large_clouds_by_pruning(device, kind):
     )
 
 
-def test_sampling_with_more_groups_than_a_warp_has_lanes():
+def test_sampling_with_more_groups_than_a_warp_has_lanes(on_gpu):
     xyz = torch.rand(33 * 16384 + 5, 3)
-    with emulated() as gpu:
-        picks = pk.furthest_point_sample(xyz, 4)
+    with on_gpu() as gpu:
+        picks = pk.furthest_point_sample(xyz.to(gpu.device), 4)
     assert gpu.launched("sample_pruned_kernel")
     assert_equal(picks, oracles.furthest_point_sample(xyz, 4))
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_deep_tree_over_packed_clouds(kind):
-    batch_x, batch_y = batch_of([20, 3000, 1, 0, 33, 40_000]), batch_of([3, 5, 2, 2, 3, 15])
+def test_a_deep_tree_over_packed_clouds(on_gpu, kind):
+    batch_x, batch_y = batch_of([20, 3000, 1, 0, 33, 66_000]), batch_of([3, 5, 2, 2, 3, 15])
     x = KINDS[kind](len(batch_x))
     y, batches = x[torch.randint(len(x), batch_y.shape)], {"batch_x": batch_x, "batch_y": batch_y}
-    with emulated() as gpu:
-        nearest, lowest = pk.knn(x, y, 7, **batches), pk.ball_query(0.2, 9, x, y, **batches)
+    with on_gpu() as gpu:
+        clouds, moved = tree_map(lambda tensor: tensor.to(gpu.device), ((x, y), batches))
+        nearest, lowest = pk.knn(*clouds, 7, **moved), pk.ball_query(0.2, 9, *clouds, **moved)
     assert gpu.launched("search_list_kernel<.*Tree") and not gpu.launched("Scan")
-    torch.testing.assert_close(tuple(nearest), oracles.search(x, y, 7, **batches), rtol=0, atol=0)
-    torch.testing.assert_close(tuple(lowest), oracles.search(x, y, 9, 0.2, False, **batches), rtol=0, atol=0)
+    exactly = {"rtol": 0, "atol": 0, "check_device": False}
+    torch.testing.assert_close(tuple(nearest), oracles.search(x, y, 7, **batches), **exactly)
+    torch.testing.assert_close(tuple(lowest), oracles.search(x, y, 9, 0.2, False, **batches), **exactly)
 
 
 @pytest.mark.parametrize("kind", ["random", "line", "outlier", "coincident"])
@@ -113,6 +116,37 @@ def test_gather_operation_alone_adds_in_half(dtype, name):
     with emulated() as gpu:
         pk.gather_operation(features, torch.tensor([1, 1, 1])).sum().backward()
     assert gpu.launched(f"spread_atomic_kernel<{name}, {name}>") and features.grad.tolist() == [[0], [3]]
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_paired_half_atomics_leave_their_neighbours_alone(on_gpu, dtype):
+    """Five sums, so the last has no neighbour."""
+    grad = torch.tensor([[torch.inf], [2], [3], [4], [5]], dtype=dtype)
+    with on_gpu() as gpu:
+        features = torch.zeros(5, 1, dtype=dtype, device=gpu.device, requires_grad=True)
+        pk.gather_operation(features, torch.tensor([1, 2, 2, 4, 4], device=gpu.device)).backward(
+            grad.to(gpu.device)
+        )
+    assert features.grad.flatten().tolist() == [0, torch.inf, 5, 0, 9]
+
+
+def test_float32_atomics_flush_subnormals(on_gpu):
+    """On hardware, this holds the emulator's model to account."""
+    grad = torch.tensor([[2.0**-127], [2.0**-126]])
+    with on_gpu() as gpu:
+        features = torch.zeros(2, 1, device=gpu.device, requires_grad=True)
+        pk.gather_operation(features, torch.arange(2, device=gpu.device)).backward(grad.to(gpu.device))
+    assert features.grad.flatten().tolist() == [0, 2.0**-126]
+
+
+def test_no_scatter_thread_walks_a_crowded_group_member_by_member():
+    rows = 30_000
+    features, index = torch.ones(rows, 1), (torch.randperm(rows) - rows // 2).clamp(min=0)
+    with emulated() as gpu:
+        sums = pk.scatter(features, index.where(index == 0, -1), rows // 2, "sum")
+    assert sums[0] == rows // 2 + 1 and sums[1:].count_nonzero() == 0
+    # Every group reads its two bounds. What remains is the one thread that has any members.
+    assert gpu.launches[-1].bytes_read - 16 * (rows // 2) < 12 * 150
 
 
 @pytest.mark.parametrize("offset", [1, 2, 4])

@@ -34,6 +34,7 @@ class _Controls(ctypes.Structure):
         ("multiprocessors", ctypes.c_int),
         ("on_launch", _OnLaunch),
         ("syncs", ctypes.c_int64),
+        ("faulted", ctypes.c_bool),
     )
 
 
@@ -49,6 +50,7 @@ class Gpu:
     """What the emulated GPU has been asked to do."""
 
     launches: list[Launch] = field(default_factory=list)
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
 
     @property
     def syncs(self):
@@ -65,6 +67,12 @@ class _Loaded(NamedTuple):
     kernels: dict[int, str]  # by address
     ops: list[str]
     schemas: torch.library.Library  # which must stay alive
+
+
+def short_names(signatures):
+    """Each line's kernel, by the name that it has in a `Launch`."""
+    noise = r"\(anonymous namespace\)::|pk::|gpu::|c10::|^void |\((?!anon).*"
+    return re.sub(noise, "", signatures, flags=re.MULTILINE).splitlines()
 
 
 def _kernel_names(path, controls):
@@ -107,7 +115,7 @@ def _call(op, *args):
 
 
 @contextmanager
-def emulated(order="shuffled", architecture=90, multiprocessors=2):
+def emulated(order="shuffled", architecture=90, multiprocessors=2, faulted=False):
     """Routes every op on CPU tensors through its CUDA source.
 
     A race, a stray or uninitialised access, a bad launch or a device assert raises RuntimeError.
@@ -116,10 +124,11 @@ def emulated(order="shuffled", architecture=90, multiprocessors=2):
         order: In which of `ORDERS` blocks and threads take their turns.
         architecture: 75 takes the paths of a GPU without mma.sync and cp.async.
         multiprocessors: What the host code is told, which decides between kernels.
+        faulted: Whether a wait for the GPU reports an earlier fault, as hardware does once it has had one.
     """
     loaded, gpu = _load(), Gpu()
     on_launch = _OnLaunch(lambda kernel, *shape: gpu.launches.append(Launch(loaded.kernels[kernel], *shape)))
-    loaded.controls.__init__(ORDERS.index(order), architecture, multiprocessors, on_launch, 0)
+    loaded.controls.__init__(ORDERS.index(order), architecture, multiprocessors, on_launch, 0, faulted)
     overrides = torch.library.Library("points_kernels", "IMPL")
     try:
         with warnings.catch_warnings():

@@ -74,7 +74,7 @@ __global__ void planted_kernel(Bug bug, Ptr<const float> values, Ptr<float> tota
   if (bug == kPlainAdd) {
     totals[t] += value;
   } else {
-    gpuAtomicAdd(totals + t, value);
+    atomicAdd(totals + t, value);
   }
 }
 

@@ -31,6 +31,15 @@ using __nv_bfloat16 = torch::headeronly::BFloat16;
 inline __half __ushort_as_half(uint16_t bits) { return {bits, __half::from_bits()}; }
 inline __nv_bfloat16 __ushort_as_bfloat16(uint16_t bits) { return {bits, __nv_bfloat16::from_bits()}; }
 
+template <class T>
+struct alignas(4) HalfPair {
+  T x, y;
+
+  HalfPair operator+(const HalfPair& other) const { return {T(x + other.x), T(y + other.y)}; }
+};
+using __half2 = HalfPair<__half>;
+using __nv_bfloat162 = HalfPair<__nv_bfloat16>;
+
 namespace simt {
 
 template <class T, class Change>
@@ -48,6 +57,12 @@ T atomicAdd(T* address, T value) {
   return simt::atomically(address, [=](T sum) -> T { return sum + value; });
 }
 
+// On global memory, this one flushes subnormal operands and results to zero.
+inline float atomicAdd(float* address, float value) {
+  const auto flushed = [](float x) { return fpclassify(x) == FP_SUBNORMAL ? copysignf(0, x) : x; };
+  return simt::atomically(address, [=](float sum) { return flushed(flushed(sum) + flushed(value)); });
+}
+
 inline int atomicMin(int* address, int value) {
   return simt::atomically(address, [=](int least) { return value < least ? value : least; });
 }
@@ -60,9 +75,9 @@ enum cudaError_t {
   cudaSuccess,
   cudaErrorLaunchFailure,
   cudaErrorNoKernelImageForDevice,
-  cudaErrorInsufficientDriver
+  cudaErrorInsufficientDriver,
+  cudaErrorStreamCaptureUnsupported
 };
-enum cudaMemcpyKind { cudaMemcpyDeviceToHost };
 enum cudaDeviceAttr { cudaDevAttrMultiProcessorCount };
 using cudaStream_t = struct Stream*;
 
@@ -77,8 +92,6 @@ struct cudaLaunchConfig_t {
 
 const char* cudaGetErrorString(cudaError_t error);
 cudaError_t cudaMemsetAsync(void* memory, int value, size_t bytes, cudaStream_t stream);
-cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind kind,
-                            cudaStream_t stream);
 cudaError_t cudaStreamSynchronize(cudaStream_t stream);
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int device);
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void* kernel);

@@ -5,6 +5,8 @@
 
 #include <type_traits>
 
+#include "tensor.h"
+
 #define PK_REGISTER_CUDA_OPS STABLE_TORCH_LIBRARY_IMPL(points_kernels_emulated, CPU, library)
 
 #define PK_SHARED(name, ...) \
@@ -23,6 +25,8 @@ class DeviceGuard {
 };
 
 cudaStream_t current_stream(int device);
+
+bool fetch(const Tensor& tensor, int64_t index, void* item, size_t bytes);
 
 namespace ptx {
 

@@ -79,13 +79,21 @@ Copies& own_copies() {
 }
 
 void require_sm80() {
-  if (!available()) fail("this instruction needs sm_80");
+  if (!available()) simt::fail("this instruction needs sm_80");
 }
 
 void check_chunk(const void* address, Access access, bool shared) {
-  if (reinterpret_cast<uintptr_t>(address) % kChunk != 0) fail("misaligned access");
+  if (reinterpret_cast<uintptr_t>(address) % kChunk != 0) simt::fail("misaligned access");
   check_access(address, kChunk, access);
-  if (is_shared(address) != shared) fail("an address is in the wrong memory space");
+  if (is_shared(address) != shared) simt::fail("an address is in the wrong memory space");
+}
+
+// Tensor cores multiply exactly, and truncate their sums (Fasi et al., "Numerical behavior of NVIDIA tensor
+// cores", 2021).
+float round_towards_zero(double exact) {
+  const float nearest = static_cast<float>(exact);
+  return std::isfinite(nearest) && std::abs(nearest) > std::abs(exact) ? std::nextafter(nearest, 0.0f)
+                                                                       : nearest;
 }
 
 template <class T>
@@ -166,7 +174,8 @@ void mma(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
   } own = {sums, a, {b0, b1}};
   meet_with(kAllLanes, own, [](auto slot) {
     constexpr int kPacked = sizeof(uint32_t) / sizeof(T), kDepth = 8 * kPacked;
-    float left[16][kDepth], right[kDepth][8], product[16][8] = {};
+    float left[16][kDepth], right[kDepth][8];
+    double product[16][8] = {};
     for (int lane = 0; lane < kLanes; ++lane) {
       for (int value = 0; value < 4 * kPacked; ++value) {
         const Position at = mma_a(lane, value, kPacked);
@@ -179,13 +188,16 @@ void mma(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
     }
     for (int row = 0; row < 16; ++row) {
       for (int k = 0; k < kDepth; ++k) {
-        for (int column = 0; column < 8; ++column) product[row][column] += left[row][k] * right[k][column];
+        for (int column = 0; column < 8; ++column) {
+          product[row][column] += double{left[row][k]} * right[k][column];
+        }
       }
     }
     for (int lane = 0; lane < kLanes; ++lane) {
       for (int value = 0; value < 4; ++value) {
         const Position at = mma_sums(lane, value);
-        slot(lane).sums[value] += product[at.row][at.column];
+        float& sum = slot(lane).sums[value];
+        sum = round_towards_zero(sum + product[at.row][at.column]);
       }
     }
   });

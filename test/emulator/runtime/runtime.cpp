@@ -12,6 +12,7 @@ struct Controls {
   int architecture, multiprocessors;
   void (*on_launch)(const void* kernel, unsigned blocks, unsigned threads, int64_t bytes_read);
   int64_t syncs;
+  bool faulted;
 };
 
 extern "C" {
@@ -74,16 +75,19 @@ cudaError_t cudaMemsetAsync(void* memory, int value, size_t bytes, cudaStream_t 
   return cudaSuccess;
 }
 
-cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind, cudaStream_t stream) {
-  if (const cudaError_t error = check_target(stream)) return error;
-  if (!simt::host_reads(from, bytes)) return refuse("copy out of bounds, or of uninitialised memory");
-  std::memcpy(to, from, bytes);
-  return cudaSuccess;
+bool pk::gpu::fetch(const Tensor& tensor, int64_t index, void* item, size_t bytes) {
+  const char* from = static_cast<const char*>(tensor.data_ptr()) + index * bytes;
+  if (!simt::host_reads(from, bytes)) {
+    throw std::runtime_error("emulator: copy out of bounds, or of uninitialised memory");
+  }
+  ++simt_controls.syncs;
+  std::memcpy(item, from, bytes);
+  return true;
 }
 
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
   ++simt_controls.syncs;
-  return check_target(stream);
+  return simt_controls.faulted ? refuse("an earlier kernel faulted") : check_target(stream);
 }
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr, int) {
