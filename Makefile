@@ -1,16 +1,16 @@
-# Each target first creates .venv and brings the build up to date.
+# Each target but gpu-report first creates .venv and brings the build up to date.
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 NATIVE_SOURCES = $(shell git ls-files '*.h' '*.cpp' '*.cuh' '*.cu')
 
-# The oldest GPU and a recent one compile every path. An install builds for all.
+# The oldest GPU and a recent one compile every path. An install builds for the GPUs present.
 export TORCH_CUDA_ARCH_LIST ?= 7.5;9.0+PTX
 
 # Two test processes share the cores, so an idle thread must sleep rather than spin.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2
 
-.PHONY: build demo test test-slow sanitize lint format interop wheel matrix benchmark clean
+.PHONY: build demo test test-slow sanitize lint format interop wheel matrix benchmark gpu-report clean
 
 build: $(INSTALLED)
 	$(BIN)/python setup.py --quiet build_ext --inplace
@@ -57,6 +57,11 @@ matrix: wheel
 benchmark: build
 	$(BIN)/pip install --quiet --no-deps -r benchmarks/requirements.txt
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# With PYTHON as it is: this target makes no .venv, and downloads nothing.
+OUT ?= build/report
+gpu-report:
+	$(PYTHON) test/gpu-report $(OUT) $(ARGS)
 
 clean:
 	rm -rf build points_kernels/*.so
