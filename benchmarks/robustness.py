@@ -5,7 +5,6 @@ from functools import partial
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 import points_kernels as pk
 from points_kernels.sparse import SparseTensor, conv3d
@@ -27,7 +26,7 @@ def _convolution(coords: Tensor, channels: int, dtype: torch.dtype = torch.float
 def _convolution_memory(scenes: Scenes, scene: str, channels: int) -> float:
     """Peak over what must exist: inputs, outputs, the gradients of both, and the map."""
     coords = scenes.voxels[scene]
-    pairs = sum(part.nbytes for part in tree_leaves(submanifold_map(coords)) if part is not None)
+    pairs = sum(part.nbytes for part in submanifold_map(coords) if isinstance(part, Tensor))
     rows, weight = 4 * len(coords) * channels, 4 * 27 * channels**2
     held = 2 * rows + weight + pairs
     return (held + peak_bytes(_convolution(coords, channels), coords.device)) / (held + 2 * rows + weight)

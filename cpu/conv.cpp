@@ -4,8 +4,7 @@
 // each tap it visits only real pairs: a register-blocked micro-kernel reads their input rows through
 // pointers, against weights packed in the order that it consumes them. Every output adds its taps in
 // ascending order.
-#include "support/convert.h"
-#include "support/memory.h"
+#include "support/epilogue.h"
 #include "support/pairs.h"
 
 PK_ISA_BEGIN
@@ -62,15 +61,13 @@ class Convolution {
         run_pitch_(round_up(run_length_, kLanes<S>)),
         pitch_(runs_ * run_pitch_),
         panels_(args.map.taps * channels_.group_in * pitch_),
-        bias_(pitch_),
+        epilogue_(args.epilogue, channels_.out),
         out_(writable(args.out)) {
-    std::fill_n(bias_.get(), pitch_, S{0});
-    for (int64_t run = 0; args.bias && run < runs_; ++run) {
-      widen_row(args.bias.host() + run * run_length_, run_length_, &bias_[run * run_pitch_]);
-    }
     parallel_ranges(args.map.taps, grain_for(channels_.group_in * pitch_),
                     [this](int64_t first, int64_t last) {
-                      for (int64_t tap = first; tap < last; ++tap) pack_weights(tap);
+                      for (int64_t tap = first; tap < last; ++tap) {
+                        args_.narrow_weight ? pack_weights<T>(tap) : pack_weights<S>(tap);
+                      }
                     });
   }
 
@@ -91,25 +88,51 @@ class Convolution {
   }
 
   // A panel holds one block of columns for every input channel in turn.
+  template <class Stored>
   void pack_weights(int64_t tap) const {
-    const S* weight = args_.weight.host() + tap * channels_.group_in * channels_.out;
+    const WeightLayout& layout = args_.layout;
+    const int64_t depth = channels_.group_in;
+    const int64_t column_pitch = channels_.depthwise() ? layout.group_pitch : layout.out_pitch;
     for (int64_t run = 0; run < runs_; ++run) {
+      const Stored* matrix = static_cast<const Stored*>(args_.weight.host()) + layout.at(tap, run, 0, 0);
       for_each_block(run_pitch_ / kLanes<S>, [&]<int Vectors>(int64_t vector) {
-        const int64_t column = vector * kLanes<S>, width = Vectors * kLanes<S>;
-        for (int64_t k = 0; k < channels_.group_in; ++k) {
-          widen_row(weight + k * channels_.out + run * run_length_ + column, min(width, run_length_ - column),
-                    panel(tap, run * run_pitch_ + column) + k * width);
+        S* to = panel(tap, run * run_pitch_ + vector * kLanes<S>);
+        for (int v = 0; v < Vectors; ++v) {
+          const int64_t column = (vector + v) * kLanes<S>;
+          const auto put = [&](int64_t k, Vec<S> weights) {
+            store(to + (k * Vectors + v) * kLanes<S>, args_.rounded ? rounded_to<T>(weights) : weights);
+          };
+          if (column_pitch == 1) {
+            for (int64_t k = 0; k < depth; ++k) {
+              put(k, load_wide(matrix + k * layout.in_pitch + column, run_length_ - column));
+            }
+          } else {
+            transpose_columns(matrix + column * column_pitch, column_pitch, run_length_ - column, put);
+          }
         }
       });
+    }
+  }
+
+  // Calls `put(k, a vector of columns)` for each input channel, where each column is a row in memory.
+  template <class Stored, class Put>
+  PK_INLINE void transpose_columns(const Stored* columns, int64_t pitch, int64_t count,
+                                   const Put& put) const {
+    const int64_t depth = channels_.group_in;
+    for (int64_t first = 0; first < depth; first += kLanes<S>) {
+      Vec<S> square[kLanes<S>] = {};
+      for (int lane = 0; lane < min<int64_t>(kLanes<S>, count); ++lane) {
+        square[lane] = load_wide(columns + lane * pitch + first, depth - first);
+      }
+      transpose(square);
+      for (int k = 0; k < min<int64_t>(kLanes<S>, depth - first); ++k) put(first + k, square[k]);
     }
   }
 
   void run_tile(int64_t first, int64_t last) const {
     const int64_t rows = last - first;
     const Buffer<S> sums((rows + 1) * pitch_);  // the extra row takes what padding computes
-    for (int64_t row = 0; row <= rows; ++row) {
-      for (int64_t c = 0; c < pitch_; c += kLanes<S>) store(&sums[row * pitch_ + c], load(&bias_[c]));
-    }
+    std::fill_n(sums.get(), (rows + 1) * pitch_, S{0});
     const Buffer<S> widened(std::is_same_v<T, S> ? 0 : kPairsPerBatch * round_up(channels_.in, kLanes<S>));
     for (int64_t tap = 0; tap < args_.map.taps; ++tap) {
       const auto [begin, end] = pairs_.into(tap, first, last);
@@ -134,9 +157,10 @@ class Convolution {
     for (int64_t row = 0; row < rows; ++row) {
       prefetch_row(out_ + pairs_.row_of_target(min(first + row + kRowsAhead, last - 1)) * channels_.out,
                    channels_.out);
-      T* out = out_ + pairs_.row_of_target(first + row) * channels_.out;
-      for (int64_t run = 0; run < runs_; ++run)
-        narrow_row(&sums[row * pitch_ + run * run_pitch_], run_length_, out + run * run_length_);
+      for (int64_t run = 0; run < runs_; ++run) {
+        epilogue_.store_row(&sums[row * pitch_ + run * run_pitch_], pairs_.row_of_target(first + row),
+                            run * run_length_, run_length_, out_);
+      }
     }
   }
 
@@ -178,26 +202,39 @@ class Convolution {
   // A row of sums is made of runs of channels, each padded to whole vectors: one per group, or one if
   // depthwise.
   int64_t runs_, run_length_, run_pitch_, pitch_;
-  Buffer<S> panels_, bias_;
+  Buffer<S> panels_;
+  Epilogue<T> epilogue_;
   T* out_;
 };
 
 // This kernel walks the pair lists as they are, so its plan is empty.
-Tensor plan_conv(Tensor sources, Tensor targets, Tensor tap_starts, Tensor source_rows, Tensor target_rows) {
+Tensor plan_conv(Tensor sources, Tensor targets, Tensor tap_starts, Tensor source_rows, Tensor target_rows,
+                 bool /*one_per_tap*/) {
   const Call call("plan_conv", sources);
   const KernelMapView checked(call, {sources, targets, tap_starts, source_rows, target_rows});
   return call.allocate({0}, ScalarType::Int);
 }
 
-Tensor sparse_conv(Tensor features, Tensor weight, OptionalTensor bias, Tensor sources, Tensor targets,
-                   Tensor tap_starts, Tensor source_rows, Tensor target_rows, OptionalTensor /*plan*/,
-                   OptionalTensor /*reversed_plan*/, int64_t groups, bool /*tf32*/) {
+Tensor convolve(Tensor features, Tensor weight, OptionalTensor bias, Tensor sources, Tensor targets,
+                Tensor tap_starts, Tensor source_rows, Tensor target_rows, OptionalTensor /*plan*/,
+                int64_t groups, bool /*tf32*/, bool transposed, bool mirrored, bool rounded,
+                OptionalTensor mean, OptionalTensor variance, OptionalTensor norm_weight,
+                OptionalTensor norm_bias, double eps, OptionalTensor residual, bool relu) {
   return dispatch_features("sparse_conv", features, [&]<class T>() {
     const ConvArgs<T> args(features, weight, bias, {sources, targets, tap_starts, source_rows, target_rows},
-                           groups);
+                           groups, {transposed, mirrored, rounded},
+                           {mean, variance, norm_weight, norm_bias, eps, residual, relu});
     if (args.out.numel() > 0) Convolution<T>(args).run();
     return args.out.tensor();
   });
+}
+
+// The op that traced programs call. Only its derivative reads the reversed plan.
+Tensor sparse_conv(Tensor features, Tensor weight, OptionalTensor bias, Tensor sources, Tensor targets,
+                   Tensor tap_starts, Tensor source_rows, Tensor target_rows, OptionalTensor plan,
+                   OptionalTensor /*reversed_plan*/, int64_t groups, bool tf32) {
+  return convolve(features, weight, bias, sources, targets, tap_starts, source_rows, target_rows, plan,
+                  groups, tf32, false, false, false, {}, {}, {}, {}, 0, {}, false);
 }
 
 }  // namespace
@@ -205,5 +242,6 @@ PK_ISA_END
 
 PK_REGISTER_CPU_OPS {
   PK_CPU_OP(plan_conv);
+  PK_CPU_OP(convolve);
   PK_CPU_OP(sparse_conv);
 }

@@ -1,21 +1,43 @@
 // Sparse convolution as an implicit GEMM. On the reversed map it is the input gradient.
 //
-// A block owns a tile of 64 outputs, adjacent in the plan, by up to 128 channels. It tables which input row
-// each output reads at each tap, then streams those rows and the taps' weights through shared memory,
-// skipping every tap that none of its outputs has. Each output is written once, so there are no atomics and
-// results repeat. docs/cuda-convolution.md has the figures.
-#include "support/plan.cuh"
+// A block owns a tile of 64 outputs, adjacent in the plan, by up to 128 channels. It loads a table of which
+// input row each output reads at each tap. Its main loop then streams those rows and the taps' weights
+// through shared memory, skipping every tap that none of its outputs has. Each output goes through the
+// epilogue and is written once, so there are no atomics and results repeat. docs/cuda-convolution.md has the
+// figures.
+#include "support/epilogue.cuh"
 #include "support/product.cuh"
+#include "support/tap_table.cuh"
 
 namespace pk::gpu {
 namespace {
 
 constexpr int kTileRows = 64;
-constexpr int kWindow = 32;  // taps in the table at a time
 
 // With fewer blocks than this for each multiprocessor, the reduction is split to make more.
 constexpr int kBlocksToFill = 2;
 constexpr int kMinStepsPerSplit = 8, kMaxSplits = 16;
+
+// A weight tensor as it was given, in either of the two dtypes that it may have.
+template <class T>
+struct Weights {
+  explicit Weights(const ConvArgs<T>& args)
+      : wide(args.narrow_weight ? View<const void>() : args.weight),
+        narrow(args.weight),
+        layout(args.layout),
+        rounded(args.rounded) {}
+
+  PK_DEVICE Sum<T> at(int64_t tap, int64_t group, int64_t in, int64_t out) const {
+    const int64_t index = layout.at(tap, group, in, out);
+    if (!wide) return narrow[index];
+    return rounded ? Sum<T>(T(wide[index])) : wide[index];
+  }
+
+  Ptr<const Sum<T>> wide;
+  Ptr<const T> narrow;
+  WeightLayout layout;
+  bool rounded;
+};
 
 // The weights, padded with zeros and cut into stages: [tap][group][column block][depth step].
 struct PackedShape {
@@ -35,13 +57,16 @@ struct PackedShape {
 };
 
 template <class T>
-__global__ void pack_weights_kernel(Ptr<const Sum<T>> weight, PackedShape shape, int64_t chunks,
+__global__ void pack_weights_kernel(Weights<T> weights, PackedShape shape, int64_t chunks,
                                     Ptr<Chunk<T>> packed) {
   const int64_t index = thread_number();
   if (index >= chunks) return;
-  // Threads run along the columns, which are adjacent in `weight`.
-  const int64_t column = index % shape.columns, chunk = index / shape.columns % 4,
-                stage = index / shape.columns / 4;
+  // Neighbouring threads read neighbouring weights, whichever way those lie.
+  const int64_t stage = index / (4 * shape.columns);
+  const int in_stage = index % (4 * shape.columns);
+  const bool along_columns = weights.layout.out_pitch == 1;
+  const int column = along_columns ? in_stage % shape.columns : in_stage / 4;
+  const int chunk = along_columns ? in_stage / shape.columns : in_stage % 4;
   const int64_t block = stage / shape.depth_steps, matrix = block / shape.column_blocks;
   const int64_t in = (stage % shape.depth_steps * 4 + chunk) * kPerChunk<T>;
   const int64_t out = block % shape.column_blocks * shape.columns + column;
@@ -50,53 +75,10 @@ __global__ void pack_weights_kernel(Ptr<const Sum<T>> weight, PackedShape shape,
 #pragma unroll
   for (int i = 0; i < kPerChunk<T>; ++i) {
     if (in + i >= shape.group_in || out >= shape.group_out) continue;
-    values.at[i] =
-        T(weight[((tap * shape.group_in + in + i) * shape.groups + group) * shape.group_out + out]);
+    values.at[i] = T(weights.at(tap, group, in + i, out));
   }
   packed[stage * shape.columns * 4 + Operand<T, 32, true>::place(column, chunk)] = values;
 }
-
-// Which input row each of a tile's outputs reads, for a window of taps. A 3x3x3 kernel needs one window.
-class TapTable {
- public:
-  struct Window {
-    int first_tap;
-    uint32_t taps;  // bit t says that some output has tap first_tap + t; none are set after the last window
-  };
-
-  // The whole block tables its next window. Thread r < 64 passes output r, whose links it consumes.
-  // Where duplicate coordinates give an output one tap twice, the second waits for the next window.
-  PK_DEVICE Window advance(const Plan& plan, Plan::Output& output) {
-    const auto peek = [&] {
-      return output.begin < output.end ? plan.link(output.begin) : Plan::Link{INT32_MAX};
-    };
-    const bool owner = threadIdx.x < kTileRows;
-    Plan::Link next = peek();
-    const uint32_t lowest = warp_min(static_cast<uint32_t>(next.tap));
-    if (owner && lane() == 0) lowest_tap_[warp_in_block()] = lowest;
-    __syncthreads();
-    const int first_tap = min(lowest_tap_[0], lowest_tap_[1]);
-    if (first_tap == INT32_MAX) return {};
-    if (owner) {
-      uint32_t taps = 0;
-      for (int t = 0; t < kWindow; ++t) {
-        const bool linked = next.tap - first_tap == t && output.begin < output.end;
-        rows_[t][threadIdx.x] = linked ? next.source_row : -1;
-        if (linked) taps |= 1u << t, ++output.begin, next = peek();
-      }
-      taps = warp_reduce(taps, [](uint32_t a, uint32_t b) { return a | b; });
-      if (lane() == 0) taps_[warp_in_block()] = taps;
-    }
-    __syncthreads();
-    return {first_tap, taps_[0] | taps_[1]};
-  }
-
-  PK_DEVICE int32_t source_row(int tap_in_window, int output) const { return rows_[tap_in_window][output]; }
-
- private:
-  int32_t rows_[kWindow][kTileRows];
-  uint32_t lowest_tap_[2], taps_[2];
-};
 
 template <class T>
 struct Convolution {
@@ -104,42 +86,78 @@ struct Convolution {
   PackedShape shape;
   Matrix<const T> features;
   Ptr<const Chunk<T>> weights;
-  Ptr<const Sum<T>> bias;
+  Epilogue<T> epilogue;
   Matrix<T> out;
   int splits;
   Ptr<Sum<T>> partials;  // [split][row][channel], if there are several splits
 };
 
-// Writes a tile's sums, which start at output channel `first` and end by `end`. A thread keeps to one chunk
-// of each of its rows.
-template <class T, int Pitch>
-PK_DEVICE void write_tile(const Convolution<T>& conv, const Sum<T> (&sums)[kTileRows][Pitch], int columns,
-                          const int32_t* out_rows, int first, int end, int split) {
-  const int across = columns / kPerChunk<T>, column = threadIdx.x % across * kPerChunk<T>;
-  const int channel = first + column, count = end - channel;
-  if (count <= 0) return;
-  Sum<T> bias[kPerChunk<T>];
-#pragma unroll
-  for (int i = 0; i < kPerChunk<T>; ++i)
-    bias[i] = conv.bias && split == 0 && i < count ? conv.bias[channel + i] : 0;
+// What one block computes.
+struct Tile {
+  int64_t first_position;
+  int group, column_block, split;
 
-  for (int row = threadIdx.x / across; row < kTileRows && out_rows[row] >= 0;
-       row += kProductThreads / across) {
-    const int64_t at = int64_t{out_rows[row]} * conv.out.width + channel;
-    const auto write = [&]<class To>(To* to, int written) {
+  // Blocks that read the same rows are neighbours, so they find them in the L2 cache. The plan ends with the
+  // outputs that have most taps, and those go first, so that no long tile is left to run alone.
+  PK_DEVICE Tile(const PackedShape& shape, int splits, int rows) {
+    const uint32_t parts = shape.groups * shape.column_blocks;
+    const uint32_t block = gridDim.x - 1 - blockIdx.x;
+    first_position = int64_t{block / parts / splits} * rows;
+    group = block % parts / shape.column_blocks;
+    column_block = block % shape.column_blocks;
+    split = block / parts % splits;
+  }
+};
+
+// Adds this split's share of one window's products. A step is one stage of one tap.
+template <class Tiling, class Table, class T = typename Tiling::Value>
+PK_DEVICE void run_main_loop(const Convolution<T>& conv, const Tile& tile, const Table& table,
+                             typename Table::Window window, typename Tiling::Stage (&stages)[Tiling::kStages],
+                             typename Tiling::Product& product) {
+  using Stage = typename Tiling::Stage;
+  const PackedShape& shape = conv.shape;
+  const int first_input = tile.group * shape.group_in;
+  const int own_stages = (tile.group * shape.column_blocks + tile.column_block) * shape.depth_steps;
+  const int steps = __popc(window.taps) * shape.depth_steps;
+  const int begin = steps * tile.split / conv.splits, end = steps * (tile.split + 1) / conv.splits;
+
+  int depth = begin % shape.depth_steps;
+  for (int skipped = begin / shape.depth_steps; skipped > 0; --skipped) window.taps &= window.taps - 1;
+  const auto load = [&](Stage& stage) {
+    const int t = lowest_bit(window.taps);
+    const int64_t weight_stage = int64_t{window.first_tap + t} * shape.stages_per_tap + own_stages + depth;
+    stage.a.gather(conv.features, first_input + depth * kStageDepth<T>, first_input + shape.group_in,
+                   [&](int row) { return table.source_row(t, row); });
+    stage.b.copy(conv.weights + weight_stage * stage.b.kChunks);
+    if (++depth < shape.depth_steps) return;
+    depth = 0;
+    window.taps &= window.taps - 1;
+  };
+  run_pipeline(stages, end - begin, load, [&](const Stage& stage) { product.add(stage.a, stage.b); });
+}
+
+// A thread keeps to one chunk of each of its rows. A split's sums stay raw, for sum_splits_kernel to finish.
+template <class Tiling, class Table, class Sums, class T = typename Tiling::Value>
+PK_DEVICE void write_tile(const Convolution<T>& conv, const Tile& tile, const Table& table,
+                          const Sums& sums) {
+  constexpr int kAcross = Tiling::kColumns / kPerChunk<T>;
+  const int column = threadIdx.x % kAcross * kPerChunk<T>;
+  const int in_group = tile.column_block * Tiling::kColumns + column;
+  const int channel = tile.group * conv.shape.group_out + in_group, count = conv.shape.group_out - in_group;
+  if (count <= 0) return;
+  const auto columns = conv.epilogue.columns(channel, count);
+  for (int row = threadIdx.x / kAcross; row < Tiling::kRows; row += kProductThreads / kAcross) {
+    const int64_t out_row = table.output_row(row);
+    if (out_row < 0) return;
+    const auto sum_of = [&](int i) { return sums[row][column + i]; };
+    if (conv.splits == 1) {
+      conv.out.store(out_row, channel, count, conv.epilogue.finish(columns, out_row, sum_of));
+      continue;
+    }
+    Sum<T>* partial = conv.partials + (tile.split * conv.plan.outputs + out_row) * conv.out.width + channel;
 #pragma unroll
-      for (int i = 0; i < kPerChunk<T>; ++i) {
-        if (i < written) to[i] = To(sums[row][column + i] + bias[i]);
-      }
-    };
-    if (conv.splits > 1) {
-      write(conv.partials + split * conv.plan.outputs * conv.out.width + at, count);
-    } else if (conv.out.chunked) {
-      Chunk<T> chunk;
-      write(chunk.at, kPerChunk<T>);
-      *reinterpret_cast<Chunk<T>*>(conv.out.values + at) = chunk;
-    } else {
-      write(conv.out.values + at, count);
+    for (int i = 0; i < kPerChunk<T>; ++i) {
+      if (i < count) partial[i] = sum_of(i);
     }
   }
 }
@@ -148,64 +166,35 @@ template <class Tiling>
 __global__ void __launch_bounds__(kProductThreads, Tiling::kMinBlocks)
     conv_kernel(const Convolution<typename Tiling::Value> conv) {
   using T = typename Tiling::Value;
-  using Stage = typename Tiling::Stage;
-  constexpr int kColumns = Tiling::kColumns;
   union Buffers {
-    Stage stages[Tiling::kStages];
-    Sum<T> sums[kTileRows][kColumns + 8];  // the padding spreads a fragment's rows over the banks
+    typename Tiling::Stage stages[Tiling::kStages];
+    Sum<T> sums[Tiling::kRows][Tiling::kColumns + 8];  // the padding spreads a fragment's rows over the banks
   };
   PK_SHARED(buffers, Buffers);
-  PK_SHARED(table, TapTable);
-  PK_SHARED(out_rows, int32_t[kTileRows]);
+  PK_SHARED(table, TapTable<Tiling::kRows>);
   if (!Tiling::runs_here()) return;
 
-  // Blocks that read the same rows are neighbours, so they find them in the L2 cache.
-  const PackedShape& shape = conv.shape;
-  const uint32_t per_tile = shape.groups * shape.column_blocks, part = blockIdx.x % per_tile;
-  const int split = blockIdx.x / per_tile % conv.splits;
-  const int64_t tile = blockIdx.x / per_tile / conv.splits;
-  const int group = part / shape.column_blocks, first_input = group * shape.group_in;
-
-  Plan::Output output = {};
-  if (threadIdx.x < kTileRows) {
-    output = conv.plan.output(tile * kTileRows + threadIdx.x);
-    out_rows[threadIdx.x] = output.row;
-  }
-
+  const Tile tile(conv.shape, conv.splits, Tiling::kRows);
   typename Tiling::Product product;
-  const int own_stages = part * shape.depth_steps;
-  for (TapTable::Window window; (window = table.advance(conv.plan, output)).taps;) {
-    const int steps = __popc(window.taps) * shape.depth_steps;
-    const int begin = int64_t{steps} * split / conv.splits, end = int64_t{steps} * (split + 1) / conv.splits;
-    int depth = begin % shape.depth_steps;
-    for (int skipped = begin / shape.depth_steps; skipped > 0; --skipped) window.taps &= window.taps - 1;
-    const auto load = [&](Stage& stage) {
-      const int t = lowest_bit(window.taps);
-      const int64_t weight_stage = int64_t{window.first_tap + t} * shape.stages_per_tap + own_stages + depth;
-      stage.a.gather(conv.features, first_input + depth * kStageDepth<T>, first_input + shape.group_in,
-                     [&](int row) { return table.source_row(t, row); });
-      stage.b.copy(conv.weights + weight_stage * stage.b.kChunks);
-      if (++depth == shape.depth_steps) depth = 0, window.taps &= window.taps - 1;
-    };
-    run_pipeline(buffers.stages, end - begin, load,
-                 [&](const Stage& stage) { product.add(stage.a, stage.b); });
+  LinkPlan::Output links;
+  for (auto window = table.start(conv.plan, tile.first_position, links); window.taps;
+       window = table.advance(conv.plan, links)) {
+    run_main_loop<Tiling>(conv, tile, table, window, buffers.stages, product);
   }
 
   // The sums pass through shared memory, so that each row is written in whole chunks.
   product.for_each([&](int row, int column, Sum<T> sum) { buffers.sums[row][column] = sum; });
   __syncthreads();
-  write_tile(conv, buffers.sums, kColumns, out_rows,
-             group * shape.group_out + part % shape.column_blocks * kColumns, (group + 1) * shape.group_out,
-             split);
+  write_tile<Tiling>(conv, tile, table, buffers.sums);
 }
 
 template <class T>
-__global__ void sum_splits_kernel(Ptr<const Sum<T>> partials, int splits, int64_t size, Ptr<T> out) {
-  const int64_t at = thread_number();
+__global__ void sum_splits_kernel(const Convolution<T> conv) {
+  const int64_t at = thread_number(), size = conv.plan.outputs * conv.out.width;
   if (at >= size) return;
   Sum<T> sum = 0;
-  for (int split = 0; split < splits; ++split) sum += partials[split * size + at];
-  out[at] = T(sum);
+  for (int split = 0; split < conv.splits; ++split) sum += conv.partials[split * size + at];
+  conv.out.values[at] = conv.epilogue.finish(sum, at / conv.out.width, at % conv.out.width);
 }
 
 template <class T, int Columns, bool TensorCores>
@@ -214,50 +203,49 @@ void convolve_in_tiles(const Device& device, const ConvArgs<T>& args, const Plan
   const PackedShape shape(args, channels, Columns, kStageDepth<T>);
   const int64_t chunks = plan.taps * shape.stages_per_tap * Columns * 4;
   const auto packed = device.scratch<Chunk<T>>(chunks);
-  device.launch_threads(pack_weights_kernel<T>, chunks, args.weight, shape, chunks, packed);
+  device.launch_threads(pack_weights_kernel<T>, chunks, Weights<T>(args), shape, chunks, packed);
 
   const int64_t blocks = ceil_divide(plan.outputs, kTileRows) * shape.groups * shape.column_blocks;
   const int64_t steps = ceil_divide(plan.pairs, plan.outputs) * shape.depth_steps;  // of an average output
   const int splits = std::clamp<int64_t>(
       min(kBlocksToFill * device.multiprocessors() / blocks, steps / kMinStepsPerSplit), 1, kMaxSplits);
   const auto partials = splits > 1 ? device.scratch<Sum<T>>(splits * args.out.numel()) : View<Sum<T>>();
-  const Convolution<T> conv = {plan,   shape,     {args.features, channels.in, channels.group_in},
-                               packed, args.bias, {args.out, channels.out, channels.group_out},
-                               splits, partials};
+  const Convolution<T> conv = {.plan = plan,
+                               .shape = shape,
+                               .features = {args.features, channels.in, channels.group_in},
+                               .weights = packed,
+                               .epilogue = {args.epilogue, channels.out, channels.group_out},
+                               .out = {args.out, channels.out, channels.group_out},
+                               .splits = splits,
+                               .partials = partials};
   device.launch(conv_kernel<Tiling<T, kTileRows, Columns, true, TensorCores>>, blocks * splits,
                 kProductThreads, conv);
-  if (splits > 1) {
-    device.launch_threads(sum_splits_kernel<T>, args.out.numel(), partials, splits, args.out.numel(),
-                          args.out);
-  }
+  if (splits > 1) device.launch_threads(sum_splits_kernel<T>, args.out.numel(), conv);
 }
 
 // With one channel to a group there is no product to speak of: each thread sums a few channels of one output.
 template <class T>
 __global__ void depthwise_conv_kernel(Sweep sweep, Plan plan, int64_t channels, Ptr<const T> features,
-                                      Ptr<const Sum<T>> weight, Ptr<const Sum<T>> bias, Ptr<T> out) {
+                                      Weights<T> weights, Epilogue<T> epilogue, Ptr<T> out) {
   const Share share = sweep.share();
   if (share.count <= 0) return;
-  const Plan::Output output = plan.output(share.item);
   Sum<T> sums[Share::kChannels] = {};
-  if (bias) share.for_each_channel([&](int i, int64_t c) { sums[i] = bias[c]; });
-  for (int index = output.begin; index < output.end; ++index) {
-    const Plan::Link link = plan.link(index);
+  const int64_t row = plan.for_each_input(share.item, [&](int64_t tap, int64_t source_row) {
     share.for_each_channel([&](int i, int64_t c) {
-      sums[i] =
-          fma(Sum<T>(features[link.source_row * channels + c]), weight[link.tap * channels + c], sums[i]);
+      sums[i] = fma(Sum<T>(features[source_row * channels + c]), weights.at(tap, c, 0, 0), sums[i]);
     });
-  }
-  share.for_each_channel([&](int i, int64_t c) { out[output.row * channels + c] = T(sums[i]); });
+  });
+  share.for_each_channel(
+      [&](int i, int64_t c) { out[row * channels + c] = epilogue.finish(sums[i], row, c); });
 }
 
 template <class T>
-void convolve(const Device& device, const ConvArgs<T>& args, const Plan& plan, bool tf32) {
+void launch_convolution(const Device& device, const ConvArgs<T>& args, const Plan& plan, bool tf32) {
   const Channels& channels = args.channels;
   if (channels.depthwise()) {
     return Sweep(plan.outputs, channels.out, true)
-        .launch(device, depthwise_conv_kernel<T>, plan, channels.out, args.features, args.weight, args.bias,
-                args.out);
+        .launch(device, depthwise_conv_kernel<T>, plan, channels.out, args.features, Weights<T>(args),
+                Epilogue<T>(args.epilogue, channels.out, 1), args.out);
   }
   choose_cores<T>(device, pack_weights_kernel<T>, tf32, [&]<bool TensorCores>() {
     // Wider tiles read each input row fewer times; FMA has no registers to spare for the widest.
@@ -269,27 +257,38 @@ void convolve(const Device& device, const ConvArgs<T>& args, const Plan& plan, b
   });
 }
 
-Tensor plan_conv(Tensor sources, Tensor targets, Tensor tap_starts, Tensor source_rows, Tensor target_rows) {
+Tensor plan_conv(Tensor sources, Tensor targets, Tensor tap_starts, Tensor source_rows, Tensor target_rows,
+                 bool one_per_tap) {
   const Call call("plan_conv", sources);
   const KernelMapView map(call, {sources, targets, tap_starts, source_rows, target_rows});
-  return make_plan(Device(call), map).tensor();
+  return make_plan(Device(call), map, one_per_tap).tensor();
 }
 
-Tensor sparse_conv(Tensor features, Tensor weight, OptionalTensor bias, Tensor sources, Tensor targets,
-                   Tensor tap_starts, Tensor source_rows, Tensor target_rows, OptionalTensor plan,
-                   OptionalTensor /*reversed_plan*/, int64_t groups, bool tf32) {
+Tensor convolve(Tensor features, Tensor weight, OptionalTensor bias, Tensor sources, Tensor targets,
+                Tensor tap_starts, Tensor source_rows, Tensor target_rows, OptionalTensor plan,
+                int64_t groups, bool tf32, bool transposed, bool mirrored, bool rounded, OptionalTensor mean,
+                OptionalTensor variance, OptionalTensor norm_weight, OptionalTensor norm_bias, double eps,
+                OptionalTensor residual, bool relu) {
   return dispatch_features("sparse_conv", features, [&]<class T>() {
     const ConvArgs<T> args(features, weight, bias, {sources, targets, tap_starts, source_rows, target_rows},
-                           groups);
+                           groups, {transposed, mirrored, rounded},
+                           {mean, variance, norm_weight, norm_bias, eps, residual, relu});
     const KernelMapView& map = args.map;
     const Device device(args);
     if (args.out.numel() > 0) {
-      const auto words =
-          plan ? args.template input<int32_t>("plan", plan, {Plan::words_for(map)}) : make_plan(device, map);
-      convolve(device, args, {words, map.pairs, map.taps, map.inputs, map.outputs}, tf32);
+      const auto words = plan ? input_plan(args, *plan, map) : make_plan(device, map, /*one_per_tap=*/false);
+      launch_convolution(device, args, Plan(map, words), tf32);
     }
     return args.out.tensor();
   });
+}
+
+// The op that traced programs call. Only its derivative reads the reversed plan.
+Tensor sparse_conv(Tensor features, Tensor weight, OptionalTensor bias, Tensor sources, Tensor targets,
+                   Tensor tap_starts, Tensor source_rows, Tensor target_rows, OptionalTensor plan,
+                   OptionalTensor /*reversed_plan*/, int64_t groups, bool tf32) {
+  return convolve(features, weight, bias, sources, targets, tap_starts, source_rows, target_rows, plan,
+                  groups, tf32, false, false, false, {}, {}, {}, {}, 0, {}, false);
 }
 
 }  // namespace
@@ -297,5 +296,6 @@ Tensor sparse_conv(Tensor features, Tensor weight, OptionalTensor bias, Tensor s
 
 PK_REGISTER_CUDA_OPS {
   PK_CUDA_OP(plan_conv);
+  PK_CUDA_OP(convolve);
   PK_CUDA_OP(sparse_conv);
 }

@@ -14,6 +14,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+import report
 import torch
 from networks import PointNetwork, VoxelNetwork
 from scans import UNLABELLED, Patches, Scan, covering_patches, from_files, generated, thinned
@@ -22,7 +23,6 @@ from torch.utils.data import DataLoader
 from tqdm import tqdm
 
 import points_kernels as pk
-import report
 
 RANK, LOCAL_RANK = (int(os.environ.get(name, 0)) for name in ("RANK", "LOCAL_RANK"))
 RANKS = int(os.environ.get("WORLD_SIZE", 1))

@@ -44,6 +44,14 @@ class View {
     }
   }
 
+  // Of a tensor whose values a kernel reads and then replaces.
+  static View updating(Tensor tensor) {
+    View view;
+    view.address_ = static_cast<T*>(tensor.data_ptr());
+    view.tensor_ = std::move(tensor);
+    return view;
+  }
+
   explicit operator bool() const { return tensor_.has_value(); }
   const Tensor& tensor() const { return *tensor_; }
   int64_t size(int dim) const { return tensor_->size(dim); }
@@ -82,22 +90,30 @@ class Call {
               tensor.scalar_type());
     }
     require(tensor.device() == first_.device(), op, name, " is not on the device of the other tensors");
-    const Shape shape = tensor.sizes().vec();
+    const auto shape = tensor.sizes();
     const auto fits = [](int64_t size, int64_t wanted) { return wanted == kAny || size == wanted; };
     if (!std::equal(shape.begin(), shape.end(), expected.begin(), expected.end(), fits)) {
-      fail(op, name, " must have shape ", to_string(expected), ", got ", to_string(shape));
+      fail(op, name, " must have shape ", to_string(expected), ", got ", to_string(shape.vec()));
     }
     if (tensor.is_contiguous()) return View<const T>(tensor);
     try {
       return View<const T>(torch::stable::contiguous(tensor));
     } catch (const std::runtime_error&) {
-      out_of_memory("a contiguous copy of " + std::string(name) + ", of shape " + to_string(shape));
+      out_of_memory("a contiguous copy of " + std::string(name) + ", of shape " + to_string(shape.vec()));
     }
   }
 
   template <class T>
   View<const T> input(const char* name, const OptionalTensor& tensor, const Shape& expected) const {
     return tensor ? input<T>(name, *tensor, expected) : View<const T>();
+  }
+
+  // An input that the op changes in place.
+  template <class T>
+  View<T> updated(const char* name, const OptionalTensor& tensor, const Shape& expected) const {
+    if (!tensor) return {};
+    require(tensor->is_contiguous(), op, name, " must be contiguous");
+    return View<T>::updating(input<T>(name, *tensor, expected).tensor());
   }
 
   // An uninitialised tensor.

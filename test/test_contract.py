@@ -12,6 +12,7 @@ import points_kernels as pk
 from clouds import batch_of, voxel_coords
 from points_kernels.ops.conv import SparseConv
 from points_kernels.sparse import SparseTensor, conv3d, conv_transpose3d
+from routes import ROUTES
 
 
 def through(conv, feats, coords, weight, bias, **options):
@@ -100,7 +101,9 @@ class RecordOps(TorchDispatchMode):
 def kernel_calls(name, device):
     op, inputs = prepare(name, device)
     with RecordOps() as recorder:
-        values_and_gradients(op, inputs)
+        for route in ROUTES if name in CONVOLUTIONS else ROUTES[:1]:
+            with route():
+                values_and_gradients(op, inputs)
     assert recorder.calls
     return recorder.calls
 
@@ -185,8 +188,9 @@ def test_direct_calls_refuse_tensors_of_the_wrong_kind(name):
 @pytest.mark.parametrize("part", range(5))
 def test_direct_calls_refuse_a_broken_kernel_map(part, value):
     for op, args in kernel_calls("conv", "cpu"):
-        if "sparse_conv" in op.name():
-            position = len(args) - 9 + part
+        names = [argument.name for argument in op._schema.arguments]
+        if "features" in names and "sources" in names:
+            position = names.index("sources") + part
             broken = args[position].index_fill(0, torch.tensor([1]), value)
             with pytest.raises(ValueError, match="kernel map"):
                 op(*args[:position], broken, *args[position + 1 :])

@@ -11,7 +11,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import points_kernels as pk
 from clouds import batch_of, voxel_coords
 from emulator import emulated
-from points_kernels.sparse import SparseTensor, conv3d
+from points_kernels.sparse import BatchNorm, Conv3d, ReLU, SparseTensor, conv3d
+from points_kernels.sparse._fusion import Shortcut, run_layers
+from routes import ROUTES
 
 OPS = [
     name.removeprefix("points_kernels::")
@@ -45,9 +47,14 @@ def use_every_op():
     pk.voxelize(x, 0.5, batch=batch)
     pk.scatter(x, batch, 3, "max")
     pk.region_grow(x, batch, batch, radius=1)
-    conv3d(
-        SparseTensor(x, voxel_coords(9, 2)), weight, torch.rand(2), stride=(2, 1, 1)
-    ).feats.sum().backward()
+    voxels = SparseTensor(x, voxel_coords(9, 2))
+    for route in ROUTES:
+        with route():
+            conv3d(voxels, weight, torch.rand(2), stride=(2, 1, 1)).feats.sum().backward()
+    norm = BatchNorm(3)
+    run_layers([norm, Shortcut(lambda: voxels), ReLU()], voxels).feats.sum().backward()
+    with torch.no_grad():
+        run_layers([Conv3d(3, 3, (3, 1, 1)), norm.eval(), Shortcut(lambda: voxels), ReLU()], voxels)
 
 
 def spoilt_tensors(tensor):

@@ -71,6 +71,16 @@ PK_INLINE void store_narrow(T* to, Vec<Sum<T>> value) {
   }
 }
 
+// The nearest values that T can hold.
+template <class T>
+PK_INLINE Vec<Sum<T>> rounded_to(Vec<Sum<T>> value) {
+  if constexpr (std::is_same_v<T, Sum<T>>) {
+    return value;
+  } else {
+    return widen(narrow(value, T()), T());
+  }
+}
+
 // As above, but touching at most `count` elements. Spare lanes load as zero.
 template <class T>
 PK_INLINE Vec<Sum<T>> load_wide(const T* from, int64_t count) {

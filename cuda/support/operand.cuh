@@ -1,31 +1,15 @@
 // The shared-memory side of a matrix product: swizzled operand tiles, and the pipeline that fills them.
 #pragma once
 
-#include "sweep.cuh"
+#include "matrix.cuh"
 
 namespace pk::gpu {
 
 inline constexpr int kProductThreads = 128;
 
-// Memory moves in chunks of 16 bytes, and a stage is four chunks deep in any dtype.
-template <class T>
-inline constexpr int kPerChunk = 16 / sizeof(T);
+// A stage is four chunks deep in any dtype.
 template <class T>
 inline constexpr int kStageDepth = 4 * kPerChunk<T>;
-template <class T>
-using Chunk = Pack<T, kPerChunk<T>>;
-
-// Rows of a tensor, of which a tile takes some columns.
-template <class T>
-struct Matrix {
-  // Each group of `group_width` columns starts a run of chunks.
-  Matrix(Ptr<T> values, int64_t width, int64_t group_width)
-      : values(values), width(width), chunked(values.aligned_to(16) && group_width * sizeof(T) % 16 == 0) {}
-
-  Ptr<T> values;
-  int width;
-  bool chunked;  // whether it can be moved in whole chunks
-};
 
 // One stage of one operand: `Span` rows of the product, or columns, by the stage's depth. It is stored as it
 // lies in global memory: with the depth along its rows, or across them.

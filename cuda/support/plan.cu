@@ -1,3 +1,4 @@
+// Outputs are sorted by their masks' places in the Gray code, along which few bits change at a time.
 #include "plan.cuh"
 
 namespace pk::gpu {
@@ -9,12 +10,9 @@ __global__ void list_links_kernel(PairLists map, Ptr<const int64_t> by_target, P
   const int64_t index = thread_number();
   if (index >= map.pairs) return;
   const int64_t pair = by_target[index];
-  const int64_t tap = partition_point(1, map.taps, [&](int64_t t) { return map.tap_starts[t] <= pair; }) - 1;
-  const Range own = map.pairs_of(tap);
-  PK_DEVICE_REQUIRE(own.begin <= pair && pair < own.end, "the kernel map's tap_starts must cover its pairs");
   checked_below(map.targets[pair], map.outputs);
   int32_t* link = words + 3 * map.outputs + 2 * index;
-  link[0] = tap;
+  link[0] = map.tap_of(pair);
   link[1] = map.source_row(pair);
 }
 
@@ -29,8 +27,7 @@ PK_DEVICE int bit_of_tap(const PairLists& map, int tap) {
   return commoner;
 }
 
-// The key is the mask's place in the Gray code, along which few bits change at a time.
-__global__ void tap_mask_kernel(PairLists map, Plan plan, Ptr<const int32_t> sorted_targets,
+__global__ void tap_mask_kernel(PairLists map, LinkPlan plan, Ptr<const int32_t> sorted_targets,
                                 Ptr<int32_t> starts, Ptr<int32_t> keys) {
   PK_SHARED(bits, int[kMaskBits]);
   if (plan.taps <= kMaskBits && threadIdx.x < plan.taps) bits[threadIdx.x] = bit_of_tap(map, threadIdx.x);
@@ -61,12 +58,9 @@ __global__ void list_outputs_kernel(PairLists map, Ptr<const int64_t> by_mask, P
   output[2] = starts[rank + 1];
 }
 
-}  // namespace
-
-View<const int32_t> make_plan(const Device& device, const KernelMapView& map) {
-  require_rows(map.pairs, device.call.op, "on CUDA, the kernel map's list of pairs");
+View<int32_t> make_link_plan(const Device& device, const KernelMapView& map) {
   const PairLists lists(map);
-  const auto words = device.call.output<int32_t>({Plan::words_for(map)});
+  const auto words = device.call.output<int32_t>(LinkPlan::shape_for(map));
   const auto by_target = sort<int32_t>(device, map.targets.tensor());  // stable, so taps still ascend
   device.launch_threads(list_links_kernel, map.pairs, lists, by_target.origins, words);
 
@@ -76,7 +70,73 @@ View<const int32_t> make_plan(const Device& device, const KernelMapView& map) {
                         {words, map.pairs, map.taps, map.inputs, map.outputs}, by_target.keys, starts, keys);
   const auto by_mask = sort<int32_t>(device, keys.tensor()).origins;
   device.launch_threads(list_outputs_kernel, map.outputs, lists, by_mask, starts, words);
-  return View<const int32_t>(words.tensor());
+  return words;
+}
+
+// A mask's place in the Gray code is the exclusive or of its bits' places, so each pair can add its own.
+__global__ void mask_key_kernel(PairLists map, Ptr<int32_t> keys) {
+  PK_SHARED(bits, int[kMaskBits]);
+  if (threadIdx.x < map.taps) bits[threadIdx.x] = bit_of_tap(map, threadIdx.x);
+  __syncthreads();
+  const int64_t pair = thread_number();
+  if (pair >= map.pairs) return;
+  const int bit = bits[map.tap_of(pair)];
+  const int32_t before = atomicXor(&keys[checked_below(map.targets[pair], map.outputs)], (2u << bit) - 1);
+  PK_DEVICE_REQUIRE(!((before ^ before >> 1) >> bit & 1), "the kernel map gives an output one tap twice");
+}
+
+// Without `order`, the outputs stay in the order of their ranks.
+__global__ void start_table_kernel(PairLists map, Ptr<const int32_t> keys, Ptr<const int64_t> order,
+                                   Ptr<int32_t> positions, Ptr<int32_t> words) {
+  PK_SHARED(bits, int[kMaskBits]);
+  if (threadIdx.x < map.taps) bits[threadIdx.x] = bit_of_tap(map, threadIdx.x);
+  __syncthreads();
+  const int64_t position = thread_number();
+  if (position >= map.outputs) return;
+  const int64_t rank = order ? order[position] : position;
+  const uint32_t by_bit = keys[rank] ^ keys[rank] >> 1;
+  uint32_t by_tap = 0;
+  for (int tap = 0; tap < map.taps; ++tap) {
+    by_tap |= (by_bit >> bits[tap] & 1) << tap;
+    words[(TablePlan::kHeaderRows + tap) * map.outputs + position] = -1;
+  }
+  positions[rank] = position;
+  words[position] = map.target_rows[rank];
+  words[map.outputs + position] = by_tap;
+}
+
+__global__ void fill_table_kernel(PairLists map, Ptr<const int32_t> positions, Ptr<int32_t> words) {
+  const int64_t pair = thread_number();
+  if (pair >= map.pairs) return;
+  const int64_t position = positions[map.targets[pair]];
+  words[(TablePlan::kHeaderRows + map.tap_of(pair)) * map.outputs + position] = map.source_row(pair);
+}
+
+View<int32_t> make_table_plan(const Device& device, const KernelMapView& map) {
+  static_assert(TablePlan::kMaxTaps <= kMaskBits);
+  const PairLists lists(map);
+  const auto keys = device.call.output<int32_t>({map.outputs});
+  device.zero(keys);
+  device.launch_threads(mask_key_kernel, map.pairs, lists, keys);
+  const auto order = map.taps > 1 ? sort<int32_t>(device, keys.tensor()).origins : View<const int64_t>();
+  const auto positions = device.call.output<int32_t>({map.outputs});
+  const auto words = device.call.output<int32_t>(TablePlan::shape_for(map));
+  device.launch_threads(start_table_kernel, map.outputs, lists, keys, order, positions, words);
+  device.launch_threads(fill_table_kernel, map.pairs, lists, positions, words);
+  return words;
+}
+
+}  // namespace
+
+View<const int32_t> make_plan(const Device& device, const KernelMapView& map, bool one_per_tap) {
+  require_rows(map.pairs, device.call.op, "on CUDA, the kernel map's list of pairs");
+  const bool tabled = one_per_tap && map.taps <= TablePlan::kMaxTaps;
+  return View<const int32_t>((tabled ? make_table_plan : make_link_plan)(device, map).tensor());
+}
+
+View<const int32_t> input_plan(const Call& call, const Tensor& plan, const KernelMapView& map) {
+  const bool tabled = plan.dim() == 2 && map.taps <= TablePlan::kMaxTaps;
+  return call.input<int32_t>("plan", plan, tabled ? TablePlan::shape_for(map) : LinkPlan::shape_for(map));
 }
 
 }  // namespace pk::gpu

@@ -3,7 +3,7 @@
 
 #include <array>
 
-#include "tensor.h"
+#include "norm.h"
 
 namespace pk {
 
@@ -32,8 +32,6 @@ struct KernelMapView {
   int64_t pairs, taps, inputs, outputs;
 };
 
-inline constexpr int64_t kMaxChannels = 1 << 24;  // so that GPU kernels can count them in 32 bits
-
 struct Channels {
   Channels(const char* op, int64_t in, int64_t out, int64_t groups) : in(in), out(out), groups(groups) {
     require(groups > 0 && in % groups == 0 && out % groups == 0, op, "groups must divide ", in, " and ", out,
@@ -49,27 +47,69 @@ struct Channels {
   int64_t in, out, groups, group_in, group_out;
 };
 
+// How a convolution reads its weight, so that no caller need copy it first.
+struct WeightOptions {
+  bool transposed = false;  // from the output channels to the input channels, as the input gradient does
+  bool mirrored = false;    // last tap first, which makes a symmetric map serve as its own reverse
+  bool rounded = false;     // to the features' dtype, as autocast does
+};
+
+// Where a weight lies in its tensor. Channels count within their group.
+struct WeightLayout {
+  WeightLayout(const Channels& channels, int64_t taps, WeightOptions options) {
+    const int64_t tap_size = channels.group_in * channels.out;
+    first = options.mirrored ? (taps - 1) * tap_size : 0;
+    tap_pitch = options.mirrored ? -tap_size : tap_size;
+    group_pitch = options.transposed ? channels.group_in : channels.group_out;
+    in_pitch = options.transposed ? 1 : channels.out;
+    out_pitch = options.transposed ? channels.in : 1;
+  }
+
+  PK_HOST_DEVICE int64_t at(int64_t tap, int64_t group, int64_t in, int64_t out) const {
+    return first + tap * tap_pitch + group * group_pitch + in * in_pitch + out * out_pitch;
+  }
+
+  int64_t first, tap_pitch, group_pitch, in_pitch, out_pitch;
+};
+
 template <class T>
 struct ConvArgs : Call {
   ConvArgs(const Tensor& features_in, const Tensor& weight_in, const OptionalTensor& bias_in,
-           const MapTensors& map_in, int64_t groups)
+           const MapTensors& map_in, int64_t groups, WeightOptions options,
+           const EpilogueTensors& epilogue_in)
       : Call("sparse_conv", features_in),
         map(*this, map_in),
         features(input<T>("features", features_in, {map.inputs, kAny})),
-        weight(input<Sum<T>>("weight", weight_in, {map.taps, kAny, kAny})),
-        channels(op, features.size(1), weight.size(2), groups),
-        bias(input<Sum<T>>("bias", bias_in, {channels.out})) {
-    require(weight.size(1) == channels.group_in, op, "weight expects ", weight.size(1),
-            " channels a group, got ", channels.group_in);
+        weight(input<void>("weight", weight_in, {map.taps, kAny, kAny})),
+        narrow_weight(weight_in.scalar_type() != kDtype<Sum<T>>),
+        rounded(options.rounded),
+        channels(channels_for(groups, options.transposed)),
+        layout(channels, map.taps, options),
+        epilogue(*this, epilogue_in, map.outputs, channels.out, bias_in) {
+    require(!narrow_weight || weight_in.scalar_type() == kDtype<T>, op, "weight must have dtype ", kDtype<T>,
+            " or ", kDtype<Sum<T>>, ", got ", weight_in.scalar_type());
     out = output<T>({map.outputs, channels.out});
   }
 
   KernelMapView map;
   View<const T> features;
-  View<const Sum<T>> weight;
+  View<const void> weight;
+  bool narrow_weight;  // whether it holds T rather than Sum<T>
+  bool rounded;
   Channels channels;
-  View<const Sum<T>> bias;
+  WeightLayout layout;
+  EpilogueArgs<T> epilogue;
   View<T> out;
+
+ private:
+  Channels channels_for(int64_t groups, bool transposed) const {
+    require(0 < groups && groups <= kMaxChannels, op, "groups must be 1 to ", kMaxChannels, ", got ", groups);
+    const int64_t fewer = std::min(weight.size(1), kMaxChannels + 1) * groups, all = weight.size(2);
+    const Channels found(op, transposed ? all : fewer, transposed ? fewer : all, groups);
+    require(features.size(1) == found.in, op, "weight expects ", found.in, " channels, got ",
+            features.size(1));
+    return found;
+  }
 };
 
 template <class T>

@@ -9,7 +9,11 @@ from torch import Tensor
 
 import points_kernels as pk
 
+from ..ops._checks import sum_dtype
+from ..ops.conv import Fusion
+from ..ops.norm import Epilogue, Recipe, batch_statistics
 from ..sparse import AvgPool3d, MaxPool3d, SparseTensor, conv3d, conv_transpose3d, devoxelize, global_pool
+from ..sparse._conv import convolve
 
 
 class Case(NamedTuple):
@@ -155,6 +159,29 @@ def _convolutions(dtype: torch.dtype, multiprocessors: int) -> Iterator[Case]:
     yield case("generative", 30, 2, (8, 8), conv_transpose3d, stride=2, generative=True)
 
 
+def _norms(dtype: torch.dtype) -> Iterator[Case]:
+    rows, channels, wide = 300, 44, sum_dtype(dtype)
+    feats, residual = torch.randn(2, rows, channels).to(dtype)
+    weight, bias, mean = torch.randn(3, channels).to(wide)
+
+    def training(x: Tensor, weight: Tensor, bias: Tensor, residual: Tensor | None = None) -> list[Tensor]:
+        running = torch.zeros_like(weight), torch.ones_like(weight)
+        statistics = batch_statistics(x, *running, None, 0.1)
+        return [Recipe(x, weight, bias, *statistics, 1e-5, True).make(residual), *running]
+
+    yield Case("batch norm, ReLU", training, (feats, weight, bias))
+    yield Case("batch norm, residual, ReLU", training, (feats, weight, bias, residual))
+
+    @torch.no_grad()
+    def evaluation(x: Tensor, coords: Tensor, kernel: Tensor, *norm: Tensor) -> Tensor:
+        fusion = Fusion(epilogue=Epilogue(norm[0], norm[1], norm[2], norm[3], 1e-5, x, True))
+        return convolve(SparseTensor(x, coords), kernel, None, 1, None, 1, 1, False, fusion).feats
+
+    kernel, variance = torch.randn(3, 3, 3, channels, channels).to(dtype), torch.rand(channels).to(wide) + 1
+    inputs = feats, _sites(rows), kernel, mean, variance, weight, bias
+    yield Case("convolution, with norm, residual and ReLU", evaluation, inputs)
+
+
 def stress_cases(dtype: torch.dtype, multiprocessors: int) -> Iterator[Case]:
     """The wide tiles on a full GPU, again and again, since a fault of timing shows only there."""
     rows = 768 * multiprocessors  # 100,000 on an H100
@@ -172,3 +199,4 @@ def cases(dtype: torch.dtype, multiprocessors: int) -> Iterator[Case]:
     yield from _features(dtype)
     yield from _composed(dtype)
     yield from _convolutions(dtype, multiprocessors)
+    yield from _norms(dtype)

@@ -1,6 +1,5 @@
 """Ties a caller's coordinate tensor, which may be edited at any time, to native sites and kernel maps."""
 
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -12,7 +11,7 @@ from ..ops._checks import Triple
 from ..ops.conv import KernelMap
 from ..sparse import SparseTensor
 from ..sparse._geometry import ONES, Geometry
-from ..sparse._sites import Sites, with_plans
+from ..sparse._sites import Sites
 
 Corner = tuple[int, ...] | None
 
@@ -64,7 +63,6 @@ class Level:
             sites = SparseTensor(no_features, layout.to_native(coords))._sites
         self.sites, self._layout, self._copy = sites, layout, coords.clone()
         self._derived: dict[tuple[Any, ...], Level] = {}
-        self._maps = weakref.WeakKeyDictionary[Level, dict[tuple[Geometry, bool], KernelMap]]()
         self._see(coords)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -109,11 +107,7 @@ class Level:
         return self._derive((geometry, low, end, transposed), geometry.stride, find)
 
     def pairs(self, target: "Level", geometry: Geometry, *, transposed: bool = False) -> KernelMap:
-        maps = self._maps.setdefault(target, {})
-        if (geometry, transposed) not in maps:
-            maps[geometry, transposed] = self.sites._build_map(target.sites, geometry, transposed)
-        maps[geometry, transposed] = with_plans(maps[geometry, transposed])
-        return maps[geometry, transposed]
+        return self.sites.map_onto(target.sites, geometry, transposed=transposed)
 
     def _derive(self, key: tuple[Any, ...], stride: Triple, find: Callable[[], Sites]) -> "Level":
         if key not in self._derived:

@@ -2,18 +2,20 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 from torch import Tensor, nn
 
 from ..ops._checks import Checker
 from ..sparse import BatchNorm, Conv3d, ConvTranspose3d, ReLU, SparseTensor, cat
+from ..sparse._fusion import Block, Shortcut, run_layers
 
 
 def _activated(conv: Conv3d | ConvTranspose3d) -> nn.Sequential:
     return nn.Sequential(conv, BatchNorm(conv.out_channels), ReLU(inplace=True))
 
 
-class _Residual(nn.Module):
+class _Residual(Block):
     def __init__(self, in_channels: int, out_channels: int) -> None:
         super().__init__()
         self.main = nn.Sequential(
@@ -28,8 +30,8 @@ class _Residual(nn.Module):
             )
         self.activation = ReLU(inplace=True)
 
-    def forward(self, x: SparseTensor) -> SparseTensor:
-        return self.activation(self.main(x) + self.shortcut(x))
+    def steps(self, x: SparseTensor) -> list[Any]:
+        return [self.main, Shortcut(lambda: run_layers([self.shortcut], x)), self.activation]
 
 
 def _stage(in_channels: int, out_channels: int, blocks: int) -> list[_Residual]:
@@ -75,11 +77,11 @@ class SparseUNet(nn.Module):
         self.head = Conv3d(widths[0], check.integer("num_classes", num_classes, 1), 1)
 
     def forward(self, x: SparseTensor) -> Tensor:
-        x = self.stem(x)
+        x = run_layers([self.stem], x)
         skips = []
         for encoder in self.encoders:
             skips.append(x)
-            x = encoder(x)
+            x = run_layers([encoder], x)
         for upsample, decoder in zip(self.upsamplers, self.decoders, strict=True):
-            x = decoder(cat([upsample(x), skips.pop()]))
+            x = run_layers([decoder], cat([run_layers([upsample], x), skips.pop()]))
         return self.head(x).feats

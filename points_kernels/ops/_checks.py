@@ -37,10 +37,17 @@ def widen_positions(*points: Tensor) -> list[Tensor]:
     return [p.detach().to(dtype) for p in points]
 
 
-def _fits(tensor: Tensor, shape: Shape) -> bool:
-    return tensor.dim() == len(shape) and all(
-        isinstance(wanted, str) or size == wanted for size, wanted in zip(tensor.shape, shape, strict=True)
-    )
+def _fits(sizes: torch.Size, shapes: tuple[Shape, ...]) -> bool:
+    """Plain loops, since every call of every op comes through here."""
+    for shape in shapes:
+        if len(shape) != len(sizes):
+            continue
+        for size, wanted in zip(sizes, shape, strict=True):
+            if type(wanted) is not str and size != wanted:
+                break
+        else:
+            return True
+    return False
 
 
 def _show(shape: Shape) -> str:
@@ -69,7 +76,7 @@ class Checker:
         if value.dtype not in dtypes:
             names = ", ".join(str(dtype).removeprefix("torch.") for dtype in dtypes)
             raise TypeError(f"{self.op}: {name} must have one of the dtypes {names}; got {value.dtype}")
-        if not any(_fits(value, shape) for shape in shapes):
+        if not _fits(value.shape, shapes):
             expected = " or ".join(_show(shape) for shape in shapes)
             raise self.error(f"{name} must have shape {expected}, got {_show(value.shape)}")
         if self._first is None:
@@ -151,6 +158,11 @@ class Checker:
 
     def integers(self, name: str, value: Any, least: int) -> Triple:
         """One int or three, as three."""
+        if type(value) is tuple and len(value) == 3 and not torch.compiler.is_dynamo_compiling():
+            x, y, z = value  # as layers pass them on every call
+            plain = type(x) is type(y) is type(z) is int
+            if plain and least <= x <= MAX_ROWS and least <= y <= MAX_ROWS and least <= z <= MAX_ROWS:
+                return x, y, z
         x, y, z = (self.integer(name, item, least) for item in self._per_axis(name, value))
         return x, y, z
 

@@ -1,5 +1,6 @@
 """Sparse convolution over a kernel map. `sparse` builds the map and checks the arguments."""
 
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -7,6 +8,8 @@ from torch import Tensor
 
 from ._checks import sum_dtype
 from ._library import define, derivative_of, dynamic_size
+from ._torch import below_autograd, is_eager
+from .norm import EPILOGUE_SCHEMA, Epilogue, Recipe
 
 _PAIRS = "Tensor sources, Tensor targets, Tensor tap_starts, Tensor source_rows, Tensor target_rows"
 _REST = f"{_PAIRS}, Tensor? plan, Tensor? reversed_plan, int groups, bool tf32"
@@ -29,21 +32,39 @@ class KernelMap(NamedTuple):
     target_rows: Tensor
     plan: Tensor | None = None
     reversed_plan: Tensor | None = None
+    distinct: bool = False
+    """Whether it is known that no source feeds two targets at one tap, as one at duplicate sites may."""
+    symmetric: bool = False
+    """Whether it is known to equal its reverse, with the taps in the opposite order."""
 
     def reversed(self) -> "KernelMap":
-        sources, targets, tap_starts, source_rows, target_rows, plan, reversed_plan = self
-        return KernelMap(targets, sources, tap_starts, target_rows, source_rows, reversed_plan, plan)
+        sources, targets, tap_starts, source_rows, target_rows, plan, reversed_plan, *known = self
+        return KernelMap(targets, sources, tap_starts, target_rows, source_rows, reversed_plan, plan, *known)
 
     def planned(self, *, backward: bool) -> "KernelMap":
         """With the plans that all layers on this map can share. Those that it has are kept."""
-        if self.plan is not None and (self.reversed_plan is not None or not backward):
-            return self
-        plan = _plan(*self[:5]) if self.plan is None else self.plan
-        return KernelMap(*self[:5], plan, _plan(*self.reversed()[:5]) if backward else None)
+        pairs = self
+        if pairs.plan is None:
+            pairs = pairs._replace(plan=_plan(*pairs[:5], True))
+        if backward and pairs.reversed_plan is None:
+            pairs = pairs._replace(reversed_plan=_plan(*pairs.reversed()[:5], pairs.distinct))
+        return pairs
 
 
-@define(f"plan_conv({_PAIRS}) -> Tensor")
-def _plan(sources: Tensor, *rest: Tensor) -> Tensor:
+class Fusion(NamedTuple):
+    """What a convolution in eager mode takes over from the layers beside it."""
+
+    recipe: Recipe | None = None
+    """How its features were made."""
+    epilogue: Epilogue = Epilogue()
+    """What to do with its result. That has no derivative, so it is for when gradients are off."""
+
+
+NO_FUSION = Fusion()
+
+
+@define(f"plan_conv({_PAIRS}, bool one_per_tap=False) -> Tensor")
+def _plan(sources: Tensor, targets: Tensor, tap_starts: Tensor, *rest: Any) -> Tensor:
     return sources.new_empty(dynamic_size())
 
 
@@ -59,16 +80,28 @@ def _weight_grad(features: Tensor, grad: Tensor, *rest: Any) -> Tensor:
     return features.new_empty(shape, dtype=sum_dtype(features.dtype))
 
 
+@define(
+    f"convolve(Tensor features, Tensor weight, Tensor? bias, {_PAIRS}, Tensor? plan, int groups, bool tf32,"
+    f" bool transposed, bool mirrored, bool rounded, {EPILOGUE_SCHEMA}) -> Tensor"
+)
+def _convolve(features: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
+    """The kernel behind `sparse_conv`, with the options of include/args/conv.h and no derivative."""
+    pairs, (groups, _, transposed, *_) = KernelMap(*rest[:6]), rest[6:]
+    channels = weight.shape[1] * groups if transposed else weight.shape[2]
+    return features.new_empty(pairs.target_rows.shape[0], channels)
+
+
 def _input_grad(grad: Tensor, weight: Tensor, pairs: KernelMap, groups: int, tf32: bool) -> Tensor:
     transposed = weight.unflatten(2, (groups, weight.shape[2] // groups)).transpose(1, 3).flatten(2)
-    return _conv(grad, transposed, None, *pairs.reversed(), groups, tf32)
+    return _conv(grad, transposed, None, *pairs.reversed()[:7], groups, tf32)
 
 
 def autocast_dtype(tensor: Tensor) -> torch.dtype:
     """The active autocast dtype, if there is one, and otherwise the tensor's. float64 is left alone."""
-    device = tensor.device.type
-    enabled = device in ("cpu", "cuda") and torch.is_autocast_enabled(device)
-    return torch.get_autocast_dtype(device) if enabled and tensor.dtype != torch.float64 else tensor.dtype
+    device = "cuda" if tensor.is_cuda else "cpu" if tensor.is_cpu else None
+    if device is None or tensor.dtype == torch.float64 or not torch.is_autocast_enabled(device):
+        return tensor.dtype
+    return torch.get_autocast_dtype(device)
 
 
 def autocast(tensor: Tensor) -> Tensor:
@@ -93,10 +126,84 @@ def _cast_and_convolve(features: Tensor, weight: Tensor, bias: Tensor | None, *r
 
 
 def sparse_conv(
-    features: Tensor, weight: Tensor, bias: Tensor | None, pairs: KernelMap, groups: int
+    features: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    pairs: KernelMap,
+    groups: int,
+    fusion: Fusion = NO_FUSION,
 ) -> Tensor:
-    """Convolves `[N, Cin]` features with `[taps, Cin / groups, Cout]` weights of any float dtype."""
-    return _cast_and_convolve(features, weight, bias, *pairs, groups, _tf32_allowed())
+    """Convolves `[N, Cin]` features with `[*taps, Cin / groups, Cout]` weights of any float dtype."""
+    if not is_eager():
+        return _cast_and_convolve(features, weight.flatten(0, -3), bias, *pairs[:7], groups, _tf32_allowed())
+    dtype, recipe = autocast_dtype(features), fusion.recipe
+    wide = sum_dtype(dtype)
+    if features.dtype != dtype:
+        features, recipe = features.to(dtype), None
+    if weight.dtype in (dtype, wide) and autocast_dtype(weight) in (dtype, weight.dtype):
+        rounded = autocast_dtype(weight) != weight.dtype  # which the kernel does as it reads the weight
+    else:
+        weight, rounded = autocast(weight).to(wide), False
+    if bias is not None:
+        bias = autocast(bias).to(wide)
+    settings = _Settings(groups, dtype == torch.float32 and _tf32_allowed(), rounded)
+    if torch.is_grad_enabled():
+        return _EagerConv.apply(features, weight, bias, pairs, settings, recipe)
+    return settings.convolve(features, weight, bias, pairs, fusion.epilogue)
+
+
+class _Settings(NamedTuple):
+    groups: int
+    tf32: bool
+    rounded: bool
+
+    def convolve(
+        self, features: Tensor, weight: Tensor, bias: Tensor | None, pairs: KernelMap, epilogue: Epilogue
+    ) -> Tensor:
+        options = self.groups, self.tf32, False, False, self.rounded
+        return _convolve(features, weight.flatten(0, -3), bias, *pairs[:6], *options, *epilogue)
+
+    def input_grad(self, grad: Tensor, weight: Tensor, pairs: KernelMap) -> Tensor:
+        taps = weight.flatten(0, -3)
+        if torch.is_grad_enabled():  # for a higher derivative
+            taps = (taps.to(grad.dtype) if self.rounded else taps).to(sum_dtype(grad.dtype))
+            return _input_grad(grad, taps, pairs, self.groups, self.tf32)
+        backwards = pairs if pairs.symmetric else pairs.reversed()
+        options = self.groups, self.tf32, True, pairs.symmetric, self.rounded
+        return _convolve(grad, taps, None, *backwards[:6], *options, *NO_FUSION.epilogue)
+
+    def weight_grad(self, features: Tensor, grad: Tensor, pairs: KernelMap) -> Tensor:
+        with nullcontext() if torch.is_grad_enabled() else below_autograd():
+            return _weight_grad(features, grad, *pairs[:7], self.groups, self.tf32)
+
+
+class _EagerConv(torch.autograd.Function):
+    """`SparseConv` at a fraction of its cost on the host, and with no copy of the weight."""
+
+    @staticmethod
+    def forward(ctx: Any, features: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
+        pairs, ctx.settings, recipe = rest
+        ctx.known, ctx.recipe_settings = pairs[7:], recipe and recipe[5:]
+        kept: tuple[Tensor | None, ...] = ()
+        if ctx.needs_input_grad[1]:
+            kept = recipe[:5] if recipe else (features,)
+        ctx.save_for_backward(weight, *pairs[:7], *kept)
+        return ctx.settings.convolve(features, weight, bias, pairs, NO_FUSION.epilogue)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        weight, *saved = ctx.saved_tensors
+        pairs, kept, grad = KernelMap(*saved[:7], *ctx.known), saved[7:], grad.contiguous()
+        grad_features = grad_weight = grad_bias = None
+        if ctx.needs_input_grad[1]:  # first, so that remade features are freed before the other is allocated
+            features = Recipe(*kept, *ctx.recipe_settings).make() if ctx.recipe_settings else kept[0]
+            grad_weight = ctx.settings.weight_grad(features, grad, pairs).view(weight.shape)
+            del features
+        if ctx.needs_input_grad[0]:
+            grad_features = ctx.settings.input_grad(grad, weight, pairs)
+        if ctx.needs_input_grad[2]:
+            grad_bias = grad.sum(0, dtype=sum_dtype(grad.dtype))
+        return grad_features, grad_weight, grad_bias, None, None, None
 
 
 @derivative_of(_conv)
@@ -117,7 +224,7 @@ class SparseConv(torch.autograd.Function):
         if ctx.needs_input_grad[0]:
             grads[0] = _input_grad(grad, weight.to(wide), pairs, *ctx.settings)
         if ctx.needs_input_grad[1]:
-            grads[1] = _weight_grad(features.to(grad.dtype), grad, *pairs, *ctx.settings)
+            grads[1] = _weight_grad(features.to(grad.dtype), grad, *pairs[:7], *ctx.settings)
         if ctx.needs_input_grad[2]:
             grads[2] = grad.sum(0, dtype=wide)
         return tuple(grads)

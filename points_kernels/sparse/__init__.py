@@ -3,6 +3,7 @@
 from ._conv import conv3d, conv_transpose3d
 from ._conv_modules import Conv3d, ConvTranspose3d
 from ._convert import devoxelize, to_dense
+from ._fusion import Sequential
 from ._norms import BatchNorm, GroupNorm, InstanceNorm, LayerNorm
 from ._pool import AvgPool3d, MaxPool3d, global_pool
 from ._rowwise import ELU, GELU, Dropout, LeakyReLU, Linear, ReLU, Sigmoid, SiLU, Tanh
@@ -24,6 +25,7 @@ __all__ = [
     "Linear",
     "MaxPool3d",
     "ReLU",
+    "Sequential",
     "SiLU",
     "Sigmoid",
     "SparseTensor",

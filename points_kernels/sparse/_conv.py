@@ -5,7 +5,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 from ..ops._checks import FLOATS, Checker, Triple
-from ..ops.conv import KernelMap, sparse_conv
+from ..ops.conv import NO_FUSION, Fusion, KernelMap, sparse_conv
 from ._geometry import ONES, Geometry, Size
 from ._tensor import SparseTensor, assemble, check_sparse
 
@@ -35,14 +35,14 @@ def _is_finer(stride: Triple, than: Triple) -> bool:
 
 
 def output_of(
-    check: Checker, x: SparseTensor, geometry: Geometry, *, grow: bool
+    check: Checker, x: SparseTensor, geometry: Geometry, *, grow: bool, planned: bool = True
 ) -> tuple[KernelMap, Callable[[Tensor], SparseTensor]]:
     """The map of a window that slides over `x`, and a function that makes the output from its features."""
-    stride = check.integers(
-        "x.stride * stride", [a * b for a, b in zip(x.stride, geometry.stride, strict=True)], 1
-    )
-    sites, pairs = x._sites.convolve(geometry, transposed=False, grow=grow)
-    ancestors = x._ancestors if geometry.stride == ONES else {**x._ancestors, x.stride: x._sites}
+    sites, stride, ancestors = x._sites, x._stride, x._ancestors
+    if geometry.stride != ONES:
+        product = tuple(a * b for a, b in zip(stride, geometry.stride, strict=True))
+        stride, ancestors = check.integers("x.stride * stride", product, 1), {**ancestors, stride: sites}
+    sites, pairs = sites.convolve(geometry, transposed=False, grow=grow, planned=planned)
     return pairs, lambda feats: assemble(feats, sites, stride, ancestors)
 
 
@@ -79,11 +79,25 @@ def conv3d(
         >>> conv3d(x, torch.ones(3, 3, 3, 1, 1)).feats.tolist()
         [[2.0], [2.0]]
     """
+    return convolve(x, weight, bias, stride, padding, dilation, groups, expand, NO_FUSION)
+
+
+def convolve(
+    x: SparseTensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Size,
+    padding: Size | None,
+    dilation: Size,
+    groups: int,
+    expand: bool,
+    fusion: Fusion,
+) -> SparseTensor:
     check = Checker("conv3d")
     groups = _check_parameters(check, x, weight, bias, groups)
-    geometry = Geometry.checked(check, weight.shape[:3], stride, padding, dilation)
+    geometry = Geometry.checked(check, tuple(weight.shape[:3]), stride, padding, dilation)
     pairs, with_feats = output_of(check, x, geometry, grow=bool(expand))
-    return with_feats(sparse_conv(x.feats, weight.flatten(0, 2), bias, pairs, groups))
+    return with_feats(sparse_conv(x._feats, weight, bias, pairs, groups, fusion))
 
 
 def conv_transpose3d(
@@ -113,16 +127,33 @@ def conv_transpose3d(
         >>> conv_transpose3d(x, torch.ones(2, 2, 2, 1, 4), stride=2, generative=True)
         SparseTensor(rows=8, channels=4, stride=(1, 1, 1), dtype=torch.float32, device=cpu)
     """
+    return convolve_transposed(
+        x, weight, bias, stride, padding, dilation, groups, target, generative, NO_FUSION
+    )
+
+
+def convolve_transposed(
+    x: SparseTensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Size,
+    padding: Size | None,
+    dilation: Size,
+    groups: int,
+    target: SparseTensor | None,
+    generative: bool,
+    fusion: Fusion,
+) -> SparseTensor:
     check = Checker("conv_transpose3d")
     groups = _check_parameters(check, x, weight, bias, groups)
-    geometry = Geometry.checked(check, weight.shape[:3], stride, padding, dilation)
+    geometry = Geometry.checked(check, tuple(weight.shape[:3]), stride, padding, dilation)
     steps = list(zip(x.stride, geometry.stride, strict=True))
     if any(own % step for own, step in steps):
         raise check.error(
             f"stride must divide x.stride, {x.stride}, got {geometry.stride}. To upsample a new tensor,"
             f" give it a stride, then {_NO_SITES}"
         )
-    out_stride = check.integers("stride", [own // step for own, step in steps], 1)
+    out_stride = check.integers("stride", tuple(own // step for own, step in steps), 1)
 
     if target is not None:
         if generative:
@@ -130,15 +161,13 @@ def conv_transpose3d(
         if check_sparse(check, "target", target).stride != out_stride:
             raise check.error(f"target must have stride x.stride / stride, {out_stride}, got {target.stride}")
         sites = target._sites
-        pairs = x._sites.transposed_onto(sites, geometry)
+        pairs = x._sites.map_onto(sites, geometry, transposed=True)
     elif generative or geometry.stride == ONES:
         sites, pairs = x._sites.convolve(geometry, transposed=True, grow=bool(generative))
     elif out_stride in x._ancestors:
         sites = x._ancestors[out_stride]
-        pairs = x._sites.transposed_onto(sites, geometry)
+        pairs = x._sites.map_onto(sites, geometry, transposed=True)
     else:
         raise check.error(f"x has no ancestor at stride {out_stride}; {_NO_SITES}")
     ancestors = {finer: found for finer, found in x._ancestors.items() if _is_finer(finer, out_stride)}
-    return assemble(
-        sparse_conv(x.feats, weight.flatten(0, 2), bias, pairs, groups), sites, out_stride, ancestors
-    )
+    return assemble(sparse_conv(x.feats, weight, bias, pairs, groups, fusion), sites, out_stride, ancestors)

@@ -6,7 +6,8 @@ import torch
 from torch import nn
 
 from ..ops._checks import Checker
-from ._conv import conv3d, conv_transpose3d
+from ..ops.conv import NO_FUSION, Fusion
+from ._conv import convolve, convolve_transposed
 from ._geometry import Geometry, Size
 from ._tensor import SparseTensor
 
@@ -72,9 +73,11 @@ class Conv3d(_Convolution):
         self.expand = expand
 
     def forward(self, x: SparseTensor) -> SparseTensor:
-        return conv3d(
-            x, self.weight, self.bias, self.stride, self.padding, self.dilation, self.groups, self.expand
-        )
+        return self._convolve(x, NO_FUSION)
+
+    def _convolve(self, x: SparseTensor, fusion: Fusion) -> SparseTensor:
+        window = self.stride, self.padding, self.dilation
+        return convolve(x, self.weight, self.bias, *window, self.groups, self.expand, fusion)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, expand={self.expand}"
@@ -99,16 +102,12 @@ class ConvTranspose3d(_Convolution):
         self.generative = generative
 
     def forward(self, x: SparseTensor, target: SparseTensor | None = None) -> SparseTensor:
-        return conv_transpose3d(
-            x,
-            self.weight,
-            self.bias,
-            self.stride,
-            self.padding,
-            self.dilation,
-            self.groups,
-            target,
-            self.generative,
+        return self._convolve(x, NO_FUSION, target)
+
+    def _convolve(self, x: SparseTensor, fusion: Fusion, target: SparseTensor | None = None) -> SparseTensor:
+        window = self.stride, self.padding, self.dilation
+        return convolve_transposed(
+            x, self.weight, self.bias, *window, self.groups, target, self.generative, fusion
         )
 
     def extra_repr(self) -> str:

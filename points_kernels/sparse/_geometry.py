@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..ops._checks import MAX_ROWS, Checker, Triple
+from ..ops._torch import is_eager
 
 Size = int | Sequence[int]
 ONES = (1, 1, 1)
@@ -28,14 +30,19 @@ class Geometry(NamedTuple):
         dilation = check.integers("dilation", dilation, 1)
         if size[0] * size[1] * size[2] > MAX_TAPS:
             raise check.error(f"kernel_size must give at most {MAX_TAPS} taps, got {size}")
-        spans = [step * (taps - 1) for step, taps in zip(dilation, size, strict=True)]
+        spans = dilation[0] * (size[0] - 1), dilation[1] * (size[1] - 1), dilation[2] * (size[2] - 1)
         if max(spans) > MAX_ROWS:
             raise check.error(f"dilation must keep the kernel within int32, got {dilation} for size {size}")
         if padding is None:
-            padding = [
+            padding = tuple(
                 min(span // 2, max(0, span + 1 - step)) for span, step in zip(spans, stride, strict=True)
-            ]
+            )
         return Geometry(size, stride, check.integers("padding", padding, 0), dilation)
+
+    def is_centred(self) -> bool:
+        """Whether its last tap undoes its first, and so on inwards."""
+        axes = zip(self.size, self.padding, self.dilation, strict=True)
+        return self.stride == ONES and all(2 * pad == step * (taps - 1) for taps, pad, step in axes)
 
     def is_pointwise(self) -> bool:
         return self.size == ONES and self.stride == ONES and self.padding == (0, 0, 0)
@@ -51,6 +58,9 @@ class Geometry(NamedTuple):
 
     def offsets(self, device: torch.device) -> Tensor:
         """int32 `[taps, 3]`, z fastest, as the weights are stored."""
+        if is_eager():  # one small copy, where building them on a GPU would take seven launches
+            steps = np.indices(self.size).reshape(3, -1).T * self.dilation - self.padding
+            return torch.from_numpy(steps.astype(np.int32, order="C")).to(device, non_blocking=True)
         axes = [
             torch.arange(-pad, step * taps - pad, step, device=device).int()
             for taps, pad, step in zip(self.size, self.padding, self.dilation, strict=True)

@@ -4,7 +4,9 @@ import torch
 from torch import Tensor, nn
 
 from ..nn._batch_norm import batch_norm, check_channels
+from ..nn._fused_norm import can_fuse, fused_norm
 from ..ops._checks import Checker, sum_dtype
+from ..ops._torch import can_bypass
 from ._clouds import CloudSums
 from ._tensor import SparseTensor, check_sparse
 
@@ -33,7 +35,10 @@ class BatchNorm(nn.Module):
     def forward(self, x: SparseTensor) -> SparseTensor:
         check = Checker("BatchNorm")
         feats = check_sparse(check, "x", x).feats
-        return x.with_feats(batch_norm(check, self.norm, feats, self.norm))
+        norm = self.norm
+        if type(norm) is nn.BatchNorm1d and can_fuse(norm, feats) and can_bypass(norm):
+            return x.with_feats(fused_norm(norm, feats)[0])
+        return x.with_feats(batch_norm(check, norm, feats, norm))
 
 
 def _widened(check: Checker, x: SparseTensor, channels: int, state: Tensor | None) -> Tensor:

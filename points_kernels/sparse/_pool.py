@@ -30,7 +30,7 @@ class _Pool(nn.Module):
     def forward(self, x: SparseTensor) -> SparseTensor:
         check = Checker(type(self).__name__)
         geometry = Geometry.checked(check, self.kernel_size, self.stride, self.padding, 1)
-        pairs, with_feats = output_of(check, check_sparse(check, "x", x), geometry, grow=False)
+        pairs, with_feats = output_of(check, check_sparse(check, "x", x), geometry, grow=False, planned=False)
         return with_feats(pool(x.feats, pairs, self._reduce))
 
     def extra_repr(self) -> str:

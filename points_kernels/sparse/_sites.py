@@ -2,7 +2,7 @@
 
 import warnings
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, TypeVar
 
@@ -11,11 +11,14 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from ..ops._checks import Triple
+from ..ops._torch import is_eager
 from ..ops.conv import KernelMap
 from ..ops.sites import kernel_map, reach_sites, sort_sites
 from ._geometry import ONES, Geometry
 
 _T = TypeVar("_T")
+Key = tuple[Any, ...]
+Maps = dict[Key, KernelMap]  # by geometry and direction
 
 
 def _reusable() -> AbstractContextManager[Any]:
@@ -25,11 +28,20 @@ def _reusable() -> AbstractContextManager[Any]:
     return torch.inference_mode(False)
 
 
-def with_plans(pairs: KernelMap) -> KernelMap:
+def _with_plans(pairs: KernelMap) -> KernelMap:
     """Adds the plans that a layer needs now. A map built for evaluation may later serve training."""
-    backward = torch.is_grad_enabled()
+    backward = torch.is_grad_enabled() and not (pairs.symmetric and is_eager())
+    if pairs.plan is not None and (pairs.reversed_plan is not None or not backward):
+        return pairs
     with _reusable():
         return pairs.planned(backward=backward)
+
+
+def _key_in(cache: Mapping[Key, Any], key: Key) -> Key:
+    """Compiled code cannot leave inference mode, so training must not reuse what it makes in evaluation."""
+    if key not in cache and torch.compiler.is_compiling() and not torch.is_grad_enabled():
+        return (*key, "evaluation")
+    return key
 
 
 class Order(NamedTuple):
@@ -50,8 +62,11 @@ class Sites:
         self._sorted_and_distinct = sorted_and_distinct
         self._leaf: Tensor | None = None
         self._unreported_duplicates: Tensor | None = None
-        self._cache: dict[tuple[Any, ...], Any] = {}
-        self._maps_onto_others: weakref.WeakKeyDictionary[Sites, dict[Geometry, KernelMap]] | None = None
+        self._distinct = True if sorted_and_distinct else None
+        self._cache: dict[Key, Any] = {}
+        self._derived: list[tuple[Sites, Maps]] = []  # the sets made from this one, with the maps onto them
+        self._maps_onto_itself: Maps = {}
+        self._maps_onto_others: weakref.WeakKeyDictionary[Sites, Maps] | None = None
 
     @staticmethod
     def copy_of(coords: Tensor, device: torch.device | None = None, non_blocking: bool = False) -> "Sites":
@@ -73,26 +88,31 @@ class Sites:
         """Sorts the set, and so validates it, on first use."""
         return self._cached(("order",), self._sort)
 
-    def convolve(self, geometry: Geometry, *, transposed: bool, grow: bool) -> tuple["Sites", KernelMap]:
+    def convolve(
+        self, geometry: Geometry, *, transposed: bool, grow: bool, planned: bool = True
+    ) -> tuple["Sites", KernelMap]:
         """The output sites and map of a convolution that makes its own sites."""
         if grow:
             target = self._grown(geometry, transposed)
         else:
             target = self if geometry.stride == ONES else self._downsampled(geometry.stride)
-        key = ("map", geometry, transposed, grow)
-        return target, self._cached(key, lambda: self._build_map(target, geometry, transposed), with_plans)
+        return target, self.map_onto(target, geometry, transposed=transposed, planned=planned)
 
-    def transposed_onto(self, target: "Sites", geometry: Geometry) -> KernelMap:
-        """The map onto an existing set. It is kept for as long as both sets live."""
-        if torch.compiler.is_compiling():  # weak references do not trace
-            return self._build_map(target, geometry, True)
-        if self._maps_onto_others is None:
-            self._maps_onto_others = weakref.WeakKeyDictionary()
-        maps = self._maps_onto_others.setdefault(target, {})
-        if geometry not in maps:
-            maps[geometry] = self._build_map(target, geometry, True)
-        maps[geometry] = with_plans(maps[geometry])
-        return maps[geometry]
+    def map_onto(
+        self, target: "Sites", geometry: Geometry, *, transposed: bool, planned: bool = True
+    ) -> KernelMap:
+        """A kernel map, kept for as long as both sets live. Only a convolution needs it `planned`."""
+        # Without duplicates, a transposed map is the reverse of the plain one, which usually exists already.
+        reverse = transposed and not geometry.is_pointwise() and self._is_distinct() and target._is_distinct()
+        start, end = (target, self) if reverse else (self, target)
+        transposed = transposed and not reverse
+        maps = start._maps_onto(end)
+        key = _key_in(maps, (geometry, transposed))
+        pairs = maps.get(key) or start._build_map(end, geometry, transposed)
+        if planned:
+            pairs = _with_plans(pairs.reversed()).reversed() if reverse else _with_plans(pairs)
+        maps[key] = pairs
+        return pairs.reversed() if reverse else pairs
 
     def merged(self) -> tuple["Sites", Tensor]:
         """The distinct sites, sorted, and each row's place among them."""
@@ -111,24 +131,44 @@ class Sites:
     def tensors(self) -> Iterator[Tensor]:
         """Every tensor that this set keeps, those of its maps and derived sets included."""
         maps_onto_others = list(self._maps_onto_others.values()) if self._maps_onto_others else []
-        kept = self.coords, self._leaf, self._unreported_duplicates, self._cache, maps_onto_others
+        maps = self._maps_onto_itself, [maps for _, maps in self._derived], maps_onto_others
+        kept = self.coords, self._leaf, self._unreported_duplicates, self._cache, maps
         for part in tree_leaves(kept):
             if isinstance(part, Sites):
                 yield from part.tensors()
-            elif part is not None:
+            elif isinstance(part, Tensor):
                 yield part
 
-    def _cached(
-        self, key: tuple[Any, ...], build: Callable[[], _T], complete: Callable[[_T], _T] | None = None
-    ) -> _T:
-        if key not in self._cache and torch.compiler.is_compiling() and not torch.is_grad_enabled():
-            # Compiled code cannot leave inference mode, so training must not reuse what it makes.
-            key = (*key, "evaluation")
+    def _cached(self, key: Key, build: Callable[[], _T]) -> _T:
+        key = _key_in(self._cache, key)
         if key not in self._cache:
             self._cache[key] = build()
-        elif complete is not None:
-            self._cache[key] = complete(self._cache[key])
         return self._cache[key]
+
+    def _derive(self, coords: Tensor) -> "Sites":
+        derived = Sites(coords, sorted_and_distinct=True)
+        self._derived.append((derived, {}))
+        return derived
+
+    def _maps_onto(self, target: "Sites") -> Maps:
+        if target is self:
+            return self._maps_onto_itself
+        for derived, maps in self._derived:
+            if target is derived:
+                return maps
+        if torch.compiler.is_compiling():  # weak references do not trace
+            return {}
+        if self._maps_onto_others is None:
+            self._maps_onto_others = weakref.WeakKeyDictionary()
+        return self._maps_onto_others.setdefault(target, {})
+
+    def _is_distinct(self) -> bool:
+        """Whether it is known that no site repeats. Eager code finds out, with one sync."""
+        if self._distinct is None and not torch.compiler.is_compiling():
+            self.order()
+            if self._unreported_duplicates is not None:
+                self._distinct = int(self._unreported_duplicates) == 0
+        return bool(self._distinct)
 
     def _sort(self) -> Order:
         with _reusable():
@@ -152,7 +192,7 @@ class Sites:
         def build() -> Sites:
             with _reusable():
                 coords = reach_sites(self.order().sites, self.coords.new_zeros(1, 3), ONES, stride, False)
-            return Sites(coords, sorted_and_distinct=True)
+            return self._derive(coords)
 
         return self._cached(("downsampled", stride), build)
 
@@ -169,27 +209,29 @@ class Sites:
                     coords = reach_sites(coords, offsets, factor.stride, ONES, True)
                 else:
                     coords = reach_sites(coords, -offsets, ONES, factor.stride, True)
-        return Sites(coords, sorted_and_distinct=True)
+        return self._derive(coords)
 
     def _build_map(self, target: "Sites", geometry: Geometry, transposed: bool) -> KernelMap:
         with _reusable():
-            pairs = self.pair_with(target, geometry, transposed)
-        return with_plans(pairs)
+            return self.pair_with(target, geometry, transposed)
 
     def pair_with(self, target: "Sites", geometry: Geometry, transposed: bool) -> KernelMap:
         """A fresh map, without plans."""
         if target is self and geometry.is_pointwise():  # row by row, duplicates or not
             rows = self._row_numbers()
-            return KernelMap(rows, rows, torch.arange(2, device=rows.device) * rows.shape[0], rows, rows)
+            starts = torch.arange(2, device=rows.device) * rows.shape[0]
+            return KernelMap(rows, rows, starts, rows, rows, distinct=True, symmetric=True)
         fine, coarse = (target.order(), self.order()) if transposed else (self.order(), target.order())
         self._report_duplicates()
         offsets = geometry.offsets(self.coords.device)
         sources, targets, starts = kernel_map(fine.sites, coarse.sites, offsets, geometry.stride, transposed)
-        pairs = KernelMap(sources, targets, starts, fine.rows, coarse.rows)
+        distinct = bool(target._distinct)
+        symmetric = distinct and target is self and geometry.is_centred()
+        pairs = KernelMap(sources, targets, starts, fine.rows, coarse.rows, None, None, distinct, symmetric)
         return pairs.reversed() if transposed else pairs
 
     def _report_duplicates(self) -> None:
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or self._is_distinct():
             return
         duplicates, self._unreported_duplicates = self._unreported_duplicates, None
         if duplicates is not None and (count := int(duplicates)):
@@ -197,5 +239,5 @@ class Sites:
                 f"A sparse tensor has {count} duplicate coordinates; only the first row at each site is read."
                 " Keep one row per voxel when making it, as voxelize() and sparse_quantize() do, or call"
                 " coalesce() on a points_kernels.sparse.SparseTensor.",
-                stacklevel=6,
+                stacklevel=7,
             )

@@ -204,7 +204,7 @@ def assemble(feats: Tensor, sites: Sites, stride: Triple, ancestors: dict[Triple
 def check_sparse(check: Checker, name: str, value: object) -> SparseTensor:
     if not isinstance(value, SparseTensor):
         raise check.type_error(name, "a SparseTensor", value)
-    check.tensor(name, value.feats, FLOATS, ("N", "C"))
+    check.tensor(name, value._feats, FLOATS, ("N", "C"))
     return value
 
 

@@ -13,6 +13,7 @@ from clouds import assert_equal
 from points_kernels.compat.spconv import pytorch as spconv
 from points_kernels.compat.spconv.utils import VoxelGeneratorV2
 from points_kernels.nn import SyncBatchNorm
+from routes import plain_paths
 
 # Kernel size, stride, padding and dilation, per axis; 2-D layers take the first two.
 WINDOWS = [
@@ -160,7 +161,8 @@ def test_sequential():
     assert (len(net), net[1], net[-5]) == (5, modules["norm"], modules["conv"])
     assert [spconv.modules.is_spconv_module(module) for module in net] == [True, False, False, True, False]
     x = random_tensor()
-    assert_equal(net(x), grid_of(x, net[1](net[0](x).features)).flatten(1))
+    with plain_paths():
+        assert_equal(net(x), grid_of(x, net[1](net[0](x).features)).flatten(1))
     assert not net(spconv.SparseConvTensor(x.features[:0], x.indices[:0], x.spatial_shape, 1)).any()
     assert net[1].num_batches_tracked == 2
 

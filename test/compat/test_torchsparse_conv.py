@@ -281,7 +281,7 @@ def test_maps_are_built_once_and_freed_without_the_collector(ts, monkeypatch):
     gc.disable()
     try:
         out = net(x)
-        assert len(built) == 3 + 2 + 2  # within each level, down and up
+        assert len(built) == 3 + 2  # within each level, and down; the way up is the same map reversed
         del x, out
         assert not any(sites() for sites in built)
     finally:

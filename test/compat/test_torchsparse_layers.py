@@ -11,6 +11,7 @@ from clouds import assert_equal
 from compat.dialects import both_dialects, random_tensor, sites_of, written
 from points_kernels.compat import torchsparse, torchsparse_legacy
 from points_kernels.nn import SyncBatchNorm, convert_sync_batchnorm
+from routes import plain_paths
 
 
 def kmaps(x):
@@ -88,7 +89,8 @@ def test_batch_norm_and_its_conversion(ts):
     assert isinstance(model[0], nn.BatchNorm1d)
     weight = model[0].weight
     for _ in range(3):
-        assert_equal(model(x).F, plain(x.F))
+        with plain_paths():
+            assert_equal(model(x).F, plain(x.F))
         torch.testing.assert_close(model[0].state_dict(), plain.state_dict())
         assert isinstance(convert_sync_batchnorm(model)[0], SyncBatchNorm)
     assert model[0].weight is weight

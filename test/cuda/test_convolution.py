@@ -3,7 +3,6 @@
 import pytest
 import torch
 from torch.nn.functional import cross_entropy
-from torch.utils._pytree import tree_leaves
 
 from clouds import FLOATS, voxel_coords
 from dense_reference import assert_matches_dense
@@ -114,7 +113,7 @@ def test_a_large_kernel_needs_no_table_of_rows_by_taps():
         conv3d(SparseTensor(torch.ones(300, 2), coords), torch.ones(12, 12, 12, 2, 1))
         launches = [launch for launch in gpu.launches if "pack_weights" not in launch.kernel]
         pairs = pairs_of(coords, 12)
-    assert sum(part.numel() for part in tree_leaves(pairs)) < 300 * 12**3 / 20
+    assert sum(part.numel() for part in pairs if isinstance(part, torch.Tensor)) < 300 * 12**3 / 20
     assert max(launch.blocks * launch.threads for launch in launches) < 300 * 12**3 / 4
 
 
@@ -165,7 +164,7 @@ def native_layers(device):
 
 def torchsparse_layers(device):
     x = torchsparse.SparseTensor(torch.rand(80, 2, requires_grad=True), voxel_coords(80, 4)).to(device)
-    net = torch.nn.Sequential(torchsparse.nn.Conv3d(2, 2), torchsparse.nn.Conv3d(2, 2)).to(device)
+    net = torch.nn.Sequential(torchsparse.nn.Conv3d(2, 2), torchsparse.nn.Conv3d(2, 2, 2, 2)).to(device)
     return lambda: net(x).feats
 
 
@@ -177,7 +176,7 @@ def test_a_map_built_in_evaluation_gains_its_backward_plan_once(on_gpu, layers, 
         with evaluation():
             forward()
         forward().sum().backward()
-    assert gpu.launched("tap_mask_kernel")
+    assert gpu.launched("mask_key_kernel")
     with on_gpu() as gpu:
         forward().sum().backward()
-    assert gpu.launched("weight_grad_kernel") and not gpu.launched("tap_mask_kernel")
+    assert gpu.launched("weight_grad_kernel") and not gpu.launched("mask_key_kernel")

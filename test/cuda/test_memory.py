@@ -34,7 +34,6 @@ def test_an_earlier_fault_is_not_called_out_of_memory():
 
 def test_record_stream_reaches_every_tensor_that_a_later_layer_reads(monkeypatch):
     down, same, up = Conv3d(2, 2, 2, 2), Conv3d(2, 2), ConvTranspose3d(2, 2, 2, 2)
-    x = down(SparseTensor(torch.rand(60, 2), voxel_coords(60, 4)))
 
     def later_layers():
         return up(same(x)), down(x)
@@ -42,15 +41,17 @@ def test_record_stream_reaches_every_tensor_that_a_later_layer_reads(monkeypatch
     def kept_by(outputs):
         """The maps that backward will read."""
         nodes = [out.feats.grad_fn for out in outputs] + [outputs[0].feats.grad_fn.next_functions[0][0]]
-        return [tensor for node in nodes for tensor in node.saved_tensors if not tensor.is_floating_point()]
+        saved = [tensor for node in nodes for tensor in node.saved_tensors if tensor is not None]
+        return [tensor for tensor in saved if not tensor.is_floating_point()]
 
     recorded = {}
     monkeypatch.setattr(
         torch.Tensor, "record_stream", lambda t, stream: recorded.update({t.data_ptr(): stream})
     )
     with emulated():
+        x = down(SparseTensor(torch.rand(60, 2), voxel_coords(60, 4)))
         later_layers()
         x.record_stream("the stream")
         maps = kept_by(later_layers())
-    assert len(maps) >= 3 * 7 and set(recorded.values()) == {"the stream"}
+    assert len(maps) >= 3 * 6 and set(recorded.values()) == {"the stream"}
     assert {tensor.data_ptr() for tensor in [x.feats, *maps]} <= set(recorded)

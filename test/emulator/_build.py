@@ -9,7 +9,12 @@ HERE = ROOT / "test" / "emulator"
 FLAGS = ["-O2", "-DPK_EMULATED", f"-I{HERE / 'include'}", f"-I{ROOT / 'cuda'}", "-Wno-unknown-pragmas"]
 FLAGS += ["-fno-strict-aliasing", "-U_FORTIFY_SOURCE"]
 ACCESS_HOOKS = ["-fsanitize=thread,alignment", "--param=tsan-instrument-func-entry-exit=0"]
-WRAPPED = ("__assert_fail", "torch_get_const_data_ptr", "torch_get_mutable_data_ptr")
+WRAPPED = (
+    "__assert_fail",
+    "torch_get_const_data_ptr",
+    "torch_get_mutable_data_ptr",
+    "aoti_torch_get_data_ptr",
+)
 
 
 def build(sanitized=None):

@@ -1,11 +1,14 @@
 """Reference networks. A dialect's subclasses name the parts that they are built from."""
 
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
 from itertools import pairwise
 from typing import Any, ClassVar
 
 from torch import nn
 
+from ...nn._fused_norm import can_fuse, fused_norm
+from ...ops._torch import can_bypass, is_eager
 from ...sparse._geometry import ONES, Size
 from .layers import BatchNorm, ReLU
 from .tensor import SparseBase, cat, make_ntuple
@@ -13,6 +16,33 @@ from .tensor import SparseBase, cat, make_ntuple
 Part = Callable[..., nn.Module]
 
 SUBMODULES = "modules modules.blocks resnet unet"
+
+
+def _run(layers: Iterable[nn.Module], x: Any, shortcut: Callable[[], Any] | None = None) -> Any:
+    """Runs layers in turn, each norm as one with the ReLU after it. `shortcut` is added before the last."""
+    pending = deque(layers)
+    while pending:
+        layer = pending.popleft()
+        residual = shortcut() if shortcut is not None and len(pending) == 1 else None
+        if pending and _fuses(layer, pending[0], x, residual):
+            pending.popleft()
+            x = x._like(
+                fused_norm(layer, x.feats, None if residual is None else residual.feats, relu=True)[0]
+            )
+        else:
+            x = layer(x) if residual is None else layer(x) + residual
+    return x
+
+
+def _fuses(norm: nn.Module, relu: nn.Module, x: Any, residual: Any) -> bool:
+    if type(norm) is not BatchNorm or type(relu) is not ReLU or not isinstance(x, SparseBase):
+        return False
+    if residual is not None and not (
+        isinstance(residual, SparseBase)
+        and (residual.feats.shape, residual.feats.dtype) == (x.feats.shape, x.feats.dtype)
+    ):
+        return False
+    return can_fuse(norm, x.feats) and can_bypass(norm) and can_bypass(relu)
 
 
 class SparseConvBlock(nn.Sequential):
@@ -26,6 +56,9 @@ class SparseConvBlock(nn.Sequential):
             in_channels, out_channels, kernel_size, stride, dilation=dilation, transposed=self._transposed
         )
         super().__init__(conv, BatchNorm(out_channels), ReLU(True))
+
+    def forward(self, input: Any) -> Any:
+        return _run(self, input)
 
 
 class SparseResBlock(nn.Module):
@@ -49,7 +82,8 @@ class SparseResBlock(nn.Module):
         self.relu = ReLU(True)
 
     def forward(self, x: SparseBase) -> Any:
-        return self.relu(self.main(x) + self.shortcut(x))
+        opened = is_eager() and type(self.main) is nn.Sequential and len(self.main) and can_bypass(self.main)
+        return _run([*(self.main if opened else [self.main]), self.relu], x, lambda: self.shortcut(x))
 
 
 class SparseResNet(nn.ModuleList):

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from ... import sparse
 from ...nn import SyncBatchNorm
 from ...nn._batch_norm import batch_norm
+from ...nn._fused_norm import can_fuse, fused_norm
 from ...ops._checks import FLOATS, Checker
 from .bev import ToBEVConvolution, ToBEVHeightCompression, ToBEVReduction, ToDenseBEVConvolution
 from .functional import global_avg_pool, global_max_pool, spcrop
@@ -67,6 +68,8 @@ class BatchNorm(nn.BatchNorm1d):
         check = Checker("BatchNorm")
         check_sparse(check, input)
         feats = check.tensor("feats", input.feats, FLOATS, ("N", "C"), ("N", "C", "L"))
+        if can_fuse(self, feats):
+            return input._like(fused_norm(self, feats)[0])
         return input._like(batch_norm(check, self, feats, super().forward))
 
     def _to_sync_batchnorm(self, process_group: Any) -> nn.Module:

@@ -11,16 +11,17 @@
 
 using simt::Access;
 using simt::check_access;
+using simt::Role;
 
 namespace {
 
-void note_tensor(AtenTensorHandle tensor, const void* address, bool writable) {
+void note_tensor(AtenTensorHandle tensor, const void* address, Role role) {
   int64_t count = 0;
   int32_t dtype = 0;
   aoti_torch_get_numel(tensor, &count);
   aoti_torch_get_dtype(tensor, &dtype);
   const size_t element = aoti_torch_dtype_element_size(dtype);
-  simt::add_tensor(address, count * element, element, writable);
+  simt::add_tensor(address, count * element, element, role);
 }
 
 }  // namespace
@@ -66,14 +67,21 @@ int32_t __tsan_atomic32_fetch_add(int32_t* at, int32_t step, int) {
 AOTITorchError __real_torch_get_const_data_ptr(AtenTensorHandle, const void**);
 AOTITorchError __wrap_torch_get_const_data_ptr(AtenTensorHandle tensor, const void** address) {
   const AOTITorchError error = __real_torch_get_const_data_ptr(tensor, address);
-  if (!error) note_tensor(tensor, *address, false);
+  if (!error) note_tensor(tensor, *address, Role::kInput);
   return error;
 }
 
 AOTITorchError __real_torch_get_mutable_data_ptr(AtenTensorHandle, void**);
 AOTITorchError __wrap_torch_get_mutable_data_ptr(AtenTensorHandle tensor, void** address) {
   const AOTITorchError error = __real_torch_get_mutable_data_ptr(tensor, address);
-  if (!error) note_tensor(tensor, *address, true);
+  if (!error) note_tensor(tensor, *address, Role::kOutput);
+  return error;
+}
+
+AOTITorchError __real_aoti_torch_get_data_ptr(AtenTensorHandle, void**);
+AOTITorchError __wrap_aoti_torch_get_data_ptr(AtenTensorHandle tensor, void** address) {
+  const AOTITorchError error = __real_aoti_torch_get_data_ptr(tensor, address);
+  if (!error) note_tensor(tensor, *address, Role::kUpdated);
   return error;
 }
 

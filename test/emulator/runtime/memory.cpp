@@ -136,15 +136,17 @@ void reset_shared() {
   std::erase_if(regions, [](const Region& region) { return region.site; });
 }
 
-void add_tensor(const void* address, size_t bytes, size_t element_bytes, bool writable) {
+void add_tensor(const void* address, size_t bytes, size_t element_bytes, Role role) {
   if (bytes == 0) return;
+  const bool writable = role != Role::kInput;
   // Inputs may overlap each other. Any other overlap means that the older tensor was freed.
   const auto begin = reinterpret_cast<uintptr_t>(address);
   std::erase_if(regions, [&](const Region& old) {
     return (writable || old.cells) && old.begin < begin + bytes && begin < old.begin + old.bytes;
   });
-  if (writable) std::memset(const_cast<void*>(address), kPoison, bytes);
+  if (role == Role::kOutput) std::memset(const_cast<void*>(address), kPoison, bytes);
   regions.emplace(regions.begin(), address, bytes, element_bytes, writable);
+  if (role == Role::kUpdated) host_writes(address, bytes);
 }
 
 void forget_tensors() { regions.clear(); }

@@ -19,8 +19,11 @@ bool is_shared(const void* address);
 // Makes shared memory count as uninitialised again.
 void invalidate(const void* address, size_t bytes);
 
-// Kernels may touch only the tensors that their op has asked for. A writable one starts uninitialised.
-void add_tensor(const void* address, size_t bytes, size_t element_bytes, bool writable);
+// An input is read-only, and an output starts uninitialised. A tensor updated in place is neither.
+enum class Role { kInput, kOutput, kUpdated };
+
+// Kernels may touch only the tensors that their op has asked for.
+void add_tensor(const void* address, size_t bytes, size_t element_bytes, Role role);
 void forget_tensors();
 
 // The host's own accesses. They return whether the bytes were in one tensor, and for a read initialised.

@@ -17,6 +17,7 @@ struct Controls {
 
 extern "C" {
 [[gnu::visibility("default")]] Controls simt_controls;
+AOTITorchError __real_aoti_torch_get_data_ptr(AtenTensorHandle, void**);
 }
 
 struct Stream {};
@@ -76,7 +77,9 @@ cudaError_t cudaMemsetAsync(void* memory, int value, size_t bytes, cudaStream_t 
 }
 
 bool pk::gpu::fetch(const Tensor& tensor, int64_t index, void* item, size_t bytes) {
-  const char* from = static_cast<const char*>(tensor.data_ptr()) + index * bytes;
+  void* start = nullptr;
+  __real_aoti_torch_get_data_ptr(tensor.get(), &start);  // unseen by the hooks, which would reset its state
+  const char* from = static_cast<const char*>(start) + index * bytes;
   if (!simt::host_reads(from, bytes)) {
     throw std::runtime_error("emulator: copy out of bounds, or of uninitialised memory");
   }

@@ -1,11 +1,13 @@
 """Containers."""
 
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from typing import Any
 
 from torch import Tensor, nn
 
 from ....nn import SyncBatchNorm
+from ....nn._fused_norm import can_fuse, fused_norm
+from ....ops._torch import can_bypass
 from .core import SparseConvTensor
 
 __all__ = ["Identity", "SparseModule", "SparseSequential", "ToDense", "is_spconv_module"]
@@ -63,10 +65,21 @@ class SparseSequential(SparseModule):
         return len(self._modules)
 
     def forward(self, input: Any) -> Any:
-        module: Any
-        for module in self._modules.values():
+        pending: deque[Any] = deque(self._modules.values())
+        while pending:
+            module = pending.popleft()
             if is_spconv_module(module) or not isinstance(input, SparseConvTensor):
                 input = module(input)
             elif len(input.indices) or _runs_on_no_rows(module):
-                input = input.replace_feature(module(input.features))
+                input = input.replace_feature(_run_on_features(module, input.features, pending))
         return input
+
+
+def _run_on_features(module: nn.Module, features: Tensor, pending: deque[nn.Module]) -> Tensor:
+    """A batch norm takes the next of the `pending` modules with it, if that is a ReLU."""
+    if not (type(module) is nn.BatchNorm1d and can_fuse(module, features) and can_bypass(module)):
+        return module(features)
+    relu = bool(pending) and type(pending[0]) is nn.ReLU and can_bypass(pending[0])
+    if relu:
+        pending.popleft()
+    return fused_norm(module, features, relu=relu)[0]

@@ -1,0 +1,163 @@
+// Batch normalisation of rows, with the residual and the ReLU that follow it, and their gradients.
+//
+// A channel is summed in short blocks of rows, and the blocks in float64. Slabs of blocks depend on the sizes
+// alone and are added in order, so the threads do not affect the result.
+#include "support/epilogue.h"
+#include "support/parallel.h"
+
+PK_ISA_BEGIN
+namespace {
+
+constexpr int64_t kBlockRows = 32;  // few enough that a block's channels, taken in turn, stay in cache
+constexpr int64_t kSlabRows = 32 * kBlockRows;
+
+// Totals each channel's two sums. `add_block(first row, end row, first channel, sums)` adds a block's to the
+// sums of one vector of channels.
+template <class S, class AddBlock>
+std::vector<Moments> sum_rows(int64_t rows, int64_t channels, const AddBlock& add_block) {
+  const int64_t slabs = ceil_divide(rows, kSlabRows), pitch = round_up(channels, kLanes<S>);
+  std::vector<Moments> sums(slabs * pitch);
+  parallel_ranges(rows, kSlabRows, [&](int64_t first, int64_t last) {
+    Moments* own = sums.data() + first / kSlabRows * pitch;
+    for (int64_t block = first; block < last; block += kBlockRows) {
+      for (int64_t c = 0; c < channels; c += kLanes<S>) {
+        add_block(block, min(last, block + kBlockRows), c, own + c);
+      }
+    }
+  });
+  for (int64_t slab = 1; slab < slabs; ++slab) {
+    for (int64_t c = 0; c < channels; ++c) sums[c].add(sums[slab * pitch + c]);
+  }
+  return sums;
+}
+
+// A block's deviations are from its own first row, so that its short sums do not cancel.
+std::tuple<Tensor, Tensor> batch_statistics(Tensor x_in, OptionalTensor running_mean,
+                                            OptionalTensor running_variance, OptionalTensor batches,
+                                            double momentum) {
+  return dispatch_features("batch_statistics", x_in, [&]<class T>() {
+    using S = Sum<T>;
+    const StatisticsArgs<T> args(x_in, running_mean, running_variance, batches);
+    const int64_t channels = args.channels;
+    const T* x = args.x.host();
+    const auto totals =
+        sum_rows<S>(args.rows, channels, [&](int64_t first, int64_t last, int64_t c, Moments* sums) {
+          const Vec<S> centre = load_wide(x + c, channels - c);
+          const Vec<S> own_centre = load_wide(x + first * channels + c, channels - c);
+          Vec<S> sum = {}, squares = {};
+          for (int64_t row = first; row < last; ++row) {
+            const Vec<S> deviation = load_wide(x + row * channels + c, channels - c) - own_centre;
+            sum += deviation;
+            squares = multiply_add(deviation, deviation, squares);
+          }
+          for (int lane = 0; lane < kLanes<S>; ++lane) {
+            const double distance = double{own_centre[lane]} - centre[lane];
+            sums[lane].add(Moments{sum[lane], squares[lane]}.recentred(distance, last - first));
+          }
+        });
+    const Statistics<S> statistics = {args.mean.host(), args.variance.host(), args.running_mean.host(),
+                                      args.running_variance.host(), momentum};
+    for (int64_t c = 0; c < channels; ++c) statistics.record(c, S(x[c]), totals[c], args.rows);
+    if (args.batches) ++*args.batches.host();
+    return std::tuple(args.mean.tensor(), args.variance.tensor());
+  });
+}
+
+Tensor normalise(Tensor x, OptionalTensor mean, OptionalTensor variance, OptionalTensor weight,
+                 OptionalTensor bias, double eps, OptionalTensor residual, bool relu) {
+  return dispatch_features("normalise", x, [&]<class T>() {
+    const NormaliseArgs<T> args(x, {mean, variance, weight, bias, eps, residual, relu});
+    const Epilogue<T> epilogue(args.epilogue, args.channels);
+    T* out = writable(args.out);
+    parallel_ranges(args.rows, kSlabRows, [&](int64_t first, int64_t last) {
+      for (int64_t row = first; row < last; ++row) {
+        epilogue.store_row(args.x.host() + row * args.channels, row, 0, args.channels, out);
+      }
+    });
+    return args.out.tensor();
+  });
+}
+
+template <class T>
+class NormGradient {
+ public:
+  explicit NormGradient(const NormGradArgs<T>& args)
+      : args_(args), channels_(args.channels), epilogue_(args.epilogue, args.channels) {}
+
+  // With g the gradient behind the ReLU and d a row's deviation from the mean,
+  //   grad_x = scale * (g - mean(g) - d * mean(g * d) / (variance + eps)).
+  void run() const {
+    const auto totals = sum_rows<S>(args_.rows, channels_, [this](auto... block) { add_block(block...); });
+    std::vector<S> offsets(channels_ + kLanes<S>), slopes(channels_ + kLanes<S>);
+    for (int64_t c = 0; c < channels_; ++c) {
+      const double inverse_deviation = epilogue_.terms.inverse_deviation(c);
+      args_.grad_bias.host()[c] = totals[c].sum;
+      args_.grad_weight.host()[c] = totals[c].squares * inverse_deviation;
+      offsets[c] = totals[c].sum / args_.rows;
+      slopes[c] = totals[c].squares / args_.rows * inverse_deviation * inverse_deviation;
+    }
+    T* grad_x = writable(args_.grad_x);
+    T* grad_residual = args_.result ? writable(args_.grad_residual) : nullptr;
+    parallel_ranges(args_.rows, kSlabRows, [&](int64_t first, int64_t last) {
+      for (int64_t row = first; row < last; ++row) {
+        for (int64_t c = 0; c < channels_; c += kLanes<S>) {
+          const int64_t at = row * channels_ + c;
+          const auto [grad, deviation] = read(at, c);
+          const Vec<S> centred = grad - multiply_add(deviation, load(&slopes[c]), load(&offsets[c]));
+          store_narrow(grad_x + at, centred * epilogue_.scale(c), channels_ - c);
+          if (grad_residual) store_narrow(grad_residual + at, grad, channels_ - c);
+        }
+      }
+    });
+  }
+
+ private:
+  using S = Sum<T>;
+
+  struct Values {
+    Vec<S> grad, deviation;
+  };
+
+  PK_INLINE Values read(int64_t at, int64_t c) const {
+    const Vec<S> x = load_wide(args_.x.host() + at, channels_ - c);
+    Vec<S> grad = load_wide(args_.grad.host() + at, channels_ - c);
+    if (args_.epilogue.relu) {
+      const Vec<S> result = args_.result ? load_wide(args_.result.host() + at, channels_ - c)
+                                         : rounded_to<T>(epilogue_.normalised(x, c));
+      grad = result <= 0 ? Vec<S>{} : grad;
+    }
+    return {grad, x - epilogue_.mean(c)};
+  }
+
+  PK_INLINE void add_block(int64_t first, int64_t last, int64_t c, Moments* sums) const {
+    Vec<S> sum = {}, products = {};
+    for (int64_t row = first; row < last; ++row) {
+      const auto [grad, deviation] = read(row * channels_ + c, c);
+      sum += grad;
+      products = multiply_add(grad, deviation, products);
+    }
+    for (int lane = 0; lane < kLanes<S>; ++lane) sums[lane].add({sum[lane], products[lane]});
+  }
+
+  const NormGradArgs<T>& args_;
+  int64_t channels_;
+  Epilogue<T> epilogue_;
+};
+
+NormGrads batch_norm_grad(Tensor grad, Tensor x, Tensor mean, Tensor variance, OptionalTensor weight,
+                          OptionalTensor bias, double eps, OptionalTensor result, bool relu) {
+  return dispatch_features("batch_norm_grad", x, [&]<class T>() {
+    const NormGradArgs<T> args(grad, x, {mean, variance, weight, bias, eps, std::nullopt, relu}, result);
+    NormGradient<T>(args).run();
+    return args.results();
+  });
+}
+
+}  // namespace
+PK_ISA_END
+
+PK_REGISTER_CPU_OPS {
+  PK_CPU_OP(batch_statistics);
+  PK_CPU_OP(normalise);
+  PK_CPU_OP(batch_norm_grad);
+}

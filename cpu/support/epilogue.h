@@ -1,0 +1,60 @@
+// The epilogue of include/epilogue.h, a vector of channels at a time.
+#pragma once
+
+#include "args/norm.h"
+#include "convert.h"
+#include "memory.h"
+
+PK_ISA_BEGIN
+
+template <class T>
+class Epilogue {
+ public:
+  using S = Sum<T>;
+
+  Epilogue(const EpilogueArgs<T>& args, int64_t channels)
+      : terms{args.conv_bias.host(), args.mean.host(), args.variance.host(),
+              args.weight.host(),    args.bias.host(), args.eps},
+        residual_(args.residual.host()),
+        relu_(args.relu),
+        channels_(channels),
+        pitch_(channels + kLanes<S>),
+        affine_(3 * pitch_) {
+    std::fill_n(affine_.get(), 3 * pitch_, S{0});
+    for (int64_t c = 0; c < channels; ++c) {
+      const Affine<S> affine = terms.at(c);
+      affine_[c] = affine.mean;
+      affine_[pitch_ + c] = affine.scale;
+      affine_[2 * pitch_ + c] = affine.shift;
+    }
+  }
+
+  PK_INLINE Vec<S> mean(int64_t channel) const { return load(&affine_[channel]); }
+  PK_INLINE Vec<S> scale(int64_t channel) const { return load(&affine_[pitch_ + channel]); }
+
+  PK_INLINE Vec<S> normalised(Vec<S> value, int64_t channel) const {
+    return multiply_add(value - mean(channel), scale(channel), load(&affine_[2 * pitch_ + channel]));
+  }
+
+  // Finishes `count` of a row's values, which start at channel `first`, and stores them in that row of `out`.
+  template <class From>
+  PK_INLINE void store_row(const From* values, int64_t row, int64_t first, int64_t count, T* out) const {
+    const int64_t start = row * channels_ + first;
+    for (int64_t c = 0; c < count; c += kLanes<S>) {
+      Vec<S> value = normalised(load_wide(values + c, count - c), first + c);
+      if (residual_) value += load_wide(residual_ + start + c, count - c);
+      if (relu_) value = max(Vec<S>{}, value);  // which keeps NaN
+      store_narrow(out + start + c, value, count - c);
+    }
+  }
+
+  const ChannelTerms<S> terms;
+
+ private:
+  const T* residual_;
+  bool relu_;
+  int64_t channels_, pitch_;
+  Buffer<S> affine_;
+};
+
+PK_ISA_END

@@ -1,0 +1,49 @@
+// Rows of features, which move in chunks of 16 bytes wherever their width and address allow.
+#pragma once
+
+#include "sweep.cuh"
+
+namespace pk::gpu {
+
+template <class T>
+inline constexpr int kPerChunk = 16 / sizeof(T);
+template <class T>
+using Chunk = Pack<T, kPerChunk<T>>;
+
+// Rows of a tensor, of which a tile takes some columns.
+template <class T>
+struct Matrix {
+  using Value = std::remove_const_t<T>;
+
+  // Each group of `group_width` columns starts a run of chunks.
+  Matrix(Ptr<T> values, int64_t width, int64_t group_width)
+      : values(values), width(width), chunked(values.aligned_to(16) && group_width * sizeof(T) % 16 == 0) {}
+
+  // The chunk that starts at a column. Only `count` of its values exist, and the rest read as zero.
+  PK_DEVICE Chunk<Value> load(int64_t row, int column, int count) const {
+    const T* from = values + row * width + column;
+    if (chunked) return *reinterpret_cast<const Chunk<Value>*>(from);
+    Chunk<Value> chunk;
+#pragma unroll
+    for (int i = 0; i < kPerChunk<T>; ++i) chunk.at[i] = i < count ? from[i] : Value{};
+    return chunk;
+  }
+
+  PK_DEVICE void store(int64_t row, int column, int count, const Chunk<Value>& chunk) const {
+    T* to = values + row * width + column;
+    if (chunked) {
+      *reinterpret_cast<Chunk<Value>*>(to) = chunk;
+      return;
+    }
+#pragma unroll
+    for (int i = 0; i < kPerChunk<T>; ++i) {
+      if (i < count) to[i] = chunk.at[i];
+    }
+  }
+
+  Ptr<T> values;
+  int width;
+  bool chunked;  // whether it can be moved in whole chunks
+};
+
+}  // namespace pk::gpu

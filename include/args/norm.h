@@ -1,0 +1,115 @@
+// Checked arguments and results of batch normalisation, and of the epilogue that convolution shares with it.
+#pragma once
+
+#include "epilogue.h"
+#include "tensor.h"
+
+namespace pk {
+
+// As the ops take them. `Epilogue` in points_kernels/ops/norm.py has the same fields.
+struct EpilogueTensors {
+  OptionalTensor mean, variance, weight, bias;
+  double eps = 0;
+  OptionalTensor residual;
+  bool relu = false;
+};
+
+template <class T>
+struct EpilogueArgs {
+  using S = Sum<T>;
+
+  EpilogueArgs(const Call& call, const EpilogueTensors& given, int64_t rows, int64_t channels,
+               const OptionalTensor& conv_bias_in = std::nullopt)
+      : conv_bias(call.input<S>("bias", conv_bias_in, {channels})),
+        mean(call.input<S>("mean", given.mean, {channels})),
+        variance(call.input<S>("variance", given.variance, {channels})),
+        weight(call.input<S>("the norm's weight", given.weight, {channels})),
+        bias(call.input<S>("the norm's bias", given.bias, {channels})),
+        residual(call.input<T>("residual", given.residual, {rows, channels})),
+        eps(given.eps),
+        relu(given.relu) {
+    require(bool(mean) == bool(variance), call.op, "a norm needs both its mean and its variance");
+  }
+
+  View<const S> conv_bias, mean, variance, weight, bias;
+  View<const T> residual;
+  S eps;
+  bool relu;
+};
+
+template <class T>
+struct RowArgs : Call {
+  RowArgs(const char* op, const Tensor& x_in)
+      : Call(op, x_in), x(input<T>("x", x_in, {kAny, kAny})), rows(x.size(0)), channels(x.size(1)) {
+    require_rows(rows, op, "x");
+    require(channels <= kMaxChannels, op, "there must be at most ", kMaxChannels, " channels, got ",
+            channels);
+  }
+
+  View<const T> x;
+  int64_t rows, channels;
+};
+
+template <class T>
+struct StatisticsArgs : RowArgs<T> {
+  using S = Sum<T>;
+
+  StatisticsArgs(const Tensor& x_in, const OptionalTensor& running_mean_in,
+                 const OptionalTensor& running_variance_in, const OptionalTensor& batches_in)
+      : RowArgs<T>("batch_statistics", x_in),
+        running_mean(this->template updated<S>("running_mean", running_mean_in, {this->channels})),
+        running_variance(this->template updated<S>("running_var", running_variance_in, {this->channels})),
+        batches(this->template updated<int64_t>("num_batches_tracked", batches_in, {})),
+        mean(this->template output<S>({this->channels})),
+        variance(this->template output<S>({this->channels})) {
+    require(this->rows > 1, this->op, "x must have at least two rows, got ", this->rows);
+    require(bool(running_mean) == bool(running_variance), this->op,
+            "give both running statistics or neither");
+  }
+
+  View<S> running_mean, running_variance;
+  View<int64_t> batches;
+  View<S> mean, variance;
+};
+
+template <class T>
+struct NormaliseArgs : RowArgs<T> {
+  NormaliseArgs(const Tensor& x_in, const EpilogueTensors& given)
+      : RowArgs<T>("normalise", x_in),
+        epilogue(*this, given, this->rows, this->channels),
+        out(this->template output<T>({this->rows, this->channels})) {}
+
+  EpilogueArgs<T> epilogue;
+  View<T> out;
+};
+
+using NormGrads = std::tuple<Tensor, Tensor, Tensor, Tensor>;  // of x, weight, bias and residual
+
+// The gradients of a norm by its batch's own statistics, and of the ReLU after it. That needs the `result`
+// only where a residual went into it; otherwise the norm is simply applied again.
+template <class T>
+struct NormGradArgs : RowArgs<T> {
+  NormGradArgs(const Tensor& grad_in, const Tensor& x_in, const EpilogueTensors& given,
+               const OptionalTensor& result_in)
+      : RowArgs<T>("batch_norm_grad", x_in),
+        epilogue(*this, given, this->rows, this->channels),
+        grad(this->template input<T>("grad", grad_in, {this->rows, this->channels})),
+        result(this->template input<T>("result", result_in, {this->rows, this->channels})),
+        grad_x(this->template output<T>({this->rows, this->channels})),
+        grad_residual(this->template output<T>(result ? Shape{this->rows, this->channels} : Shape{0})),
+        grad_weight(this->template output<Sum<T>>({this->channels})),
+        grad_bias(this->template output<Sum<T>>({this->channels})) {
+    require(this->rows > 0, this->op, "x must have at least one row");
+  }
+
+  NormGrads results() const {
+    return {grad_x.tensor(), grad_weight.tensor(), grad_bias.tensor(), grad_residual.tensor()};
+  }
+
+  EpilogueArgs<T> epilogue;
+  View<const T> grad, result;
+  View<T> grad_x, grad_residual;
+  View<Sum<T>> grad_weight, grad_bias;
+};
+
+}  // namespace pk

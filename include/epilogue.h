@@ -1,0 +1,73 @@
+// What is done to a finished value, once, just before it is stored: by a convolution, or by a norm alone.
+//
+//   out = relu((value - mean) * scale + shift + residual)
+//
+// A convolution's bias, and a batch norm's statistics and parameters, all fold into those three numbers.
+#pragma once
+
+#include "geometry.h"
+
+namespace pk {
+
+template <class S>
+struct Affine {
+  S mean, scale, shift;
+};
+
+// Each points to one value per channel, or is null.
+template <class S>
+struct ChannelTerms {
+  const S* conv_bias;
+  const S* mean;
+  const S* variance;
+  const S* weight;
+  const S* bias;
+  S eps;
+
+  PK_HOST_DEVICE S inverse_deviation(int64_t channel) const { return 1 / sqrt(variance[channel] + eps); }
+
+  PK_HOST_DEVICE Affine<S> at(int64_t channel) const {
+    const S offset = conv_bias ? conv_bias[channel] : 0;
+    if (!mean) return {0, 1, offset};
+    const S scale = inverse_deviation(channel) * (weight ? weight[channel] : 1);
+    return {mean[channel] - offset, scale, bias ? bias[channel] : 0};
+  }
+};
+
+// Sums over a channel's rows: of deviations from some centre, and of their squares.
+struct Moments {
+  double sum, squares;
+
+  PK_HOST_DEVICE void add(const Moments& other) {
+    sum += other.sum;
+    squares += other.squares;
+  }
+
+  // The moments of the same `rows` rows, about a centre that is `distance` lower.
+  PK_HOST_DEVICE Moments recentred(double distance, double rows) const {
+    return {sum + rows * distance, squares + distance * (2 * sum + rows * distance)};
+  }
+};
+
+// Where a batch's statistics go. The running ones may be null.
+template <class S>
+struct Statistics {
+  S* mean;
+  S* variance;
+  S* running_mean;
+  S* running_variance;
+  double momentum;
+
+  PK_HOST_DEVICE void record(int64_t channel, double centre, Moments moments, double rows) const {
+    const double offset = moments.sum / rows;
+    const double squares = moments.squares - moments.sum * offset;
+    const double spread = squares < 0 ? 0 : squares;  // by rounding; NaN stays
+    mean[channel] = centre + offset;
+    variance[channel] = spread / rows;
+    if (!running_mean) return;
+    running_mean[channel] = (1 - momentum) * running_mean[channel] + momentum * (centre + offset);
+    running_variance[channel] = (1 - momentum) * running_variance[channel] + momentum * spread / (rows - 1);
+  }
+};
+
+}  // namespace pk

@@ -1,0 +1,132 @@
+"""Batch normalisation of rows, fused with the residual and the ReLU that follow it. For eager mode."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ._checks import sum_dtype
+from ._library import define
+from ._torch import below_autograd, is_eager
+
+EPILOGUE_SCHEMA = (
+    "Tensor? mean, Tensor? variance, Tensor? norm_weight, Tensor? norm_bias, float eps, Tensor? residual,"
+    " bool relu"
+)
+
+
+class Epilogue(NamedTuple):
+    """`relu((x - mean) / sqrt(variance + eps) * weight + bias + residual)`. Any part may be absent."""
+
+    mean: Tensor | None = None
+    variance: Tensor | None = None
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+    eps: float = 0.0
+    residual: Tensor | None = None
+    relu: bool = False
+
+
+class Recipe(NamedTuple):
+    """How a norm made its result, from tensors that its backward keeps anyway.
+
+    The next layer keeps these in place of that result, and makes it again for its own backward.
+    """
+
+    x: Tensor
+    weight: Tensor | None
+    bias: Tensor | None
+    mean: Tensor
+    variance: Tensor
+    eps: float
+    relu: bool
+
+    def make(self, residual: Tensor | None = None) -> Tensor:
+        if torch.is_grad_enabled():
+            return _BatchNorm.apply(*self, residual)
+        x, weight, bias, mean, variance, eps, relu = self
+        return normalise(x, mean, variance, weight, bias, eps, residual, relu)
+
+
+@define(
+    "batch_statistics(Tensor x, Tensor(a!)? running_mean, Tensor(b!)? running_var, Tensor(c!)? batches,"
+    " float momentum) -> (Tensor, Tensor)"
+)
+def _statistics(x: Tensor, *running: Any) -> tuple[Tensor, ...]:
+    return tuple(x.new_empty(x.shape[1], dtype=sum_dtype(x.dtype)) for _ in range(2))
+
+
+def batch_statistics(
+    x: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    batches: Tensor | None,
+    momentum: float,
+) -> tuple[Tensor, Tensor]:
+    """The mean and biased variance of two or more rows. It also updates the running statistics given."""
+    with below_autograd():  # their share of the gradient is in the norm's own
+        return _statistics(x, running_mean, running_var, batches, momentum)
+
+
+@define(f"normalise(Tensor x, {EPILOGUE_SCHEMA}) -> Tensor")
+def normalise(x: Tensor, *epilogue: Any) -> Tensor:
+    """Applies an `Epilogue`, with no gradient."""
+    return x.new_empty(x.shape)
+
+
+@define(
+    "batch_norm_grad(Tensor grad, Tensor x, Tensor mean, Tensor variance, Tensor? weight, Tensor? bias,"
+    " float eps, Tensor? result, bool relu) -> (Tensor, Tensor, Tensor, Tensor)"
+)
+def _gradients(grad: Tensor, x: Tensor, mean: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    """Of `x`, the weight, the bias and, if there is a `result`, the residual."""
+    *_, result, _ = rest
+    shapes = (x, x.shape), (mean, mean.shape), (mean, mean.shape), (x, (0,) if result is None else x.shape)
+    return tuple(like.new_empty(shape) for like, shape in shapes)
+
+
+def _differentiable_gradients(grad: Tensor, recipe: Recipe, result: Tensor | None) -> tuple[Tensor, ...]:
+    """As `_gradients`, in torch's ops, for a higher derivative."""
+    if recipe.relu:
+        with torch.no_grad():
+            dropped = (recipe.make() if result is None else result) <= 0
+        grad = grad.masked_fill(dropped, 0)
+    x, wide_grad = recipe.x.to(recipe.mean.dtype), grad.to(recipe.mean.dtype)
+    deviation = x - x.mean(0)
+    scale = torch.rsqrt(deviation.square().mean(0) + recipe.eps)
+    standard = deviation * scale
+    grad_weight, grad_bias = (wide_grad * standard).sum(0), wide_grad.sum(0)
+    centred = wide_grad - (grad_bias + standard * grad_weight) / x.shape[0]
+    grad_x = centred * (scale if recipe.weight is None else scale * recipe.weight)
+    return grad_x.to(grad.dtype), grad_weight, grad_bias, grad
+
+
+class _BatchNorm(torch.autograd.Function):
+    """Takes a `Recipe`'s fields, whose statistics are those of `x` itself, and then the residual."""
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        x, weight, bias, mean, variance, ctx.eps, ctx.relu, residual = arguments
+        result = normalise(x, mean, variance, weight, bias, ctx.eps, residual, ctx.relu)
+        # Without a residual, backward can tell from `x` what the ReLU dropped.
+        ctx.save_for_backward(
+            x, weight, bias, mean, variance, result if ctx.relu and residual is not None else None
+        )
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, bias, mean, variance, result = ctx.saved_tensors
+        if torch.is_grad_enabled() or not is_eager():
+            recipe = Recipe(x, weight, bias, mean, variance, ctx.eps, ctx.relu)
+            grads = _differentiable_gradients(grad, recipe, result)
+        else:
+            grads = _gradients(grad, x, mean, variance, weight, bias, ctx.eps, result, ctx.relu)
+        grad_x, grad_weight, grad_bias, grad_residual = grads
+        return (
+            grad_x,
+            None if weight is None else grad_weight,
+            None if bias is None else grad_bias,
+            *(None,) * 4,
+            (grad if result is None else grad_residual) if ctx.needs_input_grad[-1] else None,
+        )
