@@ -35,20 +35,30 @@ def _step(model: nn.Module, logits: Callable[[], Tensor], labels: Tensor, precis
     return run
 
 
-def unet(scenes: Scenes, precision: str) -> Job:
-    coords = scenes.voxels["sweep"]
+def _evaluation(model: nn.Module, logits: Callable[[], Tensor], labels: Tensor, precision: str) -> Run:
+    model.eval()
+
+    def run() -> Tensor:
+        with torch.no_grad(), torch.autocast(labels.device.type, enabled=precision == "autocast"):
+            return nn.functional.cross_entropy(logits(), labels)
+
+    return run
+
+
+def unet(scenes: Scenes, precision: str, *, training: bool = True) -> Job:
+    coords, step = scenes.voxels["sweep"], _step if training else _evaluation
     feats = torch.randn(len(coords), 4).to(scenes.device)
     labels = torch.randint(CLASSES, coords.shape[:1]).to(scenes.device)
     model = SparseUNet(4, CLASSES).to(scenes.device)
 
     def with_spconv(spconv: ModuleType) -> Run:
         twin, grid = spconv_peer.unet_like(spconv, model), spconv_peer.on_grid(coords)
-        return _step(twin, lambda: twin(spconv.SparseConvTensor(feats, *grid, 1)), labels, precision)
+        return step(twin, lambda: twin(spconv.SparseConvTensor(feats, *grid, 1)), labels, precision)
 
-    peers = {"plain torch": _step(model, lambda: plain_torch.unet(model, feats, coords), labels, precision)}
+    peers = {"plain torch": step(model, lambda: plain_torch.unet(model, feats, coords), labels, precision)}
     if precision == "autocast":  # each further precision would cost spconv-triton minutes of tuning
         peers |= spconv_peer.peers(scenes.device, with_spconv)
-    ours = _step(model, lambda: model(SparseTensor(feats, coords)), labels, precision)
+    ours = step(model, lambda: model(SparseTensor(feats, coords)), labels, precision)
     return Job(ours, peers, partial(torch.testing.assert_close, rtol=1e-3, atol=0), tf32=precision == "TF32")
 
 
@@ -129,5 +139,7 @@ def jobs(scenes: Scenes) -> Jobs:
     precisions = ("float32", "TF32", "autocast") if scenes.device.type == "cuda" else ("float32",)
     for precision in precisions:
         yield f"SparseUNet training step, sweep, maps included, {precision}", partial(unet, scenes, precision)
+        inference = partial(unet, scenes, precision, training=False)
+        yield f"SparseUNet inference, sweep, maps included, {precision}", inference
     for precision in precisions:
         yield f"PointNet++ training step, 8x4096, {precision}", partial(_pointnet, scenes, precision)

@@ -37,6 +37,24 @@ def _kernel_map(scenes: Scenes, scene: str) -> Job:
     return Job(lambda: submanifold_map(coords), peers, agree)
 
 
+def _first_convolution(scenes: Scenes, scene: str) -> Job:
+    """With one channel, nearly all the work is in getting from coordinates to a map that can be used."""
+    coords = scenes.voxels[scene]
+    feats, weight = (
+        torch.randn(shape, device=coords.device) for shape in ((len(coords), 1), (3, 3, 3, 1, 1))
+    )
+
+    def plain() -> Tensor:
+        return plain_torch.convolve(feats, weight, plain_torch.submanifold_pairs(coords), len(coords))
+
+    agree = partial(agree_within_rounding, rounded_to=torch.float32)
+    return Job(
+        lambda: (conv3d(SparseTensor(feats, coords), weight).feats,),
+        {"plain torch": lambda: (plain(),)},
+        agree,
+    )
+
+
 def _convolution(scenes: Scenes, scene: str, channels: int, precision: str) -> Job:
     coords, dtype = scenes.voxels[scene], torch.float16 if precision == "float16" else torch.float32
     shapes = (len(coords), channels), (3, 3, 3, channels, channels)
@@ -59,6 +77,10 @@ def _convolution(scenes: Scenes, scene: str, channels: int, precision: str) -> J
 def jobs(scenes: Scenes) -> Jobs:
     for scene in SCENES:
         yield f"3x3x3 kernel map, {scene}", partial(_kernel_map, scenes, scene)
+        yield (
+            f"Fresh coordinates to a 1-channel convolution, {scene}",
+            partial(_first_convolution, scenes, scene),
+        )
         for precision in ("float32", "TF32", "float16") if scenes.device.type == "cuda" else ("float32",):
             for channels in WIDTHS:
                 name = f"Convolution with backward, {scene}, {channels} channels, {precision}"

@@ -37,8 +37,9 @@ def main() -> None:
             pairs = submanifold_map(coords)
         assert pairs.plan is not None
         present = torch.zeros(len(coords), TAPS, dtype=torch.bool, device=coords.device)
-        present[pairs.target_rows[pairs.targets], torch.repeat_interleave(pairs.tap_starts.diff())] = True
-        in_plan_order = present[pairs.plan[0]]
+        taps = torch.repeat_interleave(pairs.tap_starts.diff())
+        present[pairs.target_rows[pairs.targets[: len(taps)]], taps] = True
+        in_plan_order = present[pairs.plan[: len(coords)]]
         shares = float(present.float().mean()), _useful_share(present), _useful_share(in_plan_order)
         cells = [scene, f"{len(coords):,}", f"{TAPS * shares[0]:.1f}", *(f"{share:.0%}" for share in shares)]
         print(f"| {' | '.join(cells)} |")

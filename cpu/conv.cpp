@@ -209,7 +209,7 @@ class Convolution {
 
 // This kernel walks the pair lists as they are, so its plan is empty.
 Tensor plan_conv(Tensor sources, Tensor targets, Tensor tap_starts, Tensor source_rows, Tensor target_rows,
-                 bool /*one_per_tap*/) {
+                 bool /*one_per_tap*/, bool /*identity*/) {
   const Call call("plan_conv", sources);
   const KernelMapView checked(call, {sources, targets, tap_starts, source_rows, target_rows});
   return call.allocate({0}, ScalarType::Int);

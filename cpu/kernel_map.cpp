@@ -182,7 +182,26 @@ std::tuple<Tensor, Tensor, Tensor> kernel_map(Tensor fine, Tensor coarse, Tensor
   return {fine_ranks.tensor(), coarse_ranks.tensor(), tap_starts.tensor()};
 }
 
+// The CPU's convolution walks the pairs as they are, so its plan is empty.
+PlannedMap window_map(Tensor fine, Tensor fine_rows, Tensor coarse, Tensor coarse_rows,
+                      std::vector<int64_t> size, std::vector<int64_t> stride, std::vector<int64_t> padding,
+                      std::vector<int64_t> dilation) {
+  const Window window("kernel_map", size, stride, padding, dilation);
+  const WindowMapArgs args(fine, fine_rows, coarse, coarse_rows, window);
+  const auto offsets = args.output<int32_t>({window.taps, 3});
+  for (int tap = 0; tap < window.taps; ++tap) {
+    for (int axis = 2, rest = tap; axis >= 0; rest /= size[axis], --axis) {
+      offsets.host()[3 * tap + axis] = window.offset(axis, rest % size[axis]);
+    }
+  }
+  const auto [sources, targets, tap_starts] = kernel_map(fine, coarse, offsets.tensor(), stride, false);
+  return {sources, targets, tap_starts, args.output<int32_t>({0}).tensor()};
+}
+
 }  // namespace
 PK_ISA_END
 
-PK_REGISTER_CPU_OPS { PK_CPU_OP(kernel_map); }
+PK_REGISTER_CPU_OPS {
+  PK_CPU_OP(kernel_map);
+  PK_CPU_OP(window_map);
+}

@@ -32,49 +32,66 @@ std::vector<Moments> sum_rows(int64_t rows, int64_t channels, const AddBlock& ad
 }
 
 // A block's deviations are from its own first row, so that its short sums do not cancel.
-std::tuple<Tensor, Tensor> batch_statistics(Tensor x_in, OptionalTensor running_mean,
-                                            OptionalTensor running_variance, OptionalTensor batches,
-                                            double momentum) {
-  return dispatch_features("batch_statistics", x_in, [&]<class T>() {
-    using S = Sum<T>;
-    const StatisticsArgs<T> args(x_in, running_mean, running_variance, batches);
-    const int64_t channels = args.channels;
-    const T* x = args.x.host();
-    const auto totals =
-        sum_rows<S>(args.rows, channels, [&](int64_t first, int64_t last, int64_t c, Moments* sums) {
-          const Vec<S> centre = load_wide(x + c, channels - c);
-          const Vec<S> own_centre = load_wide(x + first * channels + c, channels - c);
-          Vec<S> sum = {}, squares = {};
-          for (int64_t row = first; row < last; ++row) {
-            const Vec<S> deviation = load_wide(x + row * channels + c, channels - c) - own_centre;
-            sum += deviation;
-            squares = multiply_add(deviation, deviation, squares);
-          }
-          for (int lane = 0; lane < kLanes<S>; ++lane) {
-            const double distance = double{own_centre[lane]} - centre[lane];
-            sums[lane].add(Moments{sum[lane], squares[lane]}.recentred(distance, last - first));
-          }
-        });
-    const Statistics<S> statistics = {args.mean.host(), args.variance.host(), args.running_mean.host(),
-                                      args.running_variance.host(), momentum};
-    for (int64_t c = 0; c < channels; ++c) statistics.record(c, S(x[c]), totals[c], args.rows);
-    if (args.batches) ++*args.batches.host();
-    return std::tuple(args.mean.tensor(), args.variance.tensor());
+template <class T>
+void record_statistics(const BatchNormArgs<T>& args, double momentum) {
+  using S = Sum<T>;
+  const int64_t channels = args.channels;
+  const T* x = args.x.host();
+  const auto add_block = [&](int64_t first, int64_t last, int64_t c, Moments* sums) {
+    const Vec<S> centre = load_wide(x + c, channels - c);
+    const Vec<S> own_centre = load_wide(x + first * channels + c, channels - c);
+    Vec<S> sum = {}, squares = {};
+    for (int64_t row = first; row < last; ++row) {
+      const Vec<S> deviation = load_wide(x + row * channels + c, channels - c) - own_centre;
+      sum += deviation;
+      squares = multiply_add(deviation, deviation, squares);
+    }
+    for (int lane = 0; lane < kLanes<S>; ++lane) {
+      const double distance = double{own_centre[lane]} - centre[lane];
+      sums[lane].add(Moments{sum[lane], squares[lane]}.recentred(distance, last - first));
+    }
+  };
+  const auto totals = sum_rows<S>(args.rows, channels, add_block);
+  const Statistics<S> statistics = {args.mean.host(), args.variance.host(), args.running_mean.host(),
+                                    args.running_variance.host(), momentum};
+  for (int64_t c = 0; c < channels; ++c) {
+    statistics.record(c, totals[c].spread(S(x[c]), args.rows), args.rows);
+  }
+  if (args.batches) ++*args.batches.host();
+}
+
+template <class T>
+void write_rows(const NormaliseArgs<T>& args, const EpilogueArgs<T>& terms) {
+  const Epilogue<T> epilogue(terms, args.channels);
+  T* out = writable(args.out);
+  parallel_ranges(args.rows, kSlabRows, [&](int64_t first, int64_t last) {
+    for (int64_t row = first; row < last; ++row) {
+      epilogue.store_row(args.x.host() + row * args.channels, row, 0, args.channels, out);
+    }
   });
 }
 
 Tensor normalise(Tensor x, OptionalTensor mean, OptionalTensor variance, OptionalTensor weight,
                  OptionalTensor bias, double eps, OptionalTensor residual, bool relu) {
   return dispatch_features("normalise", x, [&]<class T>() {
-    const NormaliseArgs<T> args(x, {mean, variance, weight, bias, eps, residual, relu});
-    const Epilogue<T> epilogue(args.epilogue, args.channels);
-    T* out = writable(args.out);
-    parallel_ranges(args.rows, kSlabRows, [&](int64_t first, int64_t last) {
-      for (int64_t row = first; row < last; ++row) {
-        epilogue.store_row(args.x.host() + row * args.channels, row, 0, args.channels, out);
-      }
-    });
+    const NormaliseArgs<T> args("normalise", x, {mean, variance, weight, bias, eps, residual, relu});
+    write_rows(args, args.epilogue);
     return args.out.tensor();
+  });
+}
+
+NormResults batch_norm(Tensor x, OptionalTensor running_mean, OptionalTensor running_variance,
+                       OptionalTensor batches, double momentum, OptionalTensor weight, OptionalTensor bias,
+                       double eps, OptionalTensor residual, bool relu) {
+  return dispatch_features("batch_norm", x, [&]<class T>() {
+    const BatchNormArgs<T> args(x, running_mean, running_variance, batches,
+                                {{}, {}, weight, bias, eps, residual, relu});
+    record_statistics(args, momentum);
+    EpilogueArgs<T> terms = args.epilogue;
+    terms.mean = View<const Sum<T>>(args.mean.tensor());
+    terms.variance = View<const Sum<T>>(args.variance.tensor());
+    write_rows(args, terms);
+    return args.results();
   });
 }
 
@@ -157,7 +174,7 @@ NormGrads batch_norm_grad(Tensor grad, Tensor x, Tensor mean, Tensor variance, O
 PK_ISA_END
 
 PK_REGISTER_CPU_OPS {
-  PK_CPU_OP(batch_statistics);
   PK_CPU_OP(normalise);
+  PK_CPU_OP(batch_norm);
   PK_CPU_OP(batch_norm_grad);
 }

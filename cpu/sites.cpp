@@ -8,8 +8,18 @@
 PK_ISA_BEGIN
 namespace {
 
-// The sorted sites, the row that each came from, and how many repeat an earlier one.
-std::tuple<Tensor, Tensor, Tensor> sort_sites(Tensor coords) {
+// The lowest value of each column, and then the highest.
+Tensor site_box(Tensor coords) {
+  const Call call("SparseTensor", coords);
+  const auto sites = input_sites(call, "coords", coords);
+  const View<SiteBox> box(call.allocate({sizeof(SiteBox) / sizeof(int32_t)}, ScalarType::Int));
+  *box.host() = bounding_box(sites.host(), sites.size(0));
+  return box.tensor();
+}
+
+// The sorted sites, the row that each came from, and how many repeat an earlier one. A known box would only
+// spare a GPU its sync, so here and below it goes unread.
+std::tuple<Tensor, Tensor, Tensor> sort_sites(Tensor coords, std::vector<int64_t> /*box*/) {
   const Call call("SparseTensor", coords);
   const auto sites = input_sites(call, "coords", coords);
   const int64_t count = sites.size(0);
@@ -30,7 +40,7 @@ std::tuple<Tensor, Tensor, Tensor> sort_sites(Tensor coords) {
 }
 
 Tensor reach_sites(Tensor coords, Tensor offsets, std::vector<int64_t> up, std::vector<int64_t> down,
-                   bool exact) {
+                   bool exact, std::vector<int64_t> /*box*/) {
   const ReachArgs args(coords, offsets, up, down, exact);
   const Buffer<Site> reached(args.rows * args.taps);
   const Reach reach = args.reach;
@@ -59,6 +69,7 @@ Tensor reach_sites(Tensor coords, Tensor offsets, std::vector<int64_t> up, std::
 PK_ISA_END
 
 PK_REGISTER_CPU_OPS {
+  PK_CPU_OP(site_box);
   PK_CPU_OP(sort_sites);
   PK_CPU_OP(reach_sites);
 }

@@ -1,88 +1,30 @@
 // Sparse convolution as an implicit GEMM. On the reversed map it is the input gradient.
 //
-// A block owns a tile of 64 outputs, adjacent in the plan, by up to 128 channels. It loads a table of which
-// input row each output reads at each tap. Its main loop then streams those rows and the taps' weights
-// through shared memory, skipping every tap that none of its outputs has. Each output goes through the
-// epilogue and is written once, so there are no atomics and results repeat. docs/cuda-convolution.md has the
-// figures.
+// A block owns a tile of 64 or 128 outputs, adjacent in the plan, by up to 128 channels. Its main loop
+// streams the input rows that they read, and the taps' weights, through shared memory, skipping every tap
+// that none of its outputs has. Each output goes through the epilogue and is written once, so there are no
+// atomics and results repeat. docs/cuda-convolution.md has the figures.
 #include "support/epilogue.cuh"
+#include "support/packed_weights.cuh"
 #include "support/product.cuh"
-#include "support/tap_table.cuh"
+#include "support/tile_rows.cuh"
 
 namespace pk::gpu {
 namespace {
 
-constexpr int kTileRows = 64;
+// A tall tile reads the weights half as often, and takes fewer instructions a row. It is for tensor cores,
+// where there are enough rows to fill the GPU. It has registers only for table plans, and features that move
+// in whole chunks.
+constexpr int kTileRows = 64, kTallTileRows = TablePlan::kMaxTileRows;
 
 // With fewer blocks than this for each multiprocessor, the reduction is split to make more.
 constexpr int kBlocksToFill = 2;
 constexpr int kMinStepsPerSplit = 8, kMaxSplits = 16;
 
-// A weight tensor as it was given, in either of the two dtypes that it may have.
-template <class T>
-struct Weights {
-  explicit Weights(const ConvArgs<T>& args)
-      : wide(args.narrow_weight ? View<const void>() : args.weight),
-        narrow(args.weight),
-        layout(args.layout),
-        rounded(args.rounded) {}
-
-  PK_DEVICE Sum<T> at(int64_t tap, int64_t group, int64_t in, int64_t out) const {
-    const int64_t index = layout.at(tap, group, in, out);
-    if (!wide) return narrow[index];
-    return rounded ? Sum<T>(T(wide[index])) : wide[index];
-  }
-
-  Ptr<const Sum<T>> wide;
-  Ptr<const T> narrow;
-  WeightLayout layout;
-  bool rounded;
-};
-
-// The weights, padded with zeros and cut into stages: [tap][group][column block][depth step].
-struct PackedShape {
-  PackedShape(const Call& call, const Channels& channels, int columns, int depth)
-      : groups(channels.groups),
-        group_in(channels.group_in),
-        group_out(channels.group_out),
-        columns(columns),
-        column_blocks(ceil_divide(group_out, columns)),
-        depth_steps(ceil_divide(max(1, group_in), depth)) {
-    const int64_t stages = int64_t{groups} * column_blocks * depth_steps;
-    require_rows(stages, call.op, "on CUDA, each tap's packed weight");
-    stages_per_tap = stages;
-  }
-
-  int groups, group_in, group_out, columns, column_blocks, depth_steps, stages_per_tap;
-};
-
-template <class T>
-__global__ void pack_weights_kernel(Weights<T> weights, PackedShape shape, int64_t chunks,
-                                    Ptr<Chunk<T>> packed) {
-  const int64_t index = thread_number();
-  if (index >= chunks) return;
-  // Neighbouring threads read neighbouring weights, whichever way those lie.
-  const int64_t stage = index / (4 * shape.columns);
-  const int in_stage = index % (4 * shape.columns);
-  const bool along_columns = weights.layout.out_pitch == 1;
-  const int column = along_columns ? in_stage % shape.columns : in_stage / 4;
-  const int chunk = along_columns ? in_stage / shape.columns : in_stage % 4;
-  const int64_t block = stage / shape.depth_steps, matrix = block / shape.column_blocks;
-  const int64_t in = (stage % shape.depth_steps * 4 + chunk) * kPerChunk<T>;
-  const int64_t out = block % shape.column_blocks * shape.columns + column;
-  const int64_t tap = matrix / shape.groups, group = matrix % shape.groups;
-  Chunk<T> values = {};
-#pragma unroll
-  for (int i = 0; i < kPerChunk<T>; ++i) {
-    if (in + i >= shape.group_in || out >= shape.group_out) continue;
-    values.at[i] = T(weights.at(tap, group, in + i, out));
-  }
-  packed[stage * shape.columns * 4 + Operand<T, 32, true>::place(column, chunk)] = values;
-}
-
 template <class T>
 struct Convolution {
   Plan plan;
+  int64_t outputs;
   PackedShape shape;
   Matrix<const T> features;
   Ptr<const Chunk<T>> weights;
@@ -92,9 +34,20 @@ struct Convolution {
   Ptr<Sum<T>> partials;  // [split][row][channel], if there are several splits
 };
 
+// Tall tiles are launched only unsplit and for a table plan, and so need no code for anything else.
+template <class Tiling>
+PK_DEVICE bool is_tabled(const Plan& plan) {
+  return Tiling::kRows == kTallTileRows || plan.tabled;
+}
+
+template <class Tiling, class T>
+PK_DEVICE int splits_of(const Convolution<T>& conv) {
+  return Tiling::kRows == kTallTileRows ? 1 : conv.splits;
+}
+
 // What one block computes.
 struct Tile {
-  int64_t first_position;
+  uint32_t first_position;
   int group, column_block, split;
 
   // Blocks that read the same rows are neighbours, so they find them in the L2 cache. The plan ends with the
@@ -102,115 +55,218 @@ struct Tile {
   PK_DEVICE Tile(const PackedShape& shape, int splits, int rows) {
     const uint32_t parts = shape.groups * shape.column_blocks;
     const uint32_t block = gridDim.x - 1 - blockIdx.x;
-    first_position = int64_t{block / parts / splits} * rows;
+    first_position = block / parts / splits * rows;
     group = block % parts / shape.column_blocks;
     column_block = block % shape.column_blocks;
     split = block / parts % splits;
   }
 };
 
-// Adds this split's share of one window's products. A step is one stage of one tap.
-template <class Tiling, class Table, class T = typename Tiling::Value>
-PK_DEVICE void run_main_loop(const Convolution<T>& conv, const Tile& tile, const Table& table,
-                             typename Table::Window window, typename Tiling::Stage (&stages)[Tiling::kStages],
+// Adds this split's share of one run's products. A step is one stage of one tap. `fetch(t, rows)` gets the
+// input rows that this thread gathers at the run's tap t. It is called a tap early, since it may take a load.
+template <class Tiling, class Fetch, class T = typename Tiling::Value>
+PK_DEVICE void run_main_loop(const Convolution<T>& conv, const Tile& tile, TapRun run, const Fetch& fetch,
+                             typename Tiling::Stage (&stages)[Tiling::kStages],
                              typename Tiling::Product& product) {
   using Stage = typename Tiling::Stage;
+  using Rows = decltype(Stage::a);
   const PackedShape& shape = conv.shape;
-  const int first_input = tile.group * shape.group_in;
-  const int own_stages = (tile.group * shape.column_blocks + tile.column_block) * shape.depth_steps;
-  const int steps = __popc(window.taps) * shape.depth_steps;
-  const int begin = steps * tile.split / conv.splits, end = steps * (tile.split + 1) / conv.splits;
+  int steps = __popc(run.taps) * shape.depth_steps, depth = 0;
+  if (splits_of<Tiling>(conv) > 1) {
+    const int begin = steps * tile.split / conv.splits;
+    steps = steps * (tile.split + 1) / conv.splits - begin;
+    depth = begin % shape.depth_steps;
+    for (int skipped = begin / shape.depth_steps; skipped > 0; --skipped) {
+      run.taps &= run.taps - 1;
+    }
+  }
 
-  int depth = begin % shape.depth_steps;
-  for (int skipped = begin / shape.depth_steps; skipped > 0; --skipped) window.taps &= window.taps - 1;
-  const auto load = [&](Stage& stage) {
-    const int t = lowest_bit(window.taps);
-    const int64_t weight_stage = int64_t{window.first_tap + t} * shape.stages_per_tap + own_stages + depth;
-    stage.a.gather(conv.features, first_input + depth * kStageDepth<T>, first_input + shape.group_in,
-                   [&](int row) { return table.source_row(t, row); });
-    stage.b.copy(conv.weights + weight_stage * stage.b.kChunks);
-    if (++depth < shape.depth_steps) return;
-    depth = 0;
-    window.taps &= window.taps - 1;
+  if (!run.taps) return;
+
+  int32_t rows[Rows::kPasses], next_rows[Rows::kPasses];
+  int next_tap = lowest_bit(run.taps);
+  fetch(next_tap, next_rows);
+  const int own_stages = (tile.group * shape.column_blocks + tile.column_block) * shape.depth_steps;
+  const Chunk<T>* weights = nullptr;
+  uint32_t highest = 0;  // counting from -1. A stray row is not read, so its report can wait for the loop.
+  const auto start_tap = [&] {
+    const int64_t tap = run.first_tap + next_tap;
+    weights = conv.weights + (tap * shape.stages_per_tap + own_stages) * decltype(Stage::b)::kChunks;
+#pragma unroll
+    for (int pass = 0; pass < Rows::kPasses; ++pass) {
+      rows[pass] = next_rows[pass];
+      highest = max(highest, rows[pass] + 1u);
+    }
+    run.taps &= run.taps - 1;
+    next_tap =
+        run.taps ? lowest_bit(run.taps) : next_tap;  // the last is fetched again, which spares a branch
+    fetch(next_tap, next_rows);
   };
-  run_pipeline(stages, end - begin, load, [&](const Stage& stage) { product.add(stage.a, stage.b); });
+  if (depth > 0) start_tap();
+
+  const int first_input = tile.group * shape.group_in;
+  const auto load = [&](Stage& stage) {
+    if (depth == 0) start_tap();
+    Matrix<const T> features = conv.features;
+    features.chunked |= Tiling::kRows == kTallTileRows;
+    stage.a.gather(features, conv.plan.table.inputs, first_input + depth * kStageDepth<T>,
+                   first_input + shape.group_in, [&](int pass) { return rows[pass]; });
+    stage.b.copy(weights + depth * stage.b.kChunks);
+    depth = depth + 1 == shape.depth_steps ? 0 : depth + 1;
+  };
+  run_pipeline(stages, steps, load, [&](const Stage& stage) { product.add(stage.a, stage.b); });
+  checked_below(highest, conv.plan.table.inputs + 1);
 }
 
+// The sums pass through shared memory, those of four warps at a time, so that rows are written in chunks.
+template <class Tiling, class S = Sum<typename Tiling::Value>>
+struct FinishedRows {
+  static constexpr int kRows = Tiling::kRows * kProductThreads / Tiling::kThreads;
+
+  alignas(16) S sums[kRows][Tiling::kColumns + 8];  // the padding spreads a fragment's rows over the banks
+  Affine<S> affine[Tiling::kColumns];
+};
+
 // A thread keeps to one chunk of each of its rows. A split's sums stay raw, for sum_splits_kernel to finish.
-template <class Tiling, class Table, class Sums, class T = typename Tiling::Value>
-PK_DEVICE void write_tile(const Convolution<T>& conv, const Tile& tile, const Table& table,
-                          const Sums& sums) {
+template <class Tiling, class T = typename Tiling::Value>
+PK_DEVICE void write_rows(const Convolution<T>& conv, const Tile& tile, uint32_t first_position,
+                          const FinishedRows<Tiling>& finished) {
   constexpr int kAcross = Tiling::kColumns / kPerChunk<T>;
   const int column = threadIdx.x % kAcross * kPerChunk<T>;
   const int in_group = tile.column_block * Tiling::kColumns + column;
   const int channel = tile.group * conv.shape.group_out + in_group, count = conv.shape.group_out - in_group;
   if (count <= 0) return;
-  const auto columns = conv.epilogue.columns(channel, count);
-  for (int row = threadIdx.x / kAcross; row < Tiling::kRows; row += kProductThreads / kAcross) {
-    const int64_t out_row = table.output_row(row);
-    if (out_row < 0) return;
-    const auto sum_of = [&](int i) { return sums[row][column + i]; };
-    if (conv.splits == 1) {
-      conv.out.store(out_row, channel, count, conv.epilogue.finish(columns, out_row, sum_of));
-      continue;
+  const auto for_each_row = [&](const auto& write) {
+    for (int row = threadIdx.x / kAcross; row < finished.kRows; row += Tiling::kThreads / kAcross) {
+      const Plan& plan = conv.plan;
+      const uint32_t position = first_position + row;
+      const int32_t out_row =
+          is_tabled<Tiling>(plan) ? plan.table.output_row(position) : plan.links.output(position).row;
+      if (out_row < 0) return;
+      write(out_row, *reinterpret_cast<const Pack<Sum<T>, kPerChunk<T>>*>(&finished.sums[row][column]));
     }
-    Sum<T>* partial = conv.partials + (tile.split * conv.plan.outputs + out_row) * conv.out.width + channel;
+  };
+  if (splits_of<Tiling>(conv) > 1) {
+    return for_each_row([&](int64_t row, const auto sums) {
+      Sum<T>* partial = conv.partials + (tile.split * conv.outputs + row) * conv.out.width + channel;
 #pragma unroll
-    for (int i = 0; i < kPerChunk<T>; ++i) {
-      if (i < count) partial[i] = sum_of(i);
+      for (int i = 0; i < kPerChunk<T>; ++i) {
+        if (i < count) partial[i] = sums.at[i];
+      }
+    });
+  }
+  if (conv.epilogue.changes_nothing()) {
+    return for_each_row([&](int64_t row, const auto sums) {
+      Chunk<T> chunk;
+#pragma unroll
+      for (int i = 0; i < kPerChunk<T>; ++i) {
+        chunk.at[i] = T(sums.at[i]);
+      }
+      conv.out.store(row, channel, count, chunk);
+    });
+  }
+  const typename Epilogue<T>::Columns columns(channel, count, finished.affine + column);
+  for_each_row([&](int64_t row, const auto sums) {
+    conv.out.store(row, channel, count,
+                   conv.epilogue.finish(columns, row, [&](int i) { return sums.at[i]; }));
+  });
+}
+
+template <class Tiling, class T = typename Tiling::Value>
+PK_DEVICE void write_tile(const Convolution<T>& conv, const Tile& tile,
+                          const typename Tiling::Product& product, FinishedRows<Tiling>& finished) {
+  if (!conv.epilogue.changes_nothing() && threadIdx.x < Tiling::kColumns) {
+    const int in_group =
+        min<int>(tile.column_block * Tiling::kColumns + threadIdx.x, conv.shape.group_out - 1);
+    finished.affine[threadIdx.x] = conv.epilogue.terms().at(tile.group * conv.shape.group_out + in_group);
+  }
+#pragma unroll 1
+  for (int part = 0; part < Tiling::kThreads / kProductThreads; ++part) {
+    if (part > 0) __syncthreads();
+    if (threadIdx.x / kProductThreads == part) {
+      product.for_each(
+          [&](int row, int column, Sum<T> sum) { finished.sums[row - part * finished.kRows][column] = sum; });
     }
+    __syncthreads();
+    write_rows(conv, tile, tile.first_position + part * finished.kRows, finished);
+  }
+}
+
+template <int Count, class ValueOf>
+PK_DEVICE void fill(int32_t (&values)[Count], const ValueOf& value_of) {
+#pragma unroll
+  for (int i = 0; i < Count; ++i) {
+    values[i] = value_of(i);
   }
 }
 
 template <class Tiling>
-__global__ void __launch_bounds__(kProductThreads, Tiling::kMinBlocks)
+__global__ void __launch_bounds__(Tiling::kThreads, Tiling::kMinBlocks)
     conv_kernel(const Convolution<typename Tiling::Value> conv) {
-  using T = typename Tiling::Value;
+  using Rows = decltype(Tiling::Stage::a);
   union Buffers {
     typename Tiling::Stage stages[Tiling::kStages];
-    Sum<T> sums[Tiling::kRows][Tiling::kColumns + 8];  // the padding spreads a fragment's rows over the banks
+    FinishedRows<Tiling> finished;
   };
   PK_SHARED(buffers, Buffers);
-  PK_SHARED(table, TapTable<Tiling::kRows>);
   if (!Tiling::runs_here()) return;
 
-  const Tile tile(conv.shape, conv.splits, Tiling::kRows);
+  const Tile tile(conv.shape, splits_of<Tiling>(conv), Tiling::kRows);
   typename Tiling::Product product;
-  LinkPlan::Output links;
-  for (auto window = table.start(conv.plan, tile.first_position, links); window.taps;
-       window = table.advance(conv.plan, links)) {
-    run_main_loop<Tiling>(conv, tile, table, window, buffers.stages, product);
+  if (is_tabled<Tiling>(conv.plan)) {
+    const TablePlan& plan = conv.plan.table;
+    const auto fetch = [&](int tap, int32_t (&rows)[Rows::kPasses]) {
+      const uint32_t first = tile.first_position + Rows::gathered_row(0);
+      if (plan.identity)
+        return fill(rows, [&](int pass) { return plan.own_row(first + pass * Rows::kRowsPerPass); });
+      const int32_t* own = plan.source_rows(tap) + first;
+      fill(rows, [&](int pass) { return own[pass * Rows::kRowsPerPass]; });
+    };
+    const TapRun run = taps_of_tile<Tiling::kRows>(plan, tile.first_position);
+    run_main_loop<Tiling>(conv, tile, run, fetch, buffers.stages, product);
+  } else if constexpr (Tiling::kRows == kTileRows) {
+    PK_SHARED(table, LinkTable<kTileRows>);
+    const LinkPlan& plan = conv.plan.links;
+    auto links =
+        threadIdx.x < kTileRows ? plan.output(tile.first_position + threadIdx.x) : LinkPlan::Output{};
+    const auto fetch = [&](int tap, int32_t (&rows)[Rows::kPasses]) {
+      fill(rows, [&](int pass) { return table.source_row(tap, Rows::gathered_row(pass)); });
+    };
+    for (TapRun run = table.advance(plan, links); run.taps; run = table.advance(plan, links)) {
+      run_main_loop<Tiling>(conv, tile, run, fetch, buffers.stages, product);
+    }
   }
-
-  // The sums pass through shared memory, so that each row is written in whole chunks.
-  product.for_each([&](int row, int column, Sum<T> sum) { buffers.sums[row][column] = sum; });
-  __syncthreads();
-  write_tile<Tiling>(conv, tile, table, buffers.sums);
+  write_tile(conv, tile, product, buffers.finished);
 }
 
 template <class T>
 __global__ void sum_splits_kernel(const Convolution<T> conv) {
-  const int64_t at = thread_number(), size = conv.plan.outputs * conv.out.width;
+  const int64_t at = thread_number(), size = conv.outputs * conv.out.width;
   if (at >= size) return;
   Sum<T> sum = 0;
   for (int split = 0; split < conv.splits; ++split) sum += conv.partials[split * size + at];
   conv.out.values[at] = conv.epilogue.finish(sum, at / conv.out.width, at % conv.out.width);
 }
 
-template <class T, int Columns, bool TensorCores>
+template <class T, int Rows, int Columns, bool TensorCores>
 void convolve_in_tiles(const Device& device, const ConvArgs<T>& args, const Plan& plan) {
+  using Tiles = Tiling<T, Rows, Columns, true, TensorCores>;
   const Channels& channels = args.channels;
+  const KernelMapView& map = args.map;
   const PackedShape shape(args, channels, Columns, kStageDepth<T>);
-  const int64_t chunks = plan.taps * shape.stages_per_tap * Columns * 4;
+  const int64_t chunks = map.taps * shape.stages_per_tap * Columns * 4;
   const auto packed = device.scratch<Chunk<T>>(chunks);
   device.launch_threads(pack_weights_kernel<T>, chunks, Weights<T>(args), shape, chunks, packed);
 
-  const int64_t blocks = ceil_divide(plan.outputs, kTileRows) * shape.groups * shape.column_blocks;
-  const int64_t steps = ceil_divide(plan.pairs, plan.outputs) * shape.depth_steps;  // of an average output
+  const int64_t blocks = ceil_divide(map.outputs, Rows) * shape.groups * shape.column_blocks;
+  // Of an average output. The pairs may not have been counted, and a surface fills about a third of a kernel.
+  const int64_t steps =
+      min(ceil_divide(map.pairs, map.outputs), ceil_divide(map.taps, 3)) * shape.depth_steps;
   const int splits = std::clamp<int64_t>(
       min(kBlocksToFill * device.multiprocessors() / blocks, steps / kMinStepsPerSplit), 1, kMaxSplits);
   const auto partials = splits > 1 ? device.scratch<Sum<T>>(splits * args.out.numel()) : View<Sum<T>>();
   const Convolution<T> conv = {.plan = plan,
+                               .outputs = map.outputs,
                                .shape = shape,
                                .features = {args.features, channels.in, channels.group_in},
                                .weights = packed,
@@ -218,8 +274,7 @@ void convolve_in_tiles(const Device& device, const ConvArgs<T>& args, const Plan
                                .out = {args.out, channels.out, channels.group_out},
                                .splits = splits,
                                .partials = partials};
-  device.launch(conv_kernel<Tiling<T, kTileRows, Columns, true, TensorCores>>, blocks * splits,
-                kProductThreads, conv);
+  device.launch(conv_kernel<Tiles>, blocks * splits, Tiles::kThreads, conv);
   if (splits > 1) device.launch_threads(sum_splits_kernel<T>, args.out.numel(), conv);
 }
 
@@ -230,7 +285,8 @@ __global__ void depthwise_conv_kernel(Sweep sweep, Plan plan, int64_t channels, 
   const Share share = sweep.share();
   if (share.count <= 0) return;
   Sum<T> sums[Share::kChannels] = {};
-  const int64_t row = plan.for_each_input(share.item, [&](int64_t tap, int64_t source_row) {
+  const int64_t row = checked_below(plan.output_row(share.item), plan.table.outputs);
+  plan.for_each_input(share.item, [&](int64_t tap, int64_t source_row) {
     share.for_each_channel([&](int i, int64_t c) {
       sums[i] = fma(Sum<T>(features[source_row * channels + c]), weights.at(tap, c, 0, 0), sums[i]);
     });
@@ -239,28 +295,44 @@ __global__ void depthwise_conv_kernel(Sweep sweep, Plan plan, int64_t channels, 
       [&](int i, int64_t c) { out[row * channels + c] = epilogue.finish(sums[i], row, c); });
 }
 
+template <class T, int Columns, bool TensorCores>
+void convolve_in_columns(const Device& device, const ConvArgs<T>& args, const Plan& plan) {
+  if constexpr (TensorCores) {
+    const Channels& channels = args.channels;
+    const int64_t across = channels.groups * ceil_divide(channels.group_out, Columns);
+    constexpr int kResident = Tiling<T, kTallTileRows, Columns, true, true>::kMinBlocks;
+    static_assert(kResident >= kBlocksToFill, "a tall tile is never split");
+    const bool fills = args.map.outputs / kTallTileRows * across >= kResident * device.multiprocessors();
+    if (fills && plan.tabled && Matrix<const T>(args.features, channels.in, channels.group_in).chunked) {
+      return convolve_in_tiles<T, kTallTileRows, Columns, true>(device, args, plan);
+    }
+  }
+  convolve_in_tiles<T, kTileRows, Columns, TensorCores>(device, args, plan);
+}
+
 template <class T>
 void launch_convolution(const Device& device, const ConvArgs<T>& args, const Plan& plan, bool tf32) {
   const Channels& channels = args.channels;
   if (channels.depthwise()) {
-    return Sweep(plan.outputs, channels.out, true)
+    return Sweep(args.map.outputs, channels.out, true)
         .launch(device, depthwise_conv_kernel<T>, plan, channels.out, args.features, Weights<T>(args),
                 Epilogue<T>(args.epilogue, channels.out, 1), args.out);
   }
   choose_cores<T>(device, pack_weights_kernel<T>, tf32, [&]<bool TensorCores>() {
     // Wider tiles read each input row fewer times; FMA has no registers to spare for the widest.
     if constexpr (TensorCores) {
-      if (channels.group_out > 64) return convolve_in_tiles<T, 128, true>(device, args, plan);
+      if (channels.group_out > 64) return convolve_in_columns<T, 128, true>(device, args, plan);
     }
-    if (channels.group_out > 32) return convolve_in_tiles<T, 64, TensorCores>(device, args, plan);
-    convolve_in_tiles<T, 32, TensorCores>(device, args, plan);
+    if (channels.group_out > 32) return convolve_in_columns<T, 64, TensorCores>(device, args, plan);
+    convolve_in_columns<T, 32, TensorCores>(device, args, plan);
   });
 }
 
 Tensor plan_conv(Tensor sources, Tensor targets, Tensor tap_starts, Tensor source_rows, Tensor target_rows,
-                 bool one_per_tap) {
+                 bool one_per_tap, bool identity) {
   const Call call("plan_conv", sources);
   const KernelMapView map(call, {sources, targets, tap_starts, source_rows, target_rows});
+  if (identity) return call.allocate({0}, ScalarType::Int);
   return make_plan(Device(call), map, one_per_tap).tensor();
 }
 

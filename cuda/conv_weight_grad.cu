@@ -12,20 +12,29 @@ constexpr int kBlocksToFill = 4;  // for each multiprocessor
 constexpr int kMinSlab = 256;     // pairs; fewer would not pay for writing the slab's sums
 constexpr int kTabledPairs = 512;
 
-// Slabs end at multiples of `length` and at the ends of taps. Counting both kinds of end numbers them without
-// a running sum, and without the host knowing the taps' sizes. Some numbers get no pairs.
+// Slabs end at multiples of a length and at the ends of taps. Counting both kinds of end numbers them without
+// a running sum, and without the host knowing how many pairs there are. Some numbers get none.
 struct Slabs {
   PairLists map;
-  int64_t length;
+  uint32_t wanted;
 
-  int64_t count() const { return map.pairs / length + map.taps; }
-  PK_DEVICE int64_t number(int64_t tap, int64_t pair) const { return tap + pair / length; }
+  int64_t count() const { return min<int64_t>(wanted, map.pairs / kMinSlab) + map.taps; }
+  PK_DEVICE int64_t length() const { return (map.used() / (int64_t{wanted} * kMinSlab) + 1) * kMinSlab; }
 
   PK_DEVICE Range pairs_of(int64_t slab) const {
-    const int64_t tap =
-        partition_point(1, map.taps, [&](int64_t t) { return number(t, map.tap_starts[t]) <= slab; }) - 1;
+    const int64_t step = length();
+    const auto starts_by_then = [&](int64_t tap) { return map.tap_starts[tap] < (slab - tap + 1) * step; };
+    const int64_t tap = partition_point(1, map.taps, starts_by_then) - 1;
     const Range all = map.pairs_of(tap);
-    return {max(all.begin, (slab - tap) * length), min(all.end, (slab - tap + 1) * length)};
+    return {max(all.begin, (slab - tap) * step), min(all.end, (slab - tap + 1) * step)};
+  }
+
+  PK_DEVICE Range slabs_of(int64_t tap) const {
+    const Range pairs = map.pairs_of(tap);
+    PK_DEVICE_REQUIRE(pairs.end <= map.used(), "the kernel map's tap_starts must ascend");
+    if (pairs.size() == 0) return {};
+    const int64_t step = length();
+    return {tap + pairs.begin / step, tap + (pairs.end - 1) / step + 1};
   }
 };
 
@@ -67,10 +76,11 @@ __global__ void __launch_bounds__(kProductThreads, Tiling::kMinBlocks)
     __syncthreads();
     int next = 0;
     const auto load = [&](Stage& stage) {
-      stage.a.gather(job.features, input_base + first_in, input_base + channels.group_in,
-                     [&](int pair) { return rows[0][next + pair]; });
-      stage.b.gather(job.grad, grad_base + first_out, grad_base + channels.group_out,
-                     [&](int pair) { return rows[1][next + pair]; });
+      stage.a.gather(job.features, job.slabs.map.inputs, input_base + first_in,
+                     input_base + channels.group_in,
+                     [&](int pass) { return rows[0][next + stage.a.gathered_row(pass)]; });
+      stage.b.gather(job.grad, job.slabs.map.outputs, grad_base + first_out, grad_base + channels.group_out,
+                     [&](int pass) { return rows[1][next + stage.b.gathered_row(pass)]; });
       next += kStageDepth<T>;
     };
     run_pipeline(stages, ceil_divide(count, kStageDepth<T>), load,
@@ -111,12 +121,10 @@ template <class S>
 __global__ void sum_slabs_kernel(Slabs slabs, Ptr<const S> partials, int64_t tap_size, Ptr<S> out) {
   const int64_t at = thread_number(), tap = at / tap_size;
   if (tap >= slabs.map.taps) return;
-  const Range pairs = slabs.map.pairs_of(tap);
+  const Range own = slabs.slabs_of(tap);
   S sum = 0;
-  if (pairs.size() > 0) {
-    for (int64_t slab = slabs.number(tap, pairs.begin); slab <= slabs.number(tap, pairs.end - 1); ++slab) {
-      sum += partials[(slab - tap) * tap_size + at];
-    }
+  for (int64_t slab = own.begin; slab < own.end; ++slab) {
+    sum += partials[(slab - tap) * tap_size + at];
   }
   out[at] = sum;
 }
@@ -127,7 +135,7 @@ void sum_in_slabs(const Device& device, const WeightGradArgs<T>& args, int64_t b
                   const Launch& launch) {
   const Channels& channels = args.channels;
   const int64_t wanted = ceil_divide(kBlocksToFill * device.multiprocessors(), blocks_per_slab);
-  const Slabs slabs = {PairLists(args.map), round_up(args.map.pairs / wanted + 1, kMinSlab)};
+  const Slabs slabs = {PairLists(args.map), static_cast<uint32_t>(wanted)};
   const int64_t tap_size = channels.group_in * channels.out;
   const auto partials = device.scratch<Sum<T>>(slabs.count() * tap_size);
   launch(WeightGradient<T>{slabs,

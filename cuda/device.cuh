@@ -269,9 +269,14 @@ class Device {
   }
 
   template <class T>
-  void zero(const View<T>& view) const {
+  void fill_bytes(const View<T>& view, uint8_t byte) const {
     const int64_t bytes = view.numel() * view.tensor().element_size();
-    if (bytes > 0) check(cudaMemsetAsync(Ptr<T>(view).address_, 0, bytes, stream_));
+    if (bytes > 0) check(cudaMemsetAsync(Ptr<T>(view).address_, byte, bytes, stream_));
+  }
+
+  template <class T>
+  void zero(const View<T>& view) const {
+    fill_bytes(view, 0);
   }
 
   // The only way to the host, and so the only sync.

@@ -6,38 +6,19 @@
 #include "args/sites.h"
 #include "support/sort.cuh"
 #include "support/warp.cuh"
+#include "support/wide_key.cuh"
 
 namespace pk::gpu {
 namespace {
 
 constexpr int kTapsPerBlock = 9;
 
-// A site that compares in two steps and loads in one. It needs no bounding box, and so no sync.
-struct alignas(16) WideKey {
-  int64_t batch_and_x, y_and_z;
-
-  PK_DEVICE static WideKey of(int64_t batch, int64_t x, int64_t y, int64_t z) {
-    return {(batch << 32) + (x - INT32_MIN), (y << 32) + (z - INT32_MIN)};
-  }
-
-  PK_DEVICE bool operator==(const WideKey& other) const {
-    return batch_and_x == other.batch_and_x && y_and_z == other.y_and_z;
-  }
-
-  PK_DEVICE bool operator<(const WideKey& other) const {
-    return batch_and_x < other.batch_and_x || (batch_and_x == other.batch_and_x && y_and_z < other.y_and_z);
-  }
-};
-
 __global__ void wide_key_kernel(Ptr<const Site> sites, int64_t count, Ptr<WideKey> keys) {
-  const auto key_at = [&](int64_t rank) {
-    const Site site = sites[rank];
-    return WideKey::of(site.at[0], site.at[1], site.at[2], site.at[3]);
-  };
   const int64_t rank = thread_number();
   if (rank >= count) return;
-  const WideKey key = keys[rank] = key_at(rank);
-  PK_DEVICE_REQUIRE(rank == 0 || !(key < key_at(rank - 1)), "the fine sites must be sorted");
+  const WideKey key = WideKey::of(sites[rank]);
+  keys[rank] = key;
+  PK_DEVICE_REQUIRE(rank == 0 || !(key < WideKey::of(sites[rank - 1])), "the fine sites must be sorted");
 }
 
 struct Pairing {

@@ -1,110 +1,78 @@
 // Batch normalisation of rows, with the residual and the ReLU that follow it, and their gradients.
 //
-// A block takes a slab of rows, and each thread keeps to one chunk of channels in it. A sum over the rows
-// takes two kernels: one for each slab's share, and one that adds those in order. So results repeat. Only a
-// thread's own short sums are in float32.
+// Each direction takes two kernels over the same slabs: one sums each channel, and one applies those sums.
+// What depends on a channel alone is worked out once in a block, by the thread that leads it.
 #include "support/epilogue.cuh"
-#include "support/warp.cuh"
+#include "support/slabs.cuh"
 
 namespace pk::gpu {
 namespace {
 
-constexpr int kBlocksToFill = 3;  // for each multiprocessor
-constexpr int kRowsInFlight = 2;  // for each thread
+// For each thread. The gradient loads up to three chunks of a row.
+constexpr int kRowsInFlight = 4, kGradRowsInFlight = 2;
 
 template <class T>
-class Slabs {
- public:
-  // A thread's rows are first_row, first_row + step, and so on; it may have none.
-  struct Part {
-    int64_t first_row, end_row;
-    int step, channel, count;
+using BlockTerms = Affine<Sum<T>>[kSlabChannels];
 
-    // Calls `use(row, load(row))` for each row, with several loads in flight.
-    template <class Load, class Use>
-    PK_DEVICE void for_each_row(const Load& load, const Use& use) const {
-      for (int64_t row = first_row; row < end_row; row += kRowsInFlight * step) {
-        decltype(load(row)) loaded[kRowsInFlight];
-#pragma unroll
-        for (int i = 0; i < kRowsInFlight; ++i) {
-          if (row + i * step < end_row) loaded[i] = load(row + i * step);
-        }
-#pragma unroll
-        for (int i = 0; i < kRowsInFlight; ++i) {
-          if (row + i * step < end_row) use(row + i * step, loaded[i]);
-        }
-      }
-    }
-  };
+// The whole block shares out its leading threads' terms.
+template <class T>
+PK_DEVICE auto share_columns(const Slabs<T>& slabs, BlockTerms<T>& affine, const Affine<Sum<T>>& led) {
+  if (threadIdx.x < kSlabChannels) affine[threadIdx.x] = led;
+  __syncthreads();
+  const auto part = slabs.part();
+  return typename Epilogue<T>::Columns(part.channel, part.count, affine + part.channel_in_block());
+}
 
-  Slabs(const Device& device, int64_t rows, int64_t channels)
-      : rows(rows),
-        channels(channels),
-        lane_bits_(lane_bits_for(ceil_divide(channels, kPerChunk<T>))),
-        column_blocks_(ceil_divide(channels, kPerChunk<T> << lane_bits_)) {
-    const int64_t wanted = ceil_divide(kBlocksToFill * device.multiprocessors(), max(1, column_blocks_));
-    length_ = round_up(rows / wanted + 1, kRowsInFlight * (kBlockSize >> lane_bits_));
-    count_ = ceil_divide(rows, length_);
+template <class T>
+PK_DEVICE auto load_columns(const Slabs<T>& slabs, BlockTerms<T>& affine, const Epilogue<T>& epilogue) {
+  const int channel = slabs.led_channel();
+  return share_columns(slabs, affine, channel >= 0 ? epilogue.terms().at(channel) : Affine<Sum<T>>{});
+}
+
+template <class T>
+struct Normalisation {
+  Matrix<const T> x;
+  Epilogue<T> epilogue;
+  Matrix<T> out;
+
+  explicit Normalisation(const NormaliseArgs<T>& args)
+      : x(args.x, args.channels, args.channels),
+        epilogue(args.epilogue, args.channels, args.channels),
+        out(args.out, args.channels, args.channels) {}
+
+  PK_DEVICE void write(const Slabs<T>& slabs, const typename Epilogue<T>::Columns& own) const {
+    const auto finished = [&](int64_t row) {
+      const Chunk<T> chunk = x.load(row, own.first, own.count);
+      return epilogue.finish(own, row, [&](int i) { return Sum<T>(chunk.at[i]); });
+    };
+    slabs.part().template for_each_row<kRowsInFlight>(
+        finished, [&](int64_t row, const Chunk<T>& chunk) { out.store(row, own.first, own.count, chunk); });
   }
-
-  template <class Kernel, class... Arguments>
-  void launch(const Device& device, Kernel* kernel, const Arguments&... arguments) const {
-    device.launch(kernel, int64_t{count_} * column_blocks_, kBlockSize, *this, arguments...);
-  }
-
-  // Room for each slab's sums: [channel][slab].
-  View<Moments> allocate_sums(const Device& device) const {
-    return device.scratch<Moments>(channels * count_);
-  }
-
-  PK_DEVICE Part part() const {
-    const int channel = first_channel() + (threadIdx.x & (across() - 1)) * kPerChunk<T>;
-    const int64_t first = slab() * length_;
-    const int64_t end = channel < channels ? min(rows, first + length_) : 0;
-    return {first + (threadIdx.x >> lane_bits_), end, kBlockSize >> lane_bits_, channel, channels - channel};
-  }
-
-  // The whole block adds up its threads' sums, which are `sum_of(i)` for channel i of each one's chunk.
-  template <class SumOf>
-  PK_DEVICE void store_sums(Moments* sums, const SumOf& sum_of) const {
-    PK_SHARED(shared, Moments[kPerChunk<T>][kBlockSize + 1]);  // the padding spreads a chunk over the banks
-#pragma unroll
-    for (int i = 0; i < kPerChunk<T>; ++i) shared[i][threadIdx.x] = sum_of(i);
-    __syncthreads();
-    const int chunk = threadIdx.x / kPerChunk<T>, channel = first_channel() + threadIdx.x;
-    if (chunk >= across() || channel >= channels) return;
-    Moments total = {};
-    for (int thread = chunk; thread < kBlockSize; thread += across()) {
-      total.add(shared[threadIdx.x % kPerChunk<T>][thread]);
-    }
-    sums[int64_t{channel} * count_ + slab()] = total;
-  }
-
-  // The whole warp adds up one channel's slabs.
-  PK_DEVICE Moments total(const Moments* sums, int64_t channel) const {
-    Moments own = {};
-    for (int slab = lane(); slab < count_; slab += kWarpSize) own.add(sums[channel * count_ + slab]);
-    return {warp_sum(own.sum), warp_sum(own.squares)};
-  }
-
-  const int64_t rows;
-  const int channels;
-
- private:
-  PK_DEVICE int across() const { return 1 << lane_bits_; }
-  PK_DEVICE int64_t slab() const { return blockIdx.x / column_blocks_; }
-  PK_DEVICE int first_channel() const { return blockIdx.x % column_blocks_ * across() * kPerChunk<T>; }
-
-  int lane_bits_, column_blocks_, count_;
-  int64_t length_;
 };
+
+template <class T>
+__global__ void __launch_bounds__(kSlabThreads) normalise_kernel(Slabs<T> slabs, Normalisation<T> job) {
+  PK_SHARED(affine, BlockTerms<T>);
+  job.write(slabs, load_columns(slabs, affine, job.epilogue));
+}
+
+Tensor normalise(Tensor x, OptionalTensor mean, OptionalTensor variance, OptionalTensor weight,
+                 OptionalTensor bias, double eps, OptionalTensor residual, bool relu) {
+  return dispatch_features("normalise", x, [&]<class T>() {
+    const NormaliseArgs<T> args("normalise", x, {mean, variance, weight, bias, eps, residual, relu});
+    const Device device(args);
+    Slabs<T>(device, args.rows, args.channels).launch(device, normalise_kernel<T>, Normalisation<T>(args));
+    return args.out.tensor();
+  });
+}
 
 // A thread's deviations are from its own first row, so that its short sums do not cancel. They are then moved
 // to the first row of all.
 template <class T>
-__global__ void __launch_bounds__(kBlockSize)
+__global__ void __launch_bounds__(kSlabThreads)
     moments_kernel(Slabs<T> slabs, Matrix<const T> x, Ptr<Moments> sums) {
   using S = Sum<T>;
+  PK_SHARED(by_warp, WarpSums);
   const auto part = slabs.part();
   const auto load = [&](int64_t row) { return x.load(row, part.channel, part.count); };
   const bool has_rows = part.first_row < part.end_row;
@@ -112,7 +80,7 @@ __global__ void __launch_bounds__(kBlockSize)
   const Chunk<T> own_centre = has_rows ? load(part.first_row) : Chunk<T>{};
   S sum[kPerChunk<T>] = {}, squares[kPerChunk<T>] = {};
   int rows = 0;
-  part.for_each_row(load, [&](int64_t, const Chunk<T>& chunk) {
+  part.template for_each_row<kRowsInFlight>(load, [&](int64_t, const Chunk<T>& chunk) {
     ++rows;
 #pragma unroll
     for (int i = 0; i < kPerChunk<T>; ++i) {
@@ -121,7 +89,7 @@ __global__ void __launch_bounds__(kBlockSize)
       squares[i] = fma(deviation, deviation, squares[i]);
     }
   });
-  slabs.store_sums(sums, [&](int i) {
+  slabs.store_sums(sums, by_warp, [&](int i) {
     return Moments{sum[i], squares[i]}.recentred(double{S(own_centre.at[i])} - S(centre.at[i]), rows);
   });
 }
@@ -131,59 +99,45 @@ struct StatisticsTargets {
   Ptr<S> mean, variance, running_mean, running_variance;
   Ptr<int64_t> batches;
   double momentum;
+
+  PK_DEVICE Statistics<S> statistics() const {
+    return {mean, variance, running_mean, running_variance, momentum};
+  }
 };
 
 template <class T>
-__global__ void statistics_kernel(Slabs<T> slabs, Ptr<const Moments> sums, Ptr<const T> x,
-                                  StatisticsTargets<Sum<T>> to) {
+__global__ void __launch_bounds__(kSlabThreads)
+    batch_norm_kernel(Slabs<T> slabs, Normalisation<T> job, Ptr<const Moments> sums,
+                      StatisticsTargets<Sum<T>> to) {
+  using S = Sum<T>;
+  PK_SHARED(affine, BlockTerms<T>);
+  PK_SHARED(by_warp, WarpSums);
   if (thread_number() == 0 && to.batches) ++to.batches[0];
-  const int64_t channel = warp_number();
-  if (channel >= slabs.channels) return;
-  const Moments total = slabs.total(sums, channel);
-  const Statistics<Sum<T>> statistics = {to.mean, to.variance, to.running_mean, to.running_variance,
-                                         to.momentum};
-  if (lane() == 0) statistics.record(channel, Sum<T>(x[channel]), total, slabs.rows);
+  const Moments total = slabs.total(sums, by_warp);
+  Affine<S> led = {};
+  if (const int channel = slabs.led_channel(); channel >= 0) {
+    const Spread spread = total.spread(S(job.x.values[channel]), slabs.rows);
+    if (slabs.in_first_slab()) to.statistics().record(channel, spread, slabs.rows);
+    led = job.epilogue.terms().normalising(channel, spread.mean, spread.variance);
+  }
+  job.write(slabs, share_columns(slabs, affine, led));
 }
 
-std::tuple<Tensor, Tensor> batch_statistics(Tensor x, OptionalTensor running_mean,
-                                            OptionalTensor running_variance, OptionalTensor batches,
-                                            double momentum) {
-  return dispatch_features("batch_statistics", x, [&]<class T>() {
-    const StatisticsArgs<T> args(x, running_mean, running_variance, batches);
+NormResults batch_norm(Tensor x, OptionalTensor running_mean, OptionalTensor running_variance,
+                       OptionalTensor batches, double momentum, OptionalTensor weight, OptionalTensor bias,
+                       double eps, OptionalTensor residual, bool relu) {
+  return dispatch_features("batch_norm", x, [&]<class T>() {
+    const BatchNormArgs<T> args(x, running_mean, running_variance, batches,
+                                {{}, {}, weight, bias, eps, residual, relu});
     const Device device(args);
     const Slabs<T> slabs(device, args.rows, args.channels);
     const auto sums = slabs.allocate_sums(device);
-    slabs.launch(device, moments_kernel<T>, Matrix<const T>(args.x, args.channels, args.channels), sums);
-    device.launch_threads(
-        statistics_kernel<T>, max<int64_t>(1, args.channels) * kWarpSize, slabs, sums, args.x,
-        {args.mean, args.variance, args.running_mean, args.running_variance, args.batches, momentum});
-    return std::tuple(args.mean.tensor(), args.variance.tensor());
-  });
-}
-
-template <class T>
-__global__ void __launch_bounds__(kBlockSize)
-    normalise_kernel(Slabs<T> slabs, Matrix<const T> x, Epilogue<T> epilogue, Matrix<T> out) {
-  const auto part = slabs.part();
-  const auto columns = epilogue.columns(part.channel, part.count);
-  const auto finished = [&](int64_t row) {
-    const Chunk<T> chunk = x.load(row, part.channel, part.count);
-    return epilogue.finish(columns, row, [&](int i) { return Sum<T>(chunk.at[i]); });
-  };
-  part.for_each_row(
-      finished, [&](int64_t row, const Chunk<T>& chunk) { out.store(row, part.channel, part.count, chunk); });
-}
-
-Tensor normalise(Tensor x, OptionalTensor mean, OptionalTensor variance, OptionalTensor weight,
-                 OptionalTensor bias, double eps, OptionalTensor residual, bool relu) {
-  return dispatch_features("normalise", x, [&]<class T>() {
-    const NormaliseArgs<T> args(x, {mean, variance, weight, bias, eps, residual, relu});
-    const Device device(args);
-    const int64_t width = args.channels;
-    Slabs<T>(device, args.rows, width)
-        .launch(device, normalise_kernel<T>, Matrix<const T>(args.x, width, width),
-                Epilogue<T>(args.epilogue, width, width), Matrix<T>(args.out, width, width));
-    return args.out.tensor();
+    const Normalisation<T> job(args);
+    const StatisticsTargets<Sum<T>> targets = {
+        args.mean, args.variance, args.running_mean, args.running_variance, args.batches, momentum};
+    slabs.launch(device, moments_kernel<T>, job.x, sums);
+    slabs.launch(device, batch_norm_kernel<T>, job, sums, targets);
+    return args.results();
   });
 }
 
@@ -215,14 +169,15 @@ struct NormGradient {
 };
 
 template <class T>
-__global__ void __launch_bounds__(kBlockSize)
+__global__ void __launch_bounds__(kSlabThreads)
     norm_grad_sums_kernel(Slabs<T> slabs, NormGradient<T> job, Ptr<Moments> sums) {
   using S = Sum<T>;
-  const auto part = slabs.part();
-  const auto own = job.epilogue.columns(part.channel, part.count);
+  PK_SHARED(affine, BlockTerms<T>);
+  PK_SHARED(by_warp, WarpSums);
+  const auto own = load_columns(slabs, affine, job.epilogue);
   S sum[kPerChunk<T>] = {}, products[kPerChunk<T>] = {};
   const auto load = [&](int64_t row) { return job.load(own, row); };
-  part.for_each_row(load, [&](int64_t, const auto& values) {
+  slabs.part().template for_each_row<kGradRowsInFlight>(load, [&](int64_t, const auto& values) {
 #pragma unroll
     for (int i = 0; i < kPerChunk<T>; ++i) {
       const S grad = job.behind_relu(own, values, i);
@@ -230,45 +185,45 @@ __global__ void __launch_bounds__(kBlockSize)
       products[i] = fma(grad, S(values.x.at[i]) - own.affine[i].mean, products[i]);
     }
   });
-  slabs.store_sums(sums, [&](int i) { return Moments{sum[i], products[i]}; });
+  slabs.store_sums(sums, by_warp, [&](int i) { return Moments{sum[i], products[i]}; });
 }
 
 template <class T>
-__global__ void norm_parameter_grad_kernel(Slabs<T> slabs, NormGradient<T> job, Ptr<const Moments> sums) {
-  const int64_t channel = warp_number();
-  if (channel >= slabs.channels) return;
-  const Moments total = slabs.total(sums, channel);
-  if (lane() > 0) return;
-  job.grad_bias[channel] = total.sum;
-  job.grad_weight[channel] = total.squares * job.epilogue.terms().inverse_deviation(channel);
-}
-
-template <class T>
-__global__ void __launch_bounds__(kBlockSize) norm_input_grad_kernel(Slabs<T> slabs, NormGradient<T> job) {
+__global__ void __launch_bounds__(kSlabThreads)
+    norm_grad_kernel(Slabs<T> slabs, NormGradient<T> job, Ptr<const Moments> sums) {
   using S = Sum<T>;
-  const auto part = slabs.part();
-  const auto own = job.epilogue.columns(part.channel, part.count);
-  const S share = S{1} / slabs.rows;
-  S offsets[kPerChunk<T>] = {}, slopes[kPerChunk<T>] = {};
-#pragma unroll
-  for (int i = 0; i < kPerChunk<T>; ++i) {
-    if (i >= part.count) continue;
-    const int channel = part.channel + i;
-    offsets[i] = job.grad_bias[channel] * share;
-    slopes[i] = job.grad_weight[channel] * share * job.epilogue.terms().inverse_deviation(channel);
+  PK_SHARED(affine, BlockTerms<T>);
+  PK_SHARED(by_warp, WarpSums);
+  PK_SHARED(offsets, S[kSlabChannels]);
+  PK_SHARED(slopes, S[kSlabChannels]);
+  const Moments total = slabs.total(sums, by_warp);
+  const int channel = slabs.led_channel();
+  const double inverse_deviation = channel >= 0 ? job.epilogue.terms().inverse_deviation(channel) : 0;
+  if (threadIdx.x < kSlabChannels) {
+    offsets[threadIdx.x] = total.sum / slabs.rows;
+    slopes[threadIdx.x] = total.squares / slabs.rows * inverse_deviation * inverse_deviation;
   }
+  if (channel >= 0 && slabs.in_first_slab()) {
+    job.grad_bias[channel] = total.sum;
+    job.grad_weight[channel] = total.squares * inverse_deviation;
+  }
+  const auto own =
+      load_columns(slabs, affine, job.epilogue);  // whose barrier serves the offsets and slopes too
+
+  const auto part = slabs.part();
   const auto load = [&](int64_t row) { return job.load(own, row); };
-  part.for_each_row(load, [&](int64_t row, const auto& values) {
+  part.template for_each_row<kGradRowsInFlight>(load, [&](int64_t row, const auto& values) {
     Chunk<T> grad_x, grad_residual;
 #pragma unroll
     for (int i = 0; i < kPerChunk<T>; ++i) {
+      const int at = part.channel_in_block() + i;
       const S grad = job.behind_relu(own, values, i);
       const S deviation = S(values.x.at[i]) - own.affine[i].mean;
-      grad_x.at[i] = T((grad - fma(deviation, slopes[i], offsets[i])) * own.affine[i].scale);
+      grad_x.at[i] = T((grad - fma(deviation, slopes[at], offsets[at])) * own.affine[i].scale);
       grad_residual.at[i] = T(grad);
     }
-    job.grad_x.store(row, part.channel, part.count, grad_x);
-    if (job.result.values) job.grad_residual.store(row, part.channel, part.count, grad_residual);
+    job.grad_x.store(row, own.first, own.count, grad_x);
+    if (job.result.values) job.grad_residual.store(row, own.first, own.count, grad_residual);
   });
 }
 
@@ -289,8 +244,7 @@ NormGrads batch_norm_grad(Tensor grad, Tensor x, Tensor mean, Tensor variance, O
     const Slabs<T> slabs(device, args.rows, width);
     const auto sums = slabs.allocate_sums(device);
     slabs.launch(device, norm_grad_sums_kernel<T>, job, sums);
-    device.launch_threads(norm_parameter_grad_kernel<T>, width * kWarpSize, slabs, job, sums);
-    slabs.launch(device, norm_input_grad_kernel<T>, job);
+    slabs.launch(device, norm_grad_kernel<T>, job, sums);
     return args.results();
   });
 }
@@ -299,7 +253,7 @@ NormGrads batch_norm_grad(Tensor grad, Tensor x, Tensor mean, Tensor variance, O
 }  // namespace pk::gpu
 
 PK_REGISTER_CUDA_OPS {
-  PK_CUDA_OP(batch_statistics);
   PK_CUDA_OP(normalise);
+  PK_CUDA_OP(batch_norm);
   PK_CUDA_OP(batch_norm_grad);
 }

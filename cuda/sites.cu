@@ -5,6 +5,16 @@
 namespace pk::gpu {
 namespace {
 
+// The lowest value of each column, and then the highest.
+Tensor site_box(Tensor coords) {
+  static_assert(offsetof(Survey, box) == 0);
+  const Call call("SparseTensor", coords);
+  const auto sites = input_sites(call, "coords", coords);
+  Tensor survey = start_survey(Device(call), sites, sites.size(0), /*marked=*/false).tensor();
+  Tensor words = torch::stable::flatten(survey);
+  return torch::stable::narrow(words, 0, 0, sizeof(SiteBox) / sizeof(int32_t));
+}
+
 __global__ void list_sorted_kernel(Ptr<const Site> sites, Ptr<const int64_t> order,
                                    Ptr<const int64_t> distinct_so_far, int64_t count, Ptr<Site> sorted,
                                    Ptr<int32_t> rows, Ptr<int64_t> duplicates) {
@@ -14,12 +24,13 @@ __global__ void list_sorted_kernel(Ptr<const Site> sites, Ptr<const int64_t> ord
 }
 
 // The sorted sites, the row that each came from, and how many repeat an earlier one.
-std::tuple<Tensor, Tensor, Tensor> sort_sites(Tensor coords) {
+std::tuple<Tensor, Tensor, Tensor> sort_sites(Tensor coords, std::vector<int64_t> corners) {
   const Call call("SparseTensor", coords);
   const auto sites = input_sites(call, "coords", coords);
   const Device device(call);
   const int64_t count = sites.size(0);
-  const SiteBox box = survey_sites(device, sites, count, /*marked=*/false).box;
+  const auto known = input_box(call.op, corners);
+  const SiteBox box = known ? *known : survey_sites(device, sites, count, /*marked=*/false).box;
   box.validate(call.op);
   const SiteOrder order(device, sites, count, box);
 
@@ -50,14 +61,16 @@ __global__ void list_distinct_kernel(Ptr<const Site> sites, Ptr<const int64_t> o
     distinct[distinct_so_far[rank] - 1] = sites[order[rank]];
 }
 
+// `corners`, if given, are those of the output.
 Tensor reach_sites(Tensor coords, Tensor offsets, std::vector<int64_t> up, std::vector<int64_t> down,
-                   bool exact) {
+                   bool exact, std::vector<int64_t> corners) {
   const ReachArgs args(coords, offsets, up, down, exact);
   const Device device(args);
   const int64_t count = args.rows * args.taps;
   const auto reached = output_sites(args, count);
   device.launch_threads(reach_kernel, count, args.sites, args.offsets, count, args.taps, args.reach, reached);
-  const Survey survey = survey_sites(device, reached, count, /*marked=*/true);
+  const auto known = input_box(args.op, corners);
+  const Survey survey = known ? Survey{*known} : survey_sites(device, reached, count, /*marked=*/true);
   if (survey.first_beyond_range < count) args.fail_overflow();
   survey.box.validate(args.op);
 
@@ -72,6 +85,7 @@ Tensor reach_sites(Tensor coords, Tensor offsets, std::vector<int64_t> up, std::
 }  // namespace pk::gpu
 
 PK_REGISTER_CUDA_OPS {
+  PK_CUDA_OP(site_box);
   PK_CUDA_OP(sort_sites);
   PK_CUDA_OP(reach_sites);
 }

@@ -29,9 +29,18 @@ struct ChannelTerms {
   PK_HOST_DEVICE Affine<S> at(int64_t channel) const {
     const S offset = conv_bias ? conv_bias[channel] : 0;
     if (!mean) return {0, 1, offset};
-    const S scale = inverse_deviation(channel) * (weight ? weight[channel] : 1);
-    return {mean[channel] - offset, scale, bias ? bias[channel] : 0};
+    return normalising(channel, mean[channel] - offset, variance[channel]);
   }
+
+  // By statistics other than these. Equal ones give the same bits, which backward relies on.
+  PK_HOST_DEVICE Affine<S> normalising(int64_t channel, S by_mean, S by_variance) const {
+    const S scale = 1 / sqrt(by_variance + eps) * (weight ? weight[channel] : 1);
+    return {by_mean, scale, bias ? bias[channel] : 0};
+  }
+};
+
+struct Spread {
+  double mean, variance;  // which is biased
 };
 
 // Sums over a channel's rows: of deviations from some centre, and of their squares.
@@ -47,6 +56,11 @@ struct Moments {
   PK_HOST_DEVICE Moments recentred(double distance, double rows) const {
     return {sum + rows * distance, squares + distance * (2 * sum + rows * distance)};
   }
+
+  PK_HOST_DEVICE Spread spread(double centre, double rows) const {
+    const double offset = sum / rows, variance = (squares - sum * offset) / rows;
+    return {centre + offset, variance < 0 ? 0 : variance};  // by rounding; NaN stays
+  }
 };
 
 // Where a batch's statistics go. The running ones may be null.
@@ -58,15 +72,13 @@ struct Statistics {
   S* running_variance;
   double momentum;
 
-  PK_HOST_DEVICE void record(int64_t channel, double centre, Moments moments, double rows) const {
-    const double offset = moments.sum / rows;
-    const double squares = moments.squares - moments.sum * offset;
-    const double spread = squares < 0 ? 0 : squares;  // by rounding; NaN stays
-    mean[channel] = centre + offset;
-    variance[channel] = spread / rows;
+  PK_HOST_DEVICE void record(int64_t channel, Spread spread, double rows) const {
+    mean[channel] = spread.mean;
+    variance[channel] = spread.variance;
     if (!running_mean) return;
-    running_mean[channel] = (1 - momentum) * running_mean[channel] + momentum * (centre + offset);
-    running_variance[channel] = (1 - momentum) * running_variance[channel] + momentum * spread / (rows - 1);
+    const double unbiased = spread.variance * rows / (rows - 1);
+    running_mean[channel] = (1 - momentum) * running_mean[channel] + momentum * spread.mean;
+    running_variance[channel] = (1 - momentum) * running_variance[channel] + momentum * unbiased;
   }
 };
 

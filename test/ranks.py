@@ -11,6 +11,7 @@ from points_kernels.compat.spconv import pytorch as spconv
 from points_kernels.models import PointNet2Segmenter, SparseUNet
 from points_kernels.nn import SyncBatchNorm, convert_sync_batchnorm
 from points_kernels.sparse import SparseTensor, collate
+from routes import ROUTES
 
 
 def sparse_unet(*sizes):
@@ -82,11 +83,26 @@ def train(name, rank=None):
     return [p.grad for p in model.parameters()], model.state_dict()
 
 
+def train_unsynchronised(rank):
+    """Each rank keeps its own statistics, so its norms are fused unless the plain paths are forced."""
+    results = []
+    for route in ROUTES:
+        torch.manual_seed(0)
+        model, inputs = sparse_unet(90, 25)
+        run = DistributedDataParallel(model.double())
+        for _ in range(2):
+            with route():
+                run(*inputs[rank]).sin().sum().backward()
+        results.append(([p.grad for p in model.parameters()], model.state_dict()))
+    return results
+
+
 def run_rank(rank, folder):
     torch.set_num_threads(1)
     store = distributed.FileStore(str(folder / "store"), 2)
     distributed.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=timedelta(minutes=5))
     results = {name: train(name, rank) for name in CASES}
+    results["fused and plain"] = train_unsynchronised(rank)
     own_group, _ = distributed.new_subgroups(1)
     results["alone"] = SyncBatchNorm(1, process_group=own_group)(torch.tensor([[0.0], [2]]) + 10 * rank)
     results["half"] = SyncBatchNorm(1)(torch.full((40_000, 1), 300.0 * rank, dtype=torch.float16)).unique()

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import points_kernels as pk
 from clouds import batch_of, voxel_coords
 from emulator import emulated
-from points_kernels.sparse import BatchNorm, Conv3d, ReLU, SparseTensor, conv3d
+from points_kernels.sparse import BatchNorm, Conv3d, MaxPool3d, ReLU, SparseTensor, conv3d
 from points_kernels.sparse._fusion import Shortcut, run_layers
 from routes import ROUTES
 
@@ -54,7 +54,8 @@ def use_every_op():
     norm = BatchNorm(3)
     run_layers([norm, Shortcut(lambda: voxels), ReLU()], voxels).feats.sum().backward()
     with torch.no_grad():
-        run_layers([Conv3d(3, 3, (3, 1, 1)), norm.eval(), Shortcut(lambda: voxels), ReLU()], voxels)
+        MaxPool3d(2)(norm.eval()(voxels))
+        run_layers([Conv3d(3, 3, (3, 1, 1)), norm, Shortcut(lambda: voxels), ReLU()], voxels)
 
 
 def spoilt_tensors(tensor):

@@ -25,6 +25,12 @@ def test_two_ranks_equal_one_process(ranks, name):
         torch.testing.assert_close(results[name], expected)
 
 
+def test_fused_norms_equal_plain_ones(ranks):
+    for results in ranks:
+        torch.testing.assert_close(*results["fused and plain"])
+    torch.testing.assert_close(*(results["fused and plain"][0][0] for results in ranks))
+
+
 def test_only_the_process_group_is_pooled(ranks):
     for results in ranks:
         torch.testing.assert_close(results["alone"], torch.tensor([[-1.0], [1]]))

@@ -13,6 +13,12 @@ class Epilogue {
 
   // A thread's chunk of channels, of which the first `count` exist.
   struct Columns {
+    // `terms` has a whole chunk of entries, which the block has worked out once for all its threads.
+    PK_DEVICE Columns(int first, int count, const Affine<S>* terms) : first(first), count(count) {
+#pragma unroll
+      for (int i = 0; i < kPerChunk<T>; ++i) affine[i] = terms[i];
+    }
+
     int first, count;
     Affine<S> affine[kPerChunk<T>];
   };
@@ -29,14 +35,7 @@ class Epilogue {
 
   PK_DEVICE ChannelTerms<S> terms() const { return {conv_bias_, mean_, variance_, weight_, bias_, eps_}; }
 
-  PK_DEVICE Columns columns(int first, int count) const {
-    Columns own = {first, count, {}};
-#pragma unroll
-    for (int i = 0; i < kPerChunk<T>; ++i) {
-      if (i < count) own.affine[i] = terms().at(first + i);
-    }
-    return own;
-  }
+  PK_DEVICE bool changes_nothing() const { return !(conv_bias_ || mean_ || residual_.values || relu); }
 
   PK_DEVICE static S normalised(S value, const Affine<S>& affine) {
     return fma(value - affine.mean, affine.scale, affine.shift);

@@ -19,9 +19,16 @@ struct Matrix {
   Matrix(Ptr<T> values, int64_t width, int64_t group_width)
       : values(values), width(width), chunked(values.aligned_to(16) && group_width * sizeof(T) % 16 == 0) {}
 
+  // Moves down a column, in what compiles to a single multiply-add.
+  PK_DEVICE T* below(T* top, uint32_t rows) const {
+    using Byte = std::conditional_t<std::is_const_v<T>, const char, char>;
+    const uint32_t pitch = width * sizeof(T);
+    return reinterpret_cast<T*>(reinterpret_cast<Byte*>(top) + uint64_t{rows} * pitch);
+  }
+
   // The chunk that starts at a column. Only `count` of its values exist, and the rest read as zero.
   PK_DEVICE Chunk<Value> load(int64_t row, int column, int count) const {
-    const T* from = values + row * width + column;
+    const T* from = below(values + column, row);
     if (chunked) return *reinterpret_cast<const Chunk<Value>*>(from);
     Chunk<Value> chunk;
 #pragma unroll
@@ -30,7 +37,7 @@ struct Matrix {
   }
 
   PK_DEVICE void store(int64_t row, int column, int count, const Chunk<Value>& chunk) const {
-    T* to = values + row * width + column;
+    T* to = below(values + column, row);
     if (chunked) {
       *reinterpret_cast<Chunk<Value>*>(to) = chunk;
       return;

@@ -5,7 +5,7 @@
 
 namespace pk::gpu {
 
-inline constexpr int kProductThreads = 128;
+inline constexpr int kProductThreads = 128;  // unless a tiling says otherwise
 
 // A stage is four chunks deep in any dtype.
 template <class T>
@@ -13,7 +13,7 @@ inline constexpr int kStageDepth = 4 * kPerChunk<T>;
 
 // One stage of one operand: `Span` rows of the product, or columns, by the stage's depth. It is stored as it
 // lies in global memory: with the depth along its rows, or across them.
-template <class T, int Span, bool DepthAlongRows>
+template <class T, int Span, bool DepthAlongRows, int Threads = kProductThreads>
 class Operand {
  public:
   using Value = T;
@@ -22,7 +22,9 @@ class Operand {
   static constexpr int kRows = DepthAlongRows ? Span : kStageDepth<T>;
   static constexpr int kChunksPerRow = (DepthAlongRows ? kStageDepth<T> : Span) / kPerChunk<T>;
   static constexpr int kChunks = kRows * kChunksPerRow;
-  static_assert(kChunks % kProductThreads == 0);
+  static constexpr int kThreads = Threads, kPasses = kChunks / Threads,
+                       kRowsPerPass = Threads / kChunksPerRow;
+  static_assert(kChunks % Threads == 0);
 
   // Permutes each row's chunks, so that the rows that a warp reads together fall in different banks: eight
   // for ldmatrix, or four of two chunks each for 32-bit values across the depth.
@@ -35,18 +37,30 @@ class Operand {
     return &chunks_[place(row, column / kPerChunk<T>)].at[column % kPerChunk<T>];
   }
 
-  // The whole block starts to copy columns `first` to `end` of the matrix's row `row_of(r)` into each row r.
-  // Whatever lies past `end`, or in row -1, becomes zero.
+  // The swizzle repeats every eight rows. Where a caller says that it skips a multiple of those, its
+  // addresses share their arithmetic.
+  PK_DEVICE const T* at(uint32_t row, uint32_t column, int skipped_rows) const {
+    return at(row, column) + skipped_rows * kChunksPerRow * kPerChunk<T>;
+  }
+
+  // The row of which this thread gathers a chunk.
+  PK_DEVICE static int gathered_row(int pass) { return threadIdx.x / kChunksPerRow + pass * kRowsPerPass; }
+
+  // The whole block starts to copy columns `first` to `end` of the matrix's row `row_of(pass)` into each
+  // `gathered_row(pass)`. Whatever lies past `end`, or outside its `rows`, becomes zero.
   template <class RowOf>
-  PK_DEVICE void gather(const Matrix<const T>& from, int first, int end, const RowOf& row_of) {
+  PK_DEVICE void gather(const Matrix<const T>& from, uint32_t rows, int first, int end, const RowOf& row_of) {
     const int chunk = threadIdx.x % kChunksPerRow, count = end - first - chunk * kPerChunk<T>;
+    const T* column = from.values + (count > 0 ? end - count : 0);
+    const uint32_t readable_rows = count > 0 ? rows : 0;
     const auto copy_rows = [&](const auto& copy) {
 #pragma unroll
-      for (int pass = 0; pass < kChunks; pass += kProductThreads) {
-        const int row = (pass + threadIdx.x) / kChunksPerRow, source_row = row_of(row);
-        const bool present = source_row >= 0 && count > 0;
-        const int64_t at = present ? int64_t{source_row} * from.width + (end - count) : 0;
-        copy(chunks_[place(row, chunk)], from.values + at, present);
+      for (int pass = 0; pass < kPasses; ++pass) {
+        const int within = pass * kRowsPerPass % 8, skipped = pass * kRowsPerPass - within;
+        Chunk<T>& to = chunks_[place(gathered_row(0) + within, chunk) + skipped * kChunksPerRow];
+        const uint32_t source_row = row_of(pass);
+        const bool present = source_row < readable_rows;
+        copy(to, from.below(column, present ? source_row : 0), present);
       }
     };
     if (from.chunked)
@@ -62,7 +76,7 @@ class Operand {
   // The whole block starts to copy a stage that is already laid out as this one is.
   PK_DEVICE void copy(const Chunk<T>* from) {
 #pragma unroll
-    for (int pass = 0; pass < kChunks; pass += kProductThreads) {
+    for (int pass = 0; pass < kChunks; pass += Threads) {
       copy_chunk(chunks_[pass + threadIdx.x], from + pass + threadIdx.x, true);
     }
   }

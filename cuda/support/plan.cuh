@@ -8,11 +8,13 @@
 namespace pk::gpu {
 
 // Ranks and rows are checked as they are read, so no map can lead a kernel out of bounds.
-PK_DEVICE int32_t checked_below(int32_t value, int64_t limit) {
-  PK_DEVICE_REQUIRE(0 <= value && value < limit, "the kernel map names a row or tap that does not exist");
+PK_DEVICE int32_t checked_below(int32_t value, uint32_t limit) {
+  PK_DEVICE_REQUIRE(static_cast<uint32_t>(value) < limit,
+                    "the kernel map names a row or tap that does not exist");
   return value;
 }
 
+// The lists may end with spare room, so that whoever made them need not have counted the pairs.
 struct PairLists {
   explicit PairLists(const KernelMapView& map)
       : sources(map.sources),
@@ -31,6 +33,8 @@ struct PairLists {
                       "the kernel map's tap_starts must ascend from 0 to its number of pairs");
     return range;
   }
+
+  PK_DEVICE int64_t used() const { return pairs_of(taps - 1).end; }
 
   PK_DEVICE int32_t tap_of(int64_t pair) const {
     const int64_t tap = partition_point(1, taps, [&](int64_t t) { return tap_starts[t] <= pair; }) - 1;
@@ -54,7 +58,66 @@ struct PairLists {
 };
 
 // A plan orders the outputs by which taps they have, so that a tile of them needs few, and says what each
-// reads. It is one int32 tensor, in one of two forms.
+// reads. It is one int32 tensor, whose length tells which form it has.
+
+// The outputs go by their masks' places in the Gray code, along which few bits change at a time.
+PK_DEVICE uint32_t gray_place(uint32_t mask) {
+#pragma unroll
+  for (int shift = 1; shift < 32; shift *= 2) {
+    mask ^= mask >> shift;
+  }
+  return mask;
+}
+
+// The whole warp gives each of up to 31 taps its bit in such a mask. Rare taps take the high bits, since a
+// tile that has one pays for it in all its rows.
+PK_DEVICE int bit_of_lanes_tap(const int64_t* tap_starts, int taps) {
+  const uint32_t own = lane() < taps ? uint64_t(tap_starts[lane() + 1]) - uint64_t(tap_starts[lane()]) : 0;
+  int commoner = 0;
+  for (int other = 0; other < taps; ++other) {
+    const uint32_t size = from_lane(own, other);
+    commoner += size > own || (size == own && other < lane());
+  }
+  return commoner;
+}
+
+// For a small kernel, where no output has a tap twice. Each position is a column, which holds its output row,
+// the mask of its taps, and then its input row at each tap, or -1. Columns with row -1 and no taps pad it to
+// whole tiles. With no words at all, it is the identity: one tap, at which each output reads its own row.
+struct TablePlan {
+  static constexpr int kMaxTaps = 31, kHeaderRows = 2, kMaxTileRows = 128;
+
+  PK_HOST_DEVICE static int64_t columns_for(int64_t outputs) { return round_up(outputs, kMaxTileRows); }
+  static int64_t length_for(int64_t taps, int64_t outputs) {
+    return (kHeaderRows + taps) * columns_for(outputs);
+  }
+
+  TablePlan(const KernelMapView& map, const View<const int32_t>& words)
+      : words(words),
+        taps(map.taps),
+        inputs(map.inputs),
+        outputs(map.outputs),
+        columns(columns_for(map.outputs)),
+        identity(words.numel() == 0) {}
+
+  PK_DEVICE int32_t own_row(uint32_t position) const {
+    return position < outputs ? static_cast<int32_t>(position) : -1;
+  }
+
+  PK_DEVICE int32_t output_row(uint32_t position) const {
+    return identity ? own_row(position) : checked_below(words[position] + 1u, outputs + 1) - 1;
+  }
+
+  // Whoever reads these checks them, and so can have many loads in flight.
+  PK_DEVICE const int32_t* masks() const { return words + columns; }
+  PK_DEVICE const int32_t* source_rows(uint32_t tap) const {
+    return words + uint64_t{columns} * (kHeaderRows + tap);
+  }
+
+  Ptr<const int32_t> words;
+  uint32_t taps, inputs, outputs, columns;
+  bool identity;
+};
 
 // For any map. An Output for each position, then a Link for each pair. An output's links are adjacent, in
 // ascending tap.
@@ -66,7 +129,11 @@ struct LinkPlan {
     int32_t tap, source_row;
   };
 
-  static Shape shape_for(const KernelMapView& map) { return {3 * map.outputs + 2 * map.pairs}; }
+  // It takes one word more wherever it could be mistaken for a table.
+  static int64_t length_for(const KernelMapView& map) {
+    const int64_t length = 3 * map.outputs + 2 * map.pairs;
+    return length + (length == TablePlan::length_for(map.taps, map.outputs));
+  }
 
   // Unused positions past the last give row -1 and no links.
   PK_DEVICE Output output(int64_t position) const {
@@ -84,63 +151,42 @@ struct LinkPlan {
   int64_t pairs, taps, inputs, outputs;
 };
 
-// For a small kernel, where no output has a tap twice. Each position is a column, which holds its output row,
-// the mask of its taps, and then its input row at each tap, or -1. A block can load its share all at once.
-struct TablePlan {
-  static constexpr int kMaxTaps = 31, kHeaderRows = 2;
-
-  static Shape shape_for(const KernelMapView& map) { return {kHeaderRows + map.taps, map.outputs}; }
-
-  // Unused positions past the last give row -1 and no taps.
-  PK_DEVICE int32_t output_row(int64_t position) const {
-    return position < outputs ? checked_below(words[position], outputs) : -1;
-  }
-
-  PK_DEVICE uint32_t taps_of(int64_t position) const {
-    return position < outputs ? checked_below(words[outputs + position], int64_t{1} << taps) : 0;
-  }
-
-  PK_DEVICE int32_t source_row(int tap, int64_t position) const {
-    return position < outputs ? words[(kHeaderRows + tap) * outputs + position] : -1;
-  }
-
-  // For what source_row gave. It is apart, so that many loads can be in flight before the first is checked.
-  PK_DEVICE int32_t checked(int32_t row) const { return row == -1 ? row : checked_below(row, inputs); }
-
-  Ptr<const int32_t> words;
-  int64_t taps, inputs, outputs;
-};
-
-struct Plan : LinkPlan {
+struct Plan {
   Plan(const KernelMapView& map, const View<const int32_t>& words)
-      : LinkPlan{words, map.pairs, map.taps, map.inputs, map.outputs}, tabled(words.tensor().dim() == 2) {}
+      : links{words, map.pairs, map.taps, map.inputs, map.outputs},
+        table(map, words),
+        tabled(words.numel() != LinkPlan::length_for(map)) {}
 
-  PK_DEVICE TablePlan table() const { return {words, taps, inputs, outputs}; }
+  PK_DEVICE int32_t output_row(uint32_t position) const {
+    return tabled ? table.output_row(position) : links.output(position).row;
+  }
 
-  // Calls `body(tap, input row)` for what one position reads, in ascending tap, and returns its output row.
+  // Calls `body(tap, input row)` for what one position reads, in ascending tap.
   template <class Body>
-  PK_DEVICE int32_t for_each_input(int64_t position, const Body& body) const {
+  PK_DEVICE void for_each_input(uint32_t position, const Body& body) const {
+    if (table.identity) return body(0, position);
     if (tabled) {
-      for (uint32_t left = table().taps_of(position); left; left &= left - 1) {
-        body(lowest_bit(left), checked_below(table().source_row(lowest_bit(left), position), inputs));
+      for (uint32_t left = checked_below(table.masks()[position], 1u << table.taps); left; left &= left - 1) {
+        body(lowest_bit(left), checked_below(table.source_rows(lowest_bit(left))[position], table.inputs));
       }
-      return table().output_row(position);
+      return;
     }
-    const Output own = output(position);
+    const LinkPlan::Output own = links.output(position);
     for (int index = own.begin; index < own.end; ++index) {
-      const Link next = link(index);
+      const LinkPlan::Link next = links.link(index);
       body(next.tap, next.source_row);
     }
-    return own.row;
   }
 
+  LinkPlan links;
+  TablePlan table;
   bool tabled;
 };
 
 // Never syncs. `one_per_tap` promises that no output has a tap twice.
 View<const int32_t> make_plan(const Device& device, const KernelMapView& map, bool one_per_tap);
 
-// Checks that a plan from make_plan has the shape that `map` gives it.
+// Checks that a plan from make_plan has a length that `map` gives it.
 View<const int32_t> input_plan(const Call& call, const Tensor& plan, const KernelMapView& map);
 
 }  // namespace pk::gpu

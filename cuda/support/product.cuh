@@ -10,8 +10,8 @@
 
 namespace pk::gpu {
 
-// Four warps, two by two. `float` operands are rounded to TF32.
-template <class A, class B>
+// The warps stand in `WarpsAcross` columns. `float` operands are rounded to TF32.
+template <class A, class B, int WarpsAcross>
 class TensorCoreProduct {
  public:
   PK_DEVICE void add(const A& a, const B& b) {
@@ -19,10 +19,10 @@ class TensorCoreProduct {
     for (int depth = 0; depth < kStageDepth<T>; depth += 2 * kPerChunk<T>) {
       uint32_t left[kDown][4], right[4];
 #pragma unroll
-      for (int i = 0; i < kDown; ++i) load<true>(a, first_row() + 16 * i, depth, left[i]);
+      for (int i = 0; i < kDown; ++i) load<true>(a, first_row(), 16 * i, depth, left[i]);
 #pragma unroll
       for (int j = 0; j < kAcross; ++j) {
-        load<false>(b, first_column() + 16 * j, depth, right);
+        load<false>(b, first_column(), 16 * j, depth, right);
 #pragma unroll
         for (int i = 0; i < kDown; ++i) {
           ptx::mma<T>(sums_[i][2 * j], left[i], right[0], right[1]);
@@ -47,30 +47,34 @@ class TensorCoreProduct {
 
  private:
   using T = typename A::Value;
-  static constexpr int kDown = A::kSpan / 32, kAcross = B::kSpan / 32;  // a warp's blocks of 16
+  static constexpr int kWarpRows = A::kSpan / (A::kThreads / kWarpSize / WarpsAcross);
+  static constexpr int kWarpColumns = B::kSpan / WarpsAcross;
+  static constexpr int kDown = kWarpRows / 16, kAcross = kWarpColumns / 16;
 
-  PK_DEVICE static int first_row() { return warp_in_block() / 2 * (A::kSpan / 2); }
-  PK_DEVICE static int first_column() { return warp_in_block() % 2 * (B::kSpan / 2); }
+  PK_DEVICE static int first_row() { return warp_in_block() / WarpsAcross * kWarpRows; }
+  PK_DEVICE static int first_column() { return warp_in_block() % WarpsAcross * kWarpColumns; }
 
-  // Loads 16 of an operand's span by two chunks of depth, a quarter to a register. Span first, they make an A
-  // fragment; depth first, two B fragments.
+  // Loads 16 of an operand's span, from `first + skipped`, by two chunks of depth, a quarter to a register.
+  // Span first, they make an A fragment; depth first, two B fragments.
   template <bool SpanFirst, class Operand>
-  PK_DEVICE static void load(const Operand& operand, int first, int depth, uint32_t (&quarters)[4]) {
+  PK_DEVICE static void load(const Operand& operand, int first, int skipped, int depth,
+                             uint32_t (&quarters)[4]) {
     const auto span_of = [=](uint32_t quarter) {
       return first + (SpanFirst ? quarter % 2 : quarter / 2) * 8;
     };
     const auto depth_of = [=](uint32_t quarter) {
-      return depth + (SpanFirst ? quarter / 2 : quarter % 2) * kPerChunk<T>;
+      return (SpanFirst ? quarter / 2 : quarter % 2) * kPerChunk<T>;
     };
     const uint32_t quarter = lane() / 8, row = lane() % 8;
     if constexpr (Operand::kDepthAlongRows) {
-      ptx::ldmatrix<false>(quarters, operand.at(span_of(quarter) + row, depth_of(quarter)));
+      ptx::ldmatrix<false>(quarters, operand.at(span_of(quarter) + row, depth + depth_of(quarter), skipped));
     } else if constexpr (sizeof(T) == 2) {
-      ptx::ldmatrix<true>(quarters, operand.at(depth_of(quarter) + row, span_of(quarter)));
+      ptx::ldmatrix<true>(quarters, operand.at(depth_of(quarter) + row, skipped + span_of(quarter), depth));
     } else {  // ldmatrix transposes only 16-bit values
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        quarters[i] = bits_as<uint32_t>(*operand.at(depth_of(i) + lane() % 4, span_of(i) + lane() / 4));
+        const T* value = operand.at(depth_of(i) + lane() % 4, skipped + span_of(i) + lane() / 4, depth);
+        quarters[i] = bits_as<uint32_t>(*value);
       }
     }
     if constexpr (std::is_same_v<T, float>) {
@@ -160,17 +164,24 @@ struct Tiling {
   using Value = T;
   static constexpr int kRows = Rows, kColumns = Columns;
 
-  // Tensor cores get through a stage so fast that they need two more in flight, and four blocks to hide each
-  // other's barriers. FMA needs its registers more.
-  static constexpr int kStages = TensorCores ? 3 : 2, kMinBlocks = TensorCores ? 4 : 1;
+  // Four warps stand two by two, unless the tile is taller. Then each has 32 rows by up to 64 columns.
+  static constexpr int kWarpsDown = max(2, Rows / 32), kWarpsAcross = Rows > 64 ? max(1, Columns / 64) : 2;
+  static constexpr int kThreads = kWarpsDown * kWarpsAcross * kWarpSize;
+  static_assert(TensorCores || kThreads == kProductThreads);
+
+  // Tensor cores get through a stage so fast that they need two more in flight, and 16 warps, in several
+  // blocks that hide each other's barriers. FMA needs its registers more, and so does a short, wide tile.
+  static constexpr int kStages = TensorCores ? 3 : 2;
+  static constexpr int kMinBlocks = !TensorCores ? 1 : Columns > Rows ? 3 : 16 * kWarpSize / kThreads;
 
   struct Stage {
-    Operand<T, Rows, DepthAlongRows> a;
-    Operand<T, Columns, DepthAlongRows> b;
+    Operand<T, Rows, DepthAlongRows, kThreads> a;
+    Operand<T, Columns, DepthAlongRows, kThreads> b;
   };
 
-  using Product = std::conditional_t<TensorCores, TensorCoreProduct<decltype(Stage::a), decltype(Stage::b)>,
-                                     FmaProduct<decltype(Stage::a), decltype(Stage::b)>>;
+  using Product =
+      std::conditional_t<TensorCores, TensorCoreProduct<decltype(Stage::a), decltype(Stage::b), kWarpsAcross>,
+                         FmaProduct<decltype(Stage::a), decltype(Stage::b)>>;
 
   // An older GPU's copy of a tensor-core kernel is left empty; the host never launches it.
   PK_DEVICE static bool runs_here() { return !TensorCores || ptx::available(); }

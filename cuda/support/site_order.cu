@@ -33,7 +33,7 @@ __global__ void survey_kernel(Ptr<const Site> sites, int64_t count, bool marked,
 // Numbers the cells that some of a box's columns span.
 struct Packing {
   Site lo;
-  int64_t weights[4];
+  uint64_t weights[4];  // unsigned, since a site outside the box may wrap
 };
 
 template <class Key>
@@ -42,7 +42,7 @@ __global__ void site_key_kernel(Ptr<const Site> sites, Ptr<const int64_t> order,
   const int64_t rank = thread_number();
   if (rank >= count) return;
   const Site site = sites[order ? order[rank] : rank];
-  int64_t key = -1;
+  uint64_t key = UINT64_MAX;
   if (site.at[0] >= 0) {
     key = 0;
 #pragma unroll
@@ -79,12 +79,15 @@ View<const int64_t> sort_again(const Device& device, Ptr<const Site> sites, int6
 
 }  // namespace
 
-Survey survey_sites(const Device& device, Ptr<const Site> sites, int64_t count, bool marked) {
-  if (count == 0) return {};
+View<Survey> start_survey(const Device& device, Ptr<const Site> sites, int64_t count, bool marked) {
   const auto survey = device.scratch<Survey>(1);
   device.launch(start_survey_kernel, 1, kWarpSize, survey, {});
   device.launch_threads(survey_kernel, ceil_divide(count, kSitesPerThread), sites, count, marked, survey);
-  return device.read(survey);
+  return survey;
+}
+
+Survey survey_sites(const Device& device, Ptr<const Site> sites, int64_t count, bool marked) {
+  return count > 0 ? device.read(start_survey(device, sites, count, marked)) : Survey{};
 }
 
 // A key holds as many columns as fit: nearly always all four, and often in 32 bits, which sort twice as fast.

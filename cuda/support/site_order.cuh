@@ -17,6 +17,9 @@ struct Survey {
 // Syncs. Unless the sites are `marked` as above, a negative batch id counts like any other.
 Survey survey_sites(const Device& device, Ptr<const Site> sites, int64_t count, bool marked);
 
+// The same, but it leaves the survey on the device, and does not sync.
+View<Survey> start_survey(const Device& device, Ptr<const Site> sites, int64_t count, bool marked);
+
 // The rows in (batch, x, y, z) order, for any box. Rows with no site come first; equal sites keep their
 // order.
 struct SiteOrder {

@@ -7,9 +7,9 @@
 
 namespace pk::gpu {
 
-// `Count` adjacent values, moved by one instruction.
+// `Count` adjacent values, moved 16 bytes to an instruction.
 template <class T, int Count>
-struct alignas(sizeof(T) * Count) Pack {
+struct alignas(min<size_t>(sizeof(T) * Count, 16)) Pack {
   T at[Count];
 };
 

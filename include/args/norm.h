@@ -51,36 +51,42 @@ struct RowArgs : Call {
 };
 
 template <class T>
-struct StatisticsArgs : RowArgs<T> {
-  using S = Sum<T>;
-
-  StatisticsArgs(const Tensor& x_in, const OptionalTensor& running_mean_in,
-                 const OptionalTensor& running_variance_in, const OptionalTensor& batches_in)
-      : RowArgs<T>("batch_statistics", x_in),
-        running_mean(this->template updated<S>("running_mean", running_mean_in, {this->channels})),
-        running_variance(this->template updated<S>("running_var", running_variance_in, {this->channels})),
-        batches(this->template updated<int64_t>("num_batches_tracked", batches_in, {})),
-        mean(this->template output<S>({this->channels})),
-        variance(this->template output<S>({this->channels})) {
-    require(this->rows > 1, this->op, "x must have at least two rows, got ", this->rows);
-    require(bool(running_mean) == bool(running_variance), this->op,
-            "give both running statistics or neither");
-  }
-
-  View<S> running_mean, running_variance;
-  View<int64_t> batches;
-  View<S> mean, variance;
-};
-
-template <class T>
 struct NormaliseArgs : RowArgs<T> {
-  NormaliseArgs(const Tensor& x_in, const EpilogueTensors& given)
-      : RowArgs<T>("normalise", x_in),
+  NormaliseArgs(const char* op, const Tensor& x_in, const EpilogueTensors& given)
+      : RowArgs<T>(op, x_in),
         epilogue(*this, given, this->rows, this->channels),
         out(this->template output<T>({this->rows, this->channels})) {}
 
   EpilogueArgs<T> epilogue;
   View<T> out;
+};
+
+using NormResults = std::tuple<Tensor, Tensor, Tensor>;  // the rows, and their mean and variance before
+
+// Its epilogue has no statistics, which are those of the rows themselves.
+template <class T>
+struct BatchNormArgs : NormaliseArgs<T> {
+  using S = Sum<T>;
+
+  BatchNormArgs(const Tensor& x_in, const OptionalTensor& running_mean_in,
+                const OptionalTensor& running_variance_in, const OptionalTensor& batches_in,
+                const EpilogueTensors& given)
+      : NormaliseArgs<T>("batch_norm", x_in, given),
+        running_mean(this->template updated<S>("running_mean", running_mean_in, {this->channels})),
+        running_variance(this->template updated<S>("running_var", running_variance_in, {this->channels})),
+        batches(this->template updated<int64_t>("num_batches_tracked", batches_in, {})),
+        mean(this->template output<S>({this->channels})),
+        variance(this->template output<S>({this->channels})) {
+    require(this->rows > 1 && this->channels > 0, this->op, "x must have at least two rows and a channel");
+    require(bool(running_mean) == bool(running_variance), this->op,
+            "give both running statistics or neither");
+  }
+
+  NormResults results() const { return {this->out.tensor(), mean.tensor(), variance.tensor()}; }
+
+  View<S> running_mean, running_variance;
+  View<int64_t> batches;
+  View<S> mean, variance;
 };
 
 using NormGrads = std::tuple<Tensor, Tensor, Tensor, Tensor>;  // of x, weight, bias and residual

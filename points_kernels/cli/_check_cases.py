@@ -11,7 +11,7 @@ import points_kernels as pk
 
 from ..ops._checks import sum_dtype
 from ..ops.conv import Fusion
-from ..ops.norm import Epilogue, Recipe, batch_statistics
+from ..ops.norm import Epilogue, Running, batch_norm, normalise
 from ..sparse import AvgPool3d, MaxPool3d, SparseTensor, conv3d, conv_transpose3d, devoxelize, global_pool
 from ..sparse._conv import convolve
 
@@ -153,6 +153,11 @@ def _convolutions(dtype: torch.dtype, multiprocessors: int) -> Iterator[Case]:
         case("72 to 48, split", 40, 3, (72, 48)),
         case("strided, 19 to 136", 90, 2, (19, 136), stride=2),
     ]
+    if dtype != torch.float64:  # which has no tensor cores
+        tiled += [
+            case(f"8 to {width}, tall tiles", 128 * blocks * multiprocessors + 5, 2, (8, width))
+            for width, blocks in ((24, 4), (64, 4), (72, 2))
+        ]
     yield from _at_each_precision(dtype, tiled)
     yield case("64 taps, grouped", 40, 4, (6, 9), groups=3)
     yield case("expanding, depthwise", 40, 3, (40, 40), groups=40, expand=True, stride=2)
@@ -165,9 +170,11 @@ def _norms(dtype: torch.dtype) -> Iterator[Case]:
     weight, bias, mean = torch.randn(3, channels).to(wide)
 
     def training(x: Tensor, weight: Tensor, bias: Tensor, residual: Tensor | None = None) -> list[Tensor]:
-        running = torch.zeros_like(weight), torch.ones_like(weight)
-        statistics = batch_statistics(x, *running, None, 0.1)
-        return [Recipe(x, weight, bias, *statistics, 1e-5, True).make(residual), *running]
+        mean, variance = torch.zeros_like(weight), torch.ones_like(weight)
+        result, _ = batch_norm(x, Running(mean, variance, None, 0.1), weight, bias, 1e-5, residual, True)
+        with torch.no_grad():
+            evaluated = normalise(x, mean, variance, weight, bias, 1e-5, residual, True)
+        return [result, mean, variance, evaluated]
 
     yield Case("batch norm, ReLU", training, (feats, weight, bias))
     yield Case("batch norm, residual, ReLU", training, (feats, weight, bias, residual))

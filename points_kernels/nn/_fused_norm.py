@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..ops._checks import FLOATS, sum_dtype
 from ..ops._torch import is_eager
-from ..ops.norm import Epilogue, Recipe, batch_statistics, normalise
+from ..ops.norm import NOT_TRACKED, Epilogue, Recipe, Running, batch_norm, normalise
 
 
 def uses_running_statistics(norm: Any) -> bool:
@@ -34,7 +34,7 @@ def can_fuse(norm: Any, x: Tensor, channels: int | None = None) -> bool:
         return False
     if frozen:  # the kernels have no derivative for this case
         return not torch.is_grad_enabled()
-    return type(rows) is int and rows > 1 and norm.momentum is not None
+    return type(rows) is int and rows > 1 and width > 0 and norm.momentum is not None
 
 
 def frozen_epilogue(norm: Any, dtype: torch.dtype, residual: Tensor | None, relu: bool) -> Epilogue:
@@ -50,11 +50,7 @@ def fused_norm(
     """`relu(norm(x) + residual)`, and how to make that again where that is cheap. Ask `can_fuse` first."""
     if uses_running_statistics(norm):
         return normalise(x, *frozen_epilogue(norm, x.dtype, residual, relu)), None
+    running = NOT_TRACKED
     if norm.training and norm.track_running_stats:
-        statistics = batch_statistics(
-            x, norm.running_mean, norm.running_var, norm.num_batches_tracked, norm.momentum
-        )
-    else:
-        statistics = batch_statistics(x, None, None, None, 0.0)
-    recipe = Recipe(x, norm.weight, norm.bias, *statistics, norm.eps, relu)
-    return recipe.make(residual), recipe if residual is None else None
+        running = Running(norm.running_mean, norm.running_var, norm.num_batches_tracked, norm.momentum)
+    return batch_norm(x, running, norm.weight, norm.bias, norm.eps, residual, relu)

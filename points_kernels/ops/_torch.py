@@ -9,6 +9,7 @@ from torch.nn.modules import module as _modules
 below_autograd = torch._C._AutoDispatchBelowAutograd
 
 _PROXY_MODE = torch._C._TorchDispatchModeKey.PROXY  # that of make_fx
+_FAKE_MODE = torch._C._TorchDispatchModeKey.FAKE
 
 
 def is_eager() -> bool:
@@ -19,6 +20,7 @@ def is_eager() -> bool:
         or torch._C._is_tracing()
         or forward_ad._current_level >= 0
         or torch._C._get_dispatch_mode(_PROXY_MODE) is not None
+        or torch._C._get_dispatch_mode(_FAKE_MODE) is not None
     )
 
 

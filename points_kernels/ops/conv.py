@@ -20,7 +20,7 @@ class KernelMap(NamedTuple):
 
     Tap `t` owns pairs `tap_starts[t]` to `tap_starts[t + 1]`. A pair holds two ranks: positions among the
     sorted sites, which `source_rows` and `target_rows` turn into feature rows. Both ranks ascend within a
-    tap, so the same lists serve the backward pass.
+    tap, so the same lists serve the backward pass. Those from `window_map` may end with spare room.
 
     A plan is the same pairs, arranged as the device's kernel walks them. A call without one makes its own.
     """
@@ -36,6 +36,13 @@ class KernelMap(NamedTuple):
     """Whether it is known that no source feeds two targets at one tap, as one at duplicate sites may."""
     symmetric: bool = False
     """Whether it is known to equal its reverse, with the taps in the opposite order."""
+
+    @staticmethod
+    def identity(rows: Tensor) -> "KernelMap":
+        """Joins each of `rows`, which count up from 0, to itself. Its plan is empty, and takes no work."""
+        starts = torch.arange(2, device=rows.device) * rows.shape[0]
+        plan = _plan(rows, rows, starts, rows, rows, True, True)
+        return KernelMap(rows, rows, starts, rows, rows, plan, plan, distinct=True, symmetric=True)
 
     def reversed(self) -> "KernelMap":
         sources, targets, tap_starts, source_rows, target_rows, plan, reversed_plan, *known = self
@@ -63,7 +70,7 @@ class Fusion(NamedTuple):
 NO_FUSION = Fusion()
 
 
-@define(f"plan_conv({_PAIRS}, bool one_per_tap=False) -> Tensor")
+@define(f"plan_conv({_PAIRS}, bool one_per_tap=False, bool identity=False) -> Tensor")
 def _plan(sources: Tensor, targets: Tensor, tap_starts: Tensor, *rest: Any) -> Tensor:
     return sources.new_empty(dynamic_size())
 
@@ -140,10 +147,11 @@ def sparse_conv(
     wide = sum_dtype(dtype)
     if features.dtype != dtype:
         features, recipe = features.to(dtype), None
-    if weight.dtype in (dtype, wide) and autocast_dtype(weight) in (dtype, weight.dtype):
-        rounded = autocast_dtype(weight) != weight.dtype  # which the kernel does as it reads the weight
+    cast_to = autocast_dtype(weight)
+    if weight.dtype in (dtype, wide) and cast_to in (dtype, weight.dtype):
+        rounded = cast_to != weight.dtype  # which the kernel does as it reads the weight
     else:
-        weight, rounded = autocast(weight).to(wide), False
+        weight, rounded = weight.to(cast_to).to(wide), False
     if bias is not None:
         bias = autocast(bias).to(wide)
     settings = _Settings(groups, dtype == torch.float32 and _tf32_allowed(), rounded)

@@ -41,31 +41,52 @@ class Recipe(NamedTuple):
     eps: float
     relu: bool
 
-    def make(self, residual: Tensor | None = None) -> Tensor:
-        if torch.is_grad_enabled():
-            return _BatchNorm.apply(*self, residual)
+    def make(self) -> Tensor:
         x, weight, bias, mean, variance, eps, relu = self
-        return normalise(x, mean, variance, weight, bias, eps, residual, relu)
+        if torch.is_grad_enabled():
+            return batch_norm(x, NOT_TRACKED, weight, bias, eps, None, relu)[0]
+        return normalise(x, mean, variance, weight, bias, eps, None, relu)
+
+
+class Running(NamedTuple):
+    """The statistics that a norm updates in place."""
+
+    mean: Tensor | None
+    variance: Tensor | None
+    batches: Tensor | None
+    momentum: float
+
+
+NOT_TRACKED = Running(None, None, None, 0.0)
 
 
 @define(
-    "batch_statistics(Tensor x, Tensor(a!)? running_mean, Tensor(b!)? running_var, Tensor(c!)? batches,"
-    " float momentum) -> (Tensor, Tensor)"
+    "batch_norm(Tensor x, Tensor(a!)? running_mean, Tensor(b!)? running_var, Tensor(c!)? batches,"
+    " float momentum, Tensor? weight, Tensor? bias, float eps, Tensor? residual, bool relu)"
+    " -> (Tensor, Tensor, Tensor)"
 )
-def _statistics(x: Tensor, *running: Any) -> tuple[Tensor, ...]:
-    return tuple(x.new_empty(x.shape[1], dtype=sum_dtype(x.dtype)) for _ in range(2))
+def _batch_norm(x: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    """The result, and the mean and biased variance of `x`."""
+    mean, variance = (x.new_empty(x.shape[1], dtype=sum_dtype(x.dtype)) for _ in range(2))
+    return x.new_empty(x.shape), mean, variance
 
 
-def batch_statistics(
+def batch_norm(
     x: Tensor,
-    running_mean: Tensor | None,
-    running_var: Tensor | None,
-    batches: Tensor | None,
-    momentum: float,
-) -> tuple[Tensor, Tensor]:
-    """The mean and biased variance of two or more rows. It also updates the running statistics given."""
-    with below_autograd():  # their share of the gradient is in the norm's own
-        return _statistics(x, running_mean, running_var, batches, momentum)
+    running: Running,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    residual: Tensor | None,
+    relu: bool,
+) -> tuple[Tensor, Recipe | None]:
+    """Normalises two or more rows by their own statistics. With no residual, there is also a recipe."""
+    with below_autograd():
+        result, mean, variance = _batch_norm(x, *running, weight, bias, eps, residual, relu)
+    recipe = Recipe(x, weight, bias, mean, variance, eps, relu)
+    if torch.is_grad_enabled():
+        result = _BatchNorm.apply(x, weight, bias, residual, (recipe, result))
+    return result, recipe if residual is None else None
 
 
 @define(f"normalise(Tensor x, {EPILOGUE_SCHEMA}) -> Tensor")
@@ -102,16 +123,14 @@ def _differentiable_gradients(grad: Tensor, recipe: Recipe, result: Tensor | Non
 
 
 class _BatchNorm(torch.autograd.Function):
-    """Takes a `Recipe`'s fields, whose statistics are those of `x` itself, and then the residual."""
+    """Gives a derivative to a result that exists already, which spares `apply` two further outputs."""
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
-        x, weight, bias, mean, variance, ctx.eps, ctx.relu, residual = arguments
-        result = normalise(x, mean, variance, weight, bias, ctx.eps, residual, ctx.relu)
+        *_, residual, (recipe, result) = arguments
+        ctx.eps, ctx.relu = recipe.eps, recipe.relu
         # Without a residual, backward can tell from `x` what the ReLU dropped.
-        ctx.save_for_backward(
-            x, weight, bias, mean, variance, result if ctx.relu and residual is not None else None
-        )
+        ctx.save_for_backward(*recipe[:5], result if ctx.relu and residual is not None else None)
         return result
 
     @staticmethod
@@ -127,6 +146,6 @@ class _BatchNorm(torch.autograd.Function):
             grad_x,
             None if weight is None else grad_weight,
             None if bias is None else grad_bias,
-            *(None,) * 4,
-            (grad if result is None else grad_residual) if ctx.needs_input_grad[-1] else None,
+            (grad if result is None else grad_residual) if ctx.needs_input_grad[3] else None,
+            None,
         )

@@ -2,19 +2,43 @@
 
 from collections.abc import Callable
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
-from ..ops._checks import FLOATS, Checker, Triple
+from ..ops._checks import FLOATS, MAX_ROWS, Checker, Triple
 from ..ops.conv import NO_FUSION, Fusion, KernelMap, sparse_conv
 from ._geometry import ONES, Geometry, Size
 from ._tensor import SparseTensor, assemble, check_sparse
 
+_PLAIN_TENSORS = Tensor, nn.Parameter
 _NO_SITES = "pass target= to name the output sites, or generative=True to create them"
+
+
+def _is_well_formed(x: SparseTensor, weight: Tensor, bias: Tensor | None, groups: int) -> bool:
+    """A quick test, which the usual call passes. Any other gets the full checks, and their messages."""
+    if type(x) is not SparseTensor or type(groups) is not int or type(weight) not in _PLAIN_TENSORS:
+        return False
+    feats, shape = x._feats, weight.shape
+    for part in (weight,) if bias is None else (weight, bias):
+        if type(part) not in _PLAIN_TENSORS or part.layout != torch.strided:
+            return False
+        if part.dtype not in FLOATS or part.device != feats.device:
+            return False
+    return (
+        (feats.ndim, weight.ndim) == (2, 5)
+        and feats.dtype in FLOATS
+        and 0 < groups <= MAX_ROWS
+        and shape[3] * groups == feats.shape[1]
+        and shape[4] % groups == 0
+        and (bias is None or bias.shape == shape[4:])
+    )
 
 
 def _check_parameters(
     check: Checker, x: SparseTensor, weight: Tensor, bias: Tensor | None, groups: int
 ) -> int:
+    if _is_well_formed(x, weight, bias, groups):
+        return groups
     channels = check_sparse(check, "x", x).feats.shape[1]
     check.tensor("weight", weight, FLOATS, ("kx", "ky", "kz", "Cin/groups", "Cout"))
     groups = check.integer("groups", groups, 1)
@@ -158,6 +182,7 @@ def convolve_transposed(
     if target is not None:
         if generative:
             raise check.error("give either target or generative=True, got both")
+        check_sparse(check, "x", x)  # whose device the target must share
         if check_sparse(check, "target", target).stride != out_stride:
             raise check.error(f"target must have stride x.stride / stride, {out_stride}, got {target.stride}")
         sites = target._sites

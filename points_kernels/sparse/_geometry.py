@@ -1,6 +1,7 @@
 """The shape of a kernel and how it moves."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +26,17 @@ class Geometry(NamedTuple):
 
     @staticmethod
     def checked(check: Checker, size: Size, stride: Size, padding: Size | None, dilation: Size) -> "Geometry":
+        # Layers pass the same tuples on every call. Only ints may be looked up, since 1.0 and True equal 1.
+        if (
+            type(size) is type(stride) is type(padding) is type(dilation) is tuple
+            and not torch.compiler.is_compiling()
+            and set(map(type, (*size, *stride, *padding, *dilation))) == {int}
+        ):
+            return _checked_once(check.op, size, stride, padding, dilation)
+        return Geometry._parsed(check, size, stride, padding, dilation)
+
+    @staticmethod
+    def _parsed(check: Checker, size: Size, stride: Size, padding: Size | None, dilation: Size) -> "Geometry":
         size = check.integers("kernel_size", size, 1)
         stride = check.integers("stride", stride, 1)
         dilation = check.integers("dilation", dilation, 1)
@@ -38,6 +50,9 @@ class Geometry(NamedTuple):
                 min(span // 2, max(0, span + 1 - step)) for span, step in zip(spans, stride, strict=True)
             )
         return Geometry(size, stride, check.integers("padding", padding, 0), dilation)
+
+    def taps(self) -> int:
+        return self.size[0] * self.size[1] * self.size[2]
 
     def is_centred(self) -> bool:
         """Whether its last tap undoes its first, and so on inwards."""
@@ -66,3 +81,8 @@ class Geometry(NamedTuple):
             for taps, pad, step in zip(self.size, self.padding, self.dilation, strict=True)
         ]
         return torch.stack(torch.meshgrid(axes, indexing="ij"), dim=-1).view(-1, 3)
+
+
+@lru_cache(maxsize=256)
+def _checked_once(op: str, size: Size, stride: Size, padding: Size, dilation: Size) -> Geometry:
+    return Geometry._parsed(Checker(op), size, stride, padding, dilation)

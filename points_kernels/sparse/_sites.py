@@ -13,12 +13,13 @@ from torch.utils._pytree import tree_leaves
 from ..ops._checks import Triple
 from ..ops._torch import is_eager
 from ..ops.conv import KernelMap
-from ..ops.sites import kernel_map, reach_sites, sort_sites
+from ..ops.sites import MAX_WINDOW_TAPS, kernel_map, reach_sites, site_box, sort_sites, window_map
 from ._geometry import ONES, Geometry
 
 _T = TypeVar("_T")
 Key = tuple[Any, ...]
-Maps = dict[Key, KernelMap]  # by geometry and direction
+Maps = dict[Key, KernelMap]  # by geometry, direction and whether they are planned
+Box = tuple[int, ...]  # a lowest site and then a highest, or nothing where it is not known
 
 
 def _reusable() -> AbstractContextManager[Any]:
@@ -30,7 +31,8 @@ def _reusable() -> AbstractContextManager[Any]:
 
 def _with_plans(pairs: KernelMap) -> KernelMap:
     """Adds the plans that a layer needs now. A map built for evaluation may later serve training."""
-    backward = torch.is_grad_enabled() and not (pairs.symmetric and is_eager())
+    # In eager mode, a symmetric map's own plan serves its backward pass.
+    backward = torch.is_grad_enabled() and (not pairs.symmetric or torch.compiler.is_compiling())
     if pairs.plan is not None and (pairs.reversed_plan is not None or not backward):
         return pairs
     with _reusable():
@@ -57,8 +59,9 @@ class Sites:
     References run only from a set to those derived from it, so reference counting alone frees them all.
     """
 
-    def __init__(self, coords: Tensor, *, sorted_and_distinct: bool = False) -> None:
+    def __init__(self, coords: Tensor, *, sorted_and_distinct: bool = False, box: Box = ()) -> None:
         self.coords = coords
+        self._box = box
         self._sorted_and_distinct = sorted_and_distinct
         self._leaf: Tensor | None = None
         self._unreported_duplicates: Tensor | None = None
@@ -107,8 +110,8 @@ class Sites:
         start, end = (target, self) if reverse else (self, target)
         transposed = transposed and not reverse
         maps = start._maps_onto(end)
-        key = _key_in(maps, (geometry, transposed))
-        pairs = maps.get(key) or start._build_map(end, geometry, transposed)
+        key = _key_in(maps, (geometry, transposed, planned))
+        pairs = maps.get(key) or start._build_map(end, geometry, transposed, planned)
         if planned:
             pairs = _with_plans(pairs.reversed()).reversed() if reverse else _with_plans(pairs)
         maps[key] = pairs
@@ -145,8 +148,16 @@ class Sites:
             self._cache[key] = build()
         return self._cache[key]
 
-    def _derive(self, coords: Tensor) -> "Sites":
-        derived = Sites(coords, sorted_and_distinct=True)
+    def _known_box(self) -> Box:
+        """Eager code reads it once, and derives those of the coarser sets."""
+        if not is_eager() or self.coords.is_meta:
+            return ()
+        if not self._box:
+            self._box = tuple(site_box(self.coords).tolist())
+        return self._box
+
+    def _derive(self, coords: Tensor, box: Box = ()) -> "Sites":
+        derived = Sites(coords, sorted_and_distinct=True, box=box)
         self._derived.append((derived, {}))
         return derived
 
@@ -174,7 +185,7 @@ class Sites:
         with _reusable():
             if self._sorted_and_distinct:
                 return Order(self.coords, self._row_numbers())
-            sites, rows, self._unreported_duplicates = sort_sites(self.coords)
+            sites, rows, self._unreported_duplicates = sort_sites(self.coords, self._known_box())
         return Order(sites, rows)
 
     def _run_starts(self) -> Tensor:
@@ -190,9 +201,10 @@ class Sites:
 
     def _downsampled(self, stride: Triple) -> "Sites":
         def build() -> Sites:
+            box = tuple(edge // step for edge, step in zip(self._known_box(), (1, *stride) * 2, strict=False))
             with _reusable():
-                coords = reach_sites(self.order().sites, self.coords.new_zeros(1, 3), ONES, stride, False)
-            return self._derive(coords)
+                no_offset = self.coords.new_zeros(1, 3)
+                return self._derive(reach_sites(self.order().sites, no_offset, ONES, stride, False, box), box)
 
         return self._cached(("downsampled", stride), build)
 
@@ -211,23 +223,30 @@ class Sites:
                     coords = reach_sites(coords, -offsets, ONES, factor.stride, True)
         return self._derive(coords)
 
-    def _build_map(self, target: "Sites", geometry: Geometry, transposed: bool) -> KernelMap:
+    def _build_map(self, target: "Sites", geometry: Geometry, transposed: bool, planned: bool) -> KernelMap:
         with _reusable():
-            return self.pair_with(target, geometry, transposed)
+            if target is self and geometry.is_pointwise():  # row by row, duplicates or not
+                return KernelMap.identity(
+                    self.order().rows if self._sorted_and_distinct else self._row_numbers()
+                )
+            return self.pair_with(target, geometry, transposed, planned=planned)
 
-    def pair_with(self, target: "Sites", geometry: Geometry, transposed: bool) -> KernelMap:
-        """A fresh map, without plans."""
-        if target is self and geometry.is_pointwise():  # row by row, duplicates or not
-            rows = self._row_numbers()
-            starts = torch.arange(2, device=rows.device) * rows.shape[0]
-            return KernelMap(rows, rows, starts, rows, rows, distinct=True, symmetric=True)
+    def pair_with(
+        self, target: "Sites", geometry: Geometry, transposed: bool, *, planned: bool = False
+    ) -> KernelMap:
+        """A fresh map. One that is to be `planned` may come with its plan, and with spare room."""
         fine, coarse = (target.order(), self.order()) if transposed else (self.order(), target.order())
         self._report_duplicates()
-        offsets = geometry.offsets(self.coords.device)
-        sources, targets, starts = kernel_map(fine.sites, coarse.sites, offsets, geometry.stride, transposed)
+        if planned and not transposed and geometry.taps() <= MAX_WINDOW_TAPS:
+            sources, targets, starts, plan = window_map(*fine, *coarse, *geometry)
+        else:
+            offsets, plan = geometry.offsets(self.coords.device), None
+            sources, targets, starts = kernel_map(
+                fine.sites, coarse.sites, offsets, geometry.stride, transposed
+            )
         distinct = bool(target._distinct)
         symmetric = distinct and target is self and geometry.is_centred()
-        pairs = KernelMap(sources, targets, starts, fine.rows, coarse.rows, None, None, distinct, symmetric)
+        pairs = KernelMap(sources, targets, starts, fine.rows, coarse.rows, plan, None, distinct, symmetric)
         return pairs.reversed() if transposed else pairs
 
     def _report_duplicates(self) -> None:

@@ -38,8 +38,10 @@ def test_kernel_maps_equal_the_cpus(on_gpu, size, stride, transposed):
     expected = pairs_of(coords, size, stride, transposed)
     with on_gpu() as gpu:
         actual = pairs_of(coords.to(gpu.device), size, stride, transposed)
-    assert gpu.launched("write_pairs_kernel")
-    torch.testing.assert_close(actual[:5], expected[:5], rtol=0, atol=0, check_device=False)
+    assert gpu.launched("write_pairs_kernel" if transposed or size > 3 else "list_pairs_kernel")
+    used = int(actual.tap_starts[-1])
+    found = actual.sources[:used], actual.targets[:used], *actual[2:5]
+    torch.testing.assert_close(found, expected[:5], rtol=0, atol=0, check_device=False)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

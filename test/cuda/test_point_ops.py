@@ -86,8 +86,12 @@ def test_sparse_ops_sync_only_for_sizes_and_validation():
         coords = pk.voxelize(torch.rand(300, 3), 0.2).coords
         assert gpu.syncs == 2  # the box, and the number of voxels
         x, conv = SparseTensor(torch.rand(len(coords), 2), coords), Conv3d(2, 2)
-        assert gpu.syncs == 3  # the box
         conv(conv(x)).feats.sum().backward()
+        assert gpu.syncs == 2  # Python reads the box, and a small kernel's pairs go uncounted
+        coarse = Conv3d(2, 2, 2, 2)(x)
+        assert gpu.syncs == 3  # the number of sites
+        large = Conv3d(2, 2, 5)
+        large(large(coarse)).feats.sum().backward()
         assert gpu.syncs == 4  # the number of pairs, once for both layers
 
 

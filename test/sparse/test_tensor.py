@@ -84,7 +84,7 @@ def test_each_map_is_built_once_per_geometry(x):
     with CountOps() as counter:
         for _ in range(2):
             same(up(down(dilated(same(x.to(torch.float64) + x)))))
-    assert counter.calls["points_kernels::kernel_map"] == 3  # the way up is the way down, reversed
+    assert counter.calls["points_kernels::window_map"] == 3  # the way up is the way down, reversed
 
 
 def test_maps_are_freed_without_the_garbage_collector():

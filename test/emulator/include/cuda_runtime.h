@@ -63,10 +63,6 @@ inline float atomicAdd(float* address, float value) {
   return simt::atomically(address, [=](float sum) { return flushed(flushed(sum) + flushed(value)); });
 }
 
-inline int atomicXor(int* address, int value) {
-  return simt::atomically(address, [=](int bits) { return bits ^ value; });
-}
-
 inline int atomicMin(int* address, int value) {
   return simt::atomically(address, [=](int least) { return value < least ? value : least; });
 }

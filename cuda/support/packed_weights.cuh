@@ -1,0 +1,71 @@
+// A convolution's weights, rearranged so that each stage of its main loop is one straight copy.
+#pragma once
+
+#include "args/conv.h"
+#include "operand.cuh"
+
+namespace pk::gpu {
+
+// A weight tensor as it was given, in either of the two dtypes that it may have.
+template <class T>
+struct Weights {
+  explicit Weights(const ConvArgs<T>& args)
+      : wide(args.narrow_weight ? View<const void>() : args.weight),
+        narrow(args.weight),
+        layout(args.layout),
+        rounded(args.rounded) {}
+
+  PK_DEVICE Sum<T> at(int64_t tap, int64_t group, int64_t in, int64_t out) const {
+    const int64_t index = layout.at(tap, group, in, out);
+    if (!wide) return narrow[index];
+    return rounded ? Sum<T>(T(wide[index])) : wide[index];
+  }
+
+  Ptr<const Sum<T>> wide;
+  Ptr<const T> narrow;
+  WeightLayout layout;
+  bool rounded;
+};
+
+// The weights, padded with zeros and cut into stages: [tap][group][column block][depth step].
+struct PackedShape {
+  PackedShape(const Call& call, const Channels& channels, int columns, int depth)
+      : groups(channels.groups),
+        group_in(channels.group_in),
+        group_out(channels.group_out),
+        columns(columns),
+        column_blocks(ceil_divide(group_out, columns)),
+        depth_steps(ceil_divide(max(1, group_in), depth)) {
+    const int64_t stages = int64_t{groups} * column_blocks * depth_steps;
+    require_rows(stages, call.op, "on CUDA, each tap's packed weight");
+    stages_per_tap = stages;
+  }
+
+  int groups, group_in, group_out, columns, column_blocks, depth_steps, stages_per_tap;
+};
+
+template <class T>
+__global__ void pack_weights_kernel(Weights<T> weights, PackedShape shape, int64_t chunks,
+                                    Ptr<Chunk<T>> packed) {
+  const int64_t index = thread_number();
+  if (index >= chunks) return;
+  // Neighbouring threads read neighbouring weights, whichever way those lie.
+  const int64_t stage = index / (4 * shape.columns);
+  const int in_stage = index % (4 * shape.columns);
+  const bool along_columns = weights.layout.out_pitch == 1;
+  const int column = along_columns ? in_stage % shape.columns : in_stage / 4;
+  const int chunk = along_columns ? in_stage / shape.columns : in_stage % 4;
+  const int64_t block = stage / shape.depth_steps, matrix = block / shape.column_blocks;
+  const int64_t in = (stage % shape.depth_steps * 4 + chunk) * kPerChunk<T>;
+  const int64_t out = block % shape.column_blocks * shape.columns + column;
+  const int64_t tap = matrix / shape.groups, group = matrix % shape.groups;
+  Chunk<T> values = {};
+#pragma unroll
+  for (int i = 0; i < kPerChunk<T>; ++i) {
+    if (in + i >= shape.group_in || out >= shape.group_out) continue;
+    values.at[i] = T(weights.at(tap, group, in + i, out));
+  }
+  packed[stage * shape.columns * 4 + Operand<T, 32, true>::place(column, chunk)] = values;
+}
+
+}  // namespace pk::gpu
