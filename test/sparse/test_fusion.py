@@ -139,7 +139,7 @@ def prepared(make, device, dtype=torch.float64):
 
 
 def trained(model, run, feats):
-    """After two passes: the result, the gradients and the running statistics. Then the result in evaluation."""
+    """The result, gradients and running statistics after two passes, and then the result in evaluation."""
     model, feats = copy.deepcopy(model), feats.clone().requires_grad_()
     for _ in range(2):
         out = run(model, feats)
@@ -226,11 +226,11 @@ def test_every_hook_sees_its_own_layers_result(training):
 
     def seen_by_a_hook_on(layer):
         seen = []
-        with layer.register_forward_hook(
-            lambda _, args, out: seen.append(getattr(out, "feats", out).clone())
+        with (
+            layer.register_forward_hook(lambda _, args, out: seen.append(getattr(out, "feats", out).clone())),
+            torch.set_grad_enabled(training),
         ):
-            with torch.set_grad_enabled(training):
-                seen.append(run(model, feats))
+            seen.append(run(model, feats))
         return seen
 
     for layer in model.modules():
