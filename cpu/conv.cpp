@@ -10,43 +10,67 @@
 PK_ISA_BEGIN
 namespace {
 
-constexpr int64_t kTileBytes =
-    128 << 10;  // of sums: a share of the L2 cache that leaves room for inputs and weights
+// Of sums: a share of the L2 cache that leaves room for inputs and weights.
+constexpr int64_t kTileBytes = 128 << 10;
 constexpr int64_t kMinTileRows = 256;  // fewer leave rare taps too few pairs to pay for reading their weights
 constexpr int kPairsPerBatch = 48;     // a multiple of every kBlockRows, whose inputs fit the L1 cache
-constexpr int64_t kRowsAhead = 12;     // rows in no order must be asked for a memory latency early
 
-// sums[r][column...] += inputs[r][channel...] x panel, for one block of rows.
-template <int Vectors, class S>
-PK_INLINE void multiply_block(const S* const* inputs, int64_t channel, int64_t depth, const S* panel,
-                              S* const* sums, int64_t column) {
-  constexpr int kRows = kBlockRows<Vectors>;
-  Vec<S> block[kRows][Vectors] = {};
-  const S* input[kRows];
-  PK_UNROLL for (int r = 0; r < kRows; ++r) input[r] = inputs[r] + channel;
-  for (int64_t k = 0; k < depth; ++k, panel += Vectors * kLanes<S>) {
-    Vec<S> weights[Vectors];
-    PK_UNROLL for (int v = 0; v < Vectors; ++v) weights[v] = load(panel + v * kLanes<S>);
-    PK_UNROLL for (int r = 0; r < kRows; ++r) {
-      const Vec<S> value = splat(input[r][k]);
-      PK_UNROLL for (int v = 0; v < Vectors; ++v) block[r][v] = multiply_add(value, weights[v], block[r][v]);
+// Each pair's input row and row of sums, and one input row of the next batch.
+template <class T>
+struct BatchRows {
+  const Sum<T>* inputs[kPairsPerBatch];
+  Sum<T>* sums[kPairsPerBatch];
+  const T* ahead[kPairsPerBatch];
+  int count;
+};
+
+// The weights from `depth` input channels, starting at `channel`, to a block of columns.
+template <class S>
+struct Panel {
+  const S* weights;
+  int64_t channel, depth, column;
+};
+
+// sums[r][column...] += inputs[r][channel...] x panel, for `Rows` pairs from `first`.
+template <int Rows, int Vectors, class T, class S>
+PK_INLINE void multiply_block(const BatchRows<T>& batch, int first, const Panel<S>& panel) {
+  constexpr int64_t kPerLine = kCacheLine / sizeof(T);
+  Vec<S> block[Rows][Vectors] = {};
+  const S* input[Rows];
+  PK_UNROLL for (int r = 0; r < Rows; ++r) input[r] = batch.inputs[first + r];
+  const S* next_weights = panel.weights;
+  const int64_t end = panel.channel + panel.depth;
+  for (int64_t k = panel.channel; k < end;) {
+    PK_UNROLL for (int r = 0; r < Rows; ++r) prefetch(batch.ahead[first + r] + k);
+    for (const int64_t line_end = min(end, k + kPerLine); k < line_end; ++k) {
+      Vec<S> weights[Vectors];
+      PK_UNROLL for (int v = 0; v < Vectors; ++v) weights[v] = load(next_weights + v * kLanes<S>);
+      next_weights += Vectors * kLanes<S>;
+      PK_UNROLL for (int r = 0; r < Rows; ++r) {
+        const Vec<S> value = splat(input[r][k]);
+        PK_UNROLL for (int v = 0; v < Vectors; ++v) block[r][v] =
+            multiply_add(value, weights[v], block[r][v]);
+      }
     }
   }
   // Rows are added one after another, since duplicate coordinates can send two to the same sum.
-  PK_UNROLL for (int r = 0; r < kRows; ++r) {
-    S* sum = sums[r] + column;
-    PK_UNROLL for (int v = 0; v < Vectors; ++v)
-        store(sum + v * kLanes<S>, load(sum + v * kLanes<S>) + block[r][v]);
+  PK_UNROLL for (int r = 0; r < Rows; ++r) {
+    S* sum = batch.sums[first + r] + panel.column;
+    PK_UNROLL for (int v = 0; v < Vectors; ++v) {
+      store(sum + v * kLanes<S>, load(sum + v * kLanes<S>) + block[r][v]);
+    }
   }
 }
 
-template <int Vectors, class S>
-PK_MICRO_KERNEL void multiply_panel(const S* const* inputs, int count, int64_t channel, int64_t depth,
-                                    const S* panel, S* const* sums, int64_t column) {
-  static_assert(kPairsPerBatch % kBlockRows<Vectors> == 0);
-  for (int at = 0; at < count; at += kBlockRows<Vectors>) {
-    multiply_block<Vectors>(inputs + at, channel, depth, panel, sums + at, column);
+template <int Vectors, class T, class S>
+PK_MICRO_KERNEL void multiply_panel(const BatchRows<T>& batch, const Panel<S>& panel) {
+  constexpr int kRows = kBlockRows<Vectors>;
+  static_assert(kPairsPerBatch % kRows == 0);
+  int first = 0;
+  for (; batch.count - first > kRows / 2; first += kRows) {
+    multiply_block<kRows, Vectors>(batch, first, panel);
   }
+  if (first < batch.count) multiply_block<kRows / 2, Vectors>(batch, first, panel);
 }
 
 template <class T>
@@ -134,29 +158,37 @@ class Convolution {
     const Buffer<S> sums((rows + 1) * pitch_);  // the extra row takes what padding computes
     std::fill_n(sums.get(), (rows + 1) * pitch_, S{0});
     const Buffer<S> widened(std::is_same_v<T, S> ? 0 : kPairsPerBatch * round_up(channels_.in, kLanes<S>));
-    for (int64_t tap = 0; tap < args_.map.taps; ++tap) {
-      const auto [begin, end] = pairs_.into(tap, first, last);
+    const auto sums_of = [&](int64_t pair) { return &sums[(pairs_.target_rank(pair) - first) * pitch_]; };
+    // The output rows are asked for a few with each batch, so that all are in cache by the end.
+    const int64_t rows_per_batch = ceil_divide(kPairsPerBatch * args_.map.outputs, args_.map.pairs + 1);
+    int64_t unfetched = first;
+    const auto add_batch = [&](Pairs::Batch batch, Pairs::Batch next) {
+      for (const int64_t end = min(last, unfetched + rows_per_batch); unfetched < end; ++unfetched) {
+        prefetch_row(out_ + pairs_.row_of_target(unfetched) * channels_.out, channels_.out);
+      }
       if (channels_.depthwise()) {
-        for (int64_t pair = begin; pair < end; ++pair)
-          scale_row(tap, pair, &sums[(pairs_.target_rank(pair) - first) * pitch_]);
-        continue;
-      }
-      for (int64_t batch = begin; batch < end; batch += kPairsPerBatch) {
-        const S* inputs[kPairsPerBatch];
-        S* targets[kPairsPerBatch];
-        const int count = static_cast<int>(min<int64_t>(kPairsPerBatch, end - batch));
-        for (int at = 0; at < count; ++at) {
-          inputs[at] = input_row(batch + at, widened.get(), at);
-          targets[at] = &sums[(pairs_.target_rank(batch + at) - first) * pitch_];
+        for (int64_t pair = batch.first; pair < batch.first + batch.count; ++pair) {
+          scale_row(batch.tap, pair, sums_of(pair));
         }
-        std::fill(inputs + count, inputs + kPairsPerBatch, inputs[0]);
-        std::fill(targets + count, targets + kPairsPerBatch, &sums[rows * pitch_]);
-        multiply_batch(tap, inputs, targets, count);
+        return;
       }
-    }
+      BatchRows<T> own;
+      own.count = batch.count;
+      for (int at = 0; at < batch.count; ++at) {
+        own.inputs[at] = widened_row(batch.first + at, widened.get(), at);
+        own.sums[at] = sums_of(batch.first + at);
+        own.ahead[at] = input_row(next.first + min(at, next.count - 1));
+      }
+      for (int at = batch.count; at < min(kPairsPerBatch, batch.count + kMaxBlockRows); ++at) {
+        own.inputs[at] = own.inputs[0];
+        own.sums[at] = &sums[rows * pitch_];
+        own.ahead[at] = own.ahead[0];
+      }
+      multiply_batch(batch.tap, own);
+    };
+    pairs_.for_each_batch({0, args_.map.taps}, {first, last}, kPairsPerBatch, add_batch);
+
     for (int64_t row = 0; row < rows; ++row) {
-      prefetch_row(out_ + pairs_.row_of_target(min(first + row + kRowsAhead, last - 1)) * channels_.out,
-                   channels_.out);
       for (int64_t run = 0; run < runs_; ++run) {
         epilogue_.store_row(&sums[row * pitch_ + run * run_pitch_], pairs_.row_of_target(first + row),
                             run * run_length_, run_length_, out_);
@@ -164,11 +196,14 @@ class Convolution {
     }
   }
 
+  const T* input_row(int64_t pair) const {
+    return args_.features.host() + pairs_.source_row(pair) * channels_.in;
+  }
+
   // The row itself, or a widened copy of it.
-  PK_INLINE const S* input_row(int64_t pair, S* widened, int slot) const {
-    const T* row = args_.features.host() + pairs_.source_row(pair) * channels_.in;
+  PK_INLINE const S* widened_row(int64_t pair, S* widened, int slot) const {
+    const T* row = input_row(pair);
     if constexpr (std::is_same_v<T, S>) {
-      prefetch_row(row, channels_.in);
       return row;
     } else {
       S* copy = widened + slot * round_up(channels_.in, kLanes<S>);
@@ -177,19 +212,19 @@ class Convolution {
     }
   }
 
-  void multiply_batch(int64_t tap, const S* const* inputs, S* const* sums, int count) const {
+  void multiply_batch(int64_t tap, const BatchRows<T>& batch) const {
     const int64_t depth = channels_.group_in;
     for (int64_t group = 0; group < channels_.groups; ++group) {
       for_each_block(run_pitch_ / kLanes<S>, [&]<int Vectors>(int64_t vector) {
         const int64_t column = group * run_pitch_ + vector * kLanes<S>;
-        multiply_panel<Vectors>(inputs, count, group * depth, depth, panel(tap, column), sums, column);
+        multiply_panel<Vectors>(batch, Panel<S>{panel(tap, column), group * depth, depth, column});
       });
     }
   }
 
   PK_INLINE void scale_row(int64_t tap, int64_t pair, S* sum) const {
     const int64_t channels = channels_.in;
-    const T* row = args_.features.host() + pairs_.source_row(pair) * channels;
+    const T* row = input_row(pair);
     const S* weight = panel(tap, 0);
     for (int64_t c = 0; c < channels; c += kLanes<S>) {
       store(sum + c, multiply_add(load_wide(row + c, channels - c), load(weight + c), load(sum + c)));

@@ -1,8 +1,8 @@
 // The weight gradient of sparse convolution: per tap, the sum over its pairs of input x output gradient.
 //
-// The outputs are cut into slabs, whose rows stay in cache from one tap to the next. A task takes one tap of
-// one slab, copies a batch of its pairs' rows side by side, and adds their outer products in register blocks.
-// Slabs depend on the sizes alone and are summed in order, so the threads do not affect the result.
+// The outputs are cut into slabs, whose rows stay in cache from one tap to the next. A task takes some taps
+// of one slab, and adds the outer products of a batch of pairs at a time, in register blocks. Slabs depend on
+// the sizes alone and are summed in order, so the threads do not affect the result.
 #include "support/convert.h"
 #include "support/memory.h"
 #include "support/pairs.h"
@@ -12,34 +12,96 @@ namespace {
 
 constexpr int64_t kMinSlabRows = 2048;
 constexpr int64_t kRowsPerPartialRow = 8;  // the slabs' partial sums take an eighth of the operands' memory
-constexpr int64_t kBatchBytes = 32 << 10;  // of copied rows, to fit the L1 cache
+constexpr int64_t kBatchBytes = 32 << 10;  // of rows, to fit the L1 cache
 constexpr int64_t kMinBatch = 64;          // fewer would not pay for loading and storing the sums
-constexpr int64_t kMaxBlockRows = 8;
-constexpr int64_t kPairsAhead = 12;  // rows in no order must be asked for a memory latency early
+constexpr int64_t kTasksPerThread = 16;    // enough to share out evenly
 
-// sums[r][...] += the sum over `count` pairs of inputs[pair][r] * grads[pair][...], for `rows` of one block.
-template <int Vectors, class S>
-PK_MICRO_KERNEL void add_outer_products(const S* inputs, int64_t input_pitch, const S* grads,
-                                        int64_t grad_pitch, int64_t count, S* sums, int64_t sum_pitch,
-                                        int64_t rows, int64_t columns) {
-  constexpr int kRows = kBlockRows<Vectors>;
-  static_assert(kRows <= kMaxBlockRows);
-  Vec<S> block[kRows][Vectors] = {};
-  for (int64_t pair = 0; pair < count; ++pair, inputs += input_pitch, grads += grad_pitch) {
+// One operand's rows for a batch. Blocks read whole vectors, so rows are copied unless they hold such
+// already.
+template <class T>
+class OperandRows {
+ public:
+  using S = Sum<T>;
+
+  OperandRows(int64_t batch, int64_t channels, int64_t group_width)
+      : channels_(channels),
+        in_place_(std::is_same_v<T, S> && group_width % max(kMaxBlockRows, kLanes<S>) == 0),
+        pitch_(in_place_ ? 0 : round_up(channels + max(kMaxBlockRows, kLanes<S>), kLanes<S>)),
+        copies_(batch * pitch_),
+        rows_(batch),
+        ahead_(batch) {
+    std::fill_n(copies_.get(), batch * pitch_, S{0});
+  }
+
+  PK_INLINE void put(int slot, const T* row, const T* row_of_next_batch) const {
+    ahead_[slot] = reinterpret_cast<const char*>(row_of_next_batch);
+    if (in_place_) {
+      rows_[slot] = reinterpret_cast<const S*>(row);
+    } else {
+      rows_[slot] = &copies_[slot * pitch_];
+      widen_row(row, channels_, &copies_[slot * pitch_]);
+    }
+  }
+
+  const S* const* rows() const { return rows_.get(); }
+  const char* const* ahead() const { return ahead_.get(); }
+
+ private:
+  int64_t channels_;
+  bool in_place_;
+  int64_t pitch_;
+  Buffer<S> copies_;
+  Buffer<const S*> rows_;
+  Buffer<const char*> ahead_;
+};
+
+// A batch's rows, from some channel of each on, and one cache line of each of the next batch's.
+template <class S>
+struct Operands {
+  const S* const* inputs;
+  const S* const* grads;
+  int64_t channel, column, count;
+  const char* const* ahead;
+  int64_t ahead_offset;
+};
+
+// sums[r][...] += the sum over the pairs of inputs[pair][r] * grads[pair][...], for `rows` of one block.
+template <int Rows, int Vectors, class S>
+PK_MICRO_KERNEL void add_outer_products(const Operands<S>& operands, S* sums, int64_t sum_pitch, int64_t rows,
+                                        int64_t columns) {
+  Vec<S> block[Rows][Vectors] = {};
+  for (int64_t pair = 0; pair < operands.count; ++pair) {
+    prefetch(operands.ahead[pair] + operands.ahead_offset);
+    const S *inputs = operands.inputs[pair] + operands.channel,
+            *grads = operands.grads[pair] + operands.column;
     Vec<S> grad[Vectors];
     PK_UNROLL for (int v = 0; v < Vectors; ++v) grad[v] = load(grads + v * kLanes<S>);
-    PK_UNROLL for (int r = 0; r < kRows; ++r) {
+    PK_UNROLL for (int r = 0; r < Rows; ++r) {
       const Vec<S> value = splat(inputs[r]);
       PK_UNROLL for (int v = 0; v < Vectors; ++v) block[r][v] = multiply_add(value, grad[v], block[r][v]);
     }
   }
-  PK_UNROLL for (int r = 0; r < kRows; ++r) {
+  PK_UNROLL for (int r = 0; r < Rows; ++r) {
     PK_UNROLL for (int v = 0; v < Vectors; ++v) {
       S* sum = sums + r * sum_pitch + v * kLanes<S>;
       const int64_t left = columns - v * kLanes<S>;
       if (r < rows) store_narrow(sum, load_wide(sum, left) + block[r][v], left);
     }
   }
+}
+
+// Returns how many of the `rows` that are left it took. Shorter blocks end any multiple of four rows exactly.
+template <int Vectors, class S>
+PK_INLINE int add_next_block(const Operands<S>& operands, S* sums, int64_t sum_pitch, int64_t rows,
+                             int64_t columns) {
+  constexpr int kRows = kBlockRows<Vectors>, kShortRows = 4;
+  static_assert(kRows == 6 || kRows == 8);
+  if (rows <= kShortRows || (kRows == 6 && rows == 2 * kShortRows)) {
+    add_outer_products<kShortRows, Vectors>(operands, sums, sum_pitch, rows, columns);
+    return kShortRows;
+  }
+  add_outer_products<kRows, Vectors>(operands, sums, sum_pitch, rows, columns);
+  return kRows;
 }
 
 template <class T>
@@ -49,9 +111,8 @@ class WeightGradient {
       : args_(args),
         channels_(args.channels),
         pairs_(args.op, args.map),
-        input_pitch_(pitch_for(channels_.in)),
-        grad_pitch_(pitch_for(channels_.out)),
-        batch_(max(kMinBatch, kBatchBytes / ((input_pitch_ + grad_pitch_) * int64_t{sizeof(S)}))) {}
+        batch_(max(kMinBatch,
+                   kBatchBytes / ((channels_.in + channels_.out + 2 * kLanes<S>)*int64_t{sizeof(S)}))) {}
 
   void run() const {
     const int64_t taps = args_.map.taps, outputs = args_.map.outputs, size = args_.out.numel(),
@@ -60,12 +121,19 @@ class WeightGradient {
     const int64_t slabs = max<int64_t>(1, ceil_divide(outputs, slab_rows));
     const Buffer<S> partials((slabs - 1) * size);
     S* out = writable(args_.out);
-    parallel_tasks(slabs * taps, [&](int64_t task) {
-      const int64_t slab = task / taps, tap = task % taps;
-      S* sums = (slab == 0 ? out : &partials[(slab - 1) * size]) + tap * tap_size;
-      std::fill_n(sums, tap_size, S{0});
-      const Pairs::Range range = pairs_.into(tap, outputs * slab / slabs, outputs * (slab + 1) / slabs);
-      channels_.depthwise() ? add_depthwise(range, sums) : add_pairs(range, sums);
+    const int64_t parts = min(taps, ceil_divide(kTasksPerThread * available_threads(), slabs));
+    parallel_tasks(slabs * parts, [&](int64_t task) {
+      const int64_t slab = task / parts, part = task % parts;
+      const Pairs::Range own_taps = {taps * part / parts, taps * (part + 1) / parts};
+      const Pairs::Range targets = {outputs * slab / slabs, outputs * (slab + 1) / slabs};
+      S* sums = slab == 0 ? out : &partials[(slab - 1) * size];
+      std::fill(sums + own_taps.begin * tap_size, sums + own_taps.end * tap_size, S{0});
+      const OperandRows<T> inputs(batch_, channels_.in, channels_.group_in);
+      const OperandRows<T> grads(batch_, channels_.out, channels_.group_out);
+      pairs_.for_each_batch(own_taps, targets, batch_, [&](Pairs::Batch batch, Pairs::Batch next) {
+        S* own = sums + batch.tap * tap_size;
+        channels_.depthwise() ? add_depthwise(batch, own) : add_batch(batch, next, inputs, grads, own);
+      });
     });
     parallel_ranges(size, round_up(grain_for(slabs), 1024), [&](int64_t begin, int64_t end) {
       for (int64_t slab = 1; slab < slabs; ++slab) {
@@ -78,11 +146,6 @@ class WeightGradient {
  private:
   using S = Sum<T>;
 
-  // Blocks read past the last channel. The slack also keeps power-of-two rows off each other's cache sets.
-  static int64_t pitch_for(int64_t channels) {
-    return round_up(channels + max<int64_t>(kMaxBlockRows, kLanes<S>), kLanes<S>);
-  }
-
   const T* input_row(int64_t pair) const {
     return args_.features.host() + pairs_.source_row(pair) * channels_.in;
   }
@@ -91,38 +154,39 @@ class WeightGradient {
     return args_.grad.host() + pairs_.row_of_target(pairs_.target_rank(pair)) * channels_.out;
   }
 
-  void add_pairs(Pairs::Range range, S* sums) const {
-    const int64_t batch = min(batch_, range.end - range.begin), pitch = input_pitch_ + grad_pitch_;
-    const Buffer<S> copies(batch * pitch);
-    std::fill_n(copies.get(), batch * pitch, S{0});
-    S *inputs = copies.get(), *grads = inputs + batch * input_pitch_;
-    for (int64_t first = range.begin; first < range.end; first += batch) {
-      const int64_t count = min(batch, range.end - first);
-      for (int64_t at = 0; at < count; ++at) {
-        if (const int64_t ahead = first + at + kPairsAhead; ahead < range.end) {
-          prefetch_row(input_row(ahead), channels_.in);
-          prefetch_row(grad_row(ahead), channels_.out);
+  void add_batch(Pairs::Batch batch, Pairs::Batch next, const OperandRows<T>& inputs,
+                 const OperandRows<T>& grads, S* sums) const {
+    for (int at = 0; at < batch.count; ++at) {
+      const int64_t ahead = next.first + min(at, next.count - 1);
+      inputs.put(at, input_row(batch.first + at), input_row(ahead));
+      grads.put(at, grad_row(batch.first + at), grad_row(ahead));
+    }
+    const int64_t depth = channels_.group_in, width = channels_.group_out;
+    const int64_t input_bytes = round_up(channels_.in * sizeof(T), kCacheLine);
+    const int64_t last_byte = input_bytes + channels_.out * sizeof(T) - 1;
+    int64_t fetched = 0;  // each block asks for one more line of the two rows
+    for (int64_t group = 0; group < channels_.groups; ++group) {
+      for_each_block(ceil_divide(width, kLanes<S>), [&]<int Vectors>(int64_t vector) {
+        const int64_t column = group * width + vector * kLanes<S>;
+        for (int64_t k = 0; k < depth; fetched = min(last_byte, fetched + kCacheLine)) {
+          const bool of_inputs = fetched < input_bytes;
+          const Operands<S> operands = {.inputs = inputs.rows(),
+                                        .grads = grads.rows(),
+                                        .channel = group * depth + k,
+                                        .column = column,
+                                        .count = batch.count,
+                                        .ahead = (of_inputs ? inputs : grads).ahead(),
+                                        .ahead_offset = of_inputs ? fetched : fetched - input_bytes};
+          k += add_next_block<Vectors>(operands, sums + k * channels_.out + column, channels_.out, depth - k,
+                                       width - vector * kLanes<S>);
         }
-        widen_row(input_row(first + at), channels_.in, inputs + at * input_pitch_);
-        widen_row(grad_row(first + at), channels_.out, grads + at * grad_pitch_);
-      }
-      for (int64_t group = 0; group < channels_.groups; ++group) {
-        const int64_t depth = channels_.group_in, width = channels_.group_out;
-        for_each_block(ceil_divide(width, kLanes<S>), [&]<int Vectors>(int64_t vector) {
-          const int64_t column = group * width + vector * kLanes<S>;
-          for (int64_t k = 0; k < depth; k += kBlockRows<Vectors>) {
-            add_outer_products<Vectors>(inputs + group * depth + k, input_pitch_, grads + column, grad_pitch_,
-                                        count, sums + k * channels_.out + column, channels_.out, depth - k,
-                                        width - vector * kLanes<S>);
-          }
-        });
-      }
+      });
     }
   }
 
-  void add_depthwise(Pairs::Range range, S* sums) const {
+  void add_depthwise(Pairs::Batch batch, S* sums) const {
     const int64_t channels = channels_.in;
-    for (int64_t pair = range.begin; pair < range.end; ++pair) {
+    for (int64_t pair = batch.first; pair < batch.first + batch.count; ++pair) {
       const T *input = input_row(pair), *grad = grad_row(pair);
       for (int64_t c = 0; c < channels; c += kLanes<S>) {
         const int64_t left = channels - c;
@@ -137,7 +201,7 @@ class WeightGradient {
   const WeightGradArgs<T>& args_;
   Channels channels_;
   Pairs pairs_;
-  int64_t input_pitch_, grad_pitch_, batch_;
+  int64_t batch_;
 };
 
 Tensor sparse_conv_weight_grad(Tensor features, Tensor grad, Tensor sources, Tensor targets,

@@ -31,6 +31,16 @@ std::vector<Moments> sum_rows(int64_t rows, int64_t channels, const AddBlock& ad
   return sums;
 }
 
+// Calls `body(first row, end row)`, last slab first: after a pass over the rows, those are still in cache.
+template <class Body>
+void revisit_slabs(int64_t rows, const Body& body) {
+  const int64_t slabs = ceil_divide(rows, kSlabRows);
+  parallel_tasks(slabs, [&](int64_t task) {
+    const int64_t first = (slabs - 1 - task) * kSlabRows;
+    body(first, min(rows, first + kSlabRows));
+  });
+}
+
 // A block's deviations are from its own first row, so that its short sums do not cancel.
 template <class T>
 void record_statistics(const BatchNormArgs<T>& args, double momentum) {
@@ -42,6 +52,7 @@ void record_statistics(const BatchNormArgs<T>& args, double momentum) {
     const Vec<S> own_centre = load_wide(x + first * channels + c, channels - c);
     Vec<S> sum = {}, squares = {};
     for (int64_t row = first; row < last; ++row) {
+      prefetch(x + min(row + kBlockRows, args.rows - 1) * channels + c);
       const Vec<S> deviation = load_wide(x + row * channels + c, channels - c) - own_centre;
       sum += deviation;
       squares = multiply_add(deviation, deviation, squares);
@@ -64,7 +75,7 @@ template <class T>
 void write_rows(const NormaliseArgs<T>& args, const EpilogueArgs<T>& terms) {
   const Epilogue<T> epilogue(terms, args.channels);
   T* out = writable(args.out);
-  parallel_ranges(args.rows, kSlabRows, [&](int64_t first, int64_t last) {
+  revisit_slabs(args.rows, [&](int64_t first, int64_t last) {
     for (int64_t row = first; row < last; ++row) {
       epilogue.store_row(args.x.host() + row * args.channels, row, 0, args.channels, out);
     }
@@ -115,7 +126,7 @@ class NormGradient {
     }
     T* grad_x = writable(args_.grad_x);
     T* grad_residual = args_.result ? writable(args_.grad_residual) : nullptr;
-    parallel_ranges(args_.rows, kSlabRows, [&](int64_t first, int64_t last) {
+    revisit_slabs(args_.rows, [&](int64_t first, int64_t last) {
       for (int64_t row = first; row < last; ++row) {
         for (int64_t c = 0; c < channels_; c += kLanes<S>) {
           const int64_t at = row * channels_ + c;
@@ -149,6 +160,10 @@ class NormGradient {
   PK_INLINE void add_block(int64_t first, int64_t last, int64_t c, Moments* sums) const {
     Vec<S> sum = {}, products = {};
     for (int64_t row = first; row < last; ++row) {
+      const int64_t ahead = min(row + kBlockRows, args_.rows - 1) * channels_ + c;
+      prefetch(args_.x.host() + ahead);
+      prefetch(args_.grad.host() + ahead);
+      if (args_.result) prefetch(args_.result.host() + ahead);
       const auto [grad, deviation] = read(row * channels_ + c, c);
       sum += grad;
       products = multiply_add(grad, deviation, products);

@@ -1,4 +1,4 @@
-// Scratch memory, and cheaper first touches of large results.
+// Scratch memory, prefetches, and cheaper first touches of large results.
 #pragma once
 
 #include <sys/mman.h>
@@ -9,6 +9,18 @@
 #include <new>
 
 namespace pk {
+
+inline constexpr int64_t kCacheLine = 64;
+
+// Into the L2 cache. A burst of these stalls, so kernels spread them among their arithmetic.
+[[gnu::always_inline]] inline void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
+
+template <class T>
+[[gnu::always_inline]] inline void prefetch_row(const T* row, int64_t count) {
+  for (int64_t at = 0; at < count; at += kCacheLine / sizeof(T)) {
+    prefetch(row + at);
+  }
+}
 
 // Page faults on fresh memory can cost more than the kernel that fills it; huge pages need 512 times fewer.
 inline void prefer_huge_pages([[maybe_unused]] void* memory, [[maybe_unused]] int64_t bytes) {
@@ -34,7 +46,6 @@ class Buffer {
   Buffer() = default;
   explicit Buffer(int64_t count) {
     // Aligned by hand: glibc's aligned allocation splinters the heap, so freed blocks are seldom reused.
-    constexpr uintptr_t kCacheLine = 64;
     block_.reset(std::malloc(count * sizeof(T) + kCacheLine));
     if (!block_) throw std::bad_alloc();
     items_ = reinterpret_cast<T*>((reinterpret_cast<uintptr_t>(block_.get()) + kCacheLine - 1) & -kCacheLine);

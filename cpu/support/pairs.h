@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "args/conv.h"
+#include "memory.h"
 #include "parallel.h"
 #include "simd.h"
 
@@ -13,6 +14,12 @@ class Pairs {
  public:
   struct Range {
     int64_t begin, end;
+  };
+
+  // Some consecutive pairs of one tap.
+  struct Batch {
+    int64_t tap, first;
+    int count;
   };
 
   // Checks all that the kernels rely on to stay in bounds.
@@ -42,6 +49,22 @@ class Pairs {
   Range into(int64_t tap, int64_t first, int64_t last) const {
     const int64_t begin = first_reaching(starts_[tap], starts_[tap + 1], first);
     return {begin, first_reaching(begin, starts_[tap + 1], last)};
+  }
+
+  // Calls `body(batch, next)` over these taps' pairs into these targets. Knowing the next batch, it can ask
+  // for that one's rows while it multiplies. The last batch is its own next.
+  template <class Body>
+  PK_INLINE void for_each_batch(Range taps, Range targets, int size, const Body& body) const {
+    Batch pending = {};
+    for (int64_t tap = taps.begin; tap < taps.end; ++tap) {
+      const auto [begin, end] = into(tap, targets.begin, targets.end);
+      for (int64_t first = begin; first < end; first += size) {
+        const Batch next = {tap, first, static_cast<int>(min<int64_t>(size, end - first))};
+        if (pending.count > 0) body(pending, next);
+        pending = next;
+      }
+    }
+    if (pending.count > 0) body(pending, pending);
   }
 
   int64_t source_row(int64_t pair) const { return source_rows_[sources_[pair]]; }
@@ -74,9 +97,9 @@ class Pairs {
 
 // A micro-kernel holds kBlockRows<V> x V vectors of sums in registers, beside V operands and one broadcast.
 // Rows stop at 8 because each needs a pointer register too.
-inline constexpr int kMaxBlockVectors = kVectorRegisters / 8;
+inline constexpr int kMaxBlockRows = 8, kMaxBlockVectors = kVectorRegisters / 8;
 template <int Vectors>
-inline constexpr int kBlockRows = std::min(8, (kVectorRegisters - Vectors - 2) / Vectors);
+inline constexpr int kBlockRows = std::min(kMaxBlockRows, (kVectorRegisters - Vectors - 2) / Vectors);
 
 // Inlined, a micro-kernel would lose registers to its caller's constants, and spill in its inner loop.
 #define PK_MICRO_KERNEL [[gnu::noinline]]
@@ -86,11 +109,6 @@ template <int Widest = kMaxBlockVectors, class Body>
 PK_INLINE void for_each_block(int64_t vectors, const Body& body, int64_t first = 0) {
   for (; first + Widest <= vectors; first += Widest) body.template operator()<Widest>(first);
   if constexpr (Widest > 1) for_each_block<Widest - 1>(vectors, body, first);
-}
-
-template <class T>
-PK_INLINE void prefetch_row(const T* row, int64_t count) {
-  for (int64_t at = 0; at < count; at += 64 / sizeof(T)) __builtin_prefetch(row + at, 0, 2);
 }
 
 PK_ISA_END
