@@ -159,19 +159,16 @@ class Convolution {
     std::fill_n(sums.get(), (rows + 1) * pitch_, S{0});
     const Buffer<S> widened(std::is_same_v<T, S> ? 0 : kPairsPerBatch * round_up(channels_.in, kLanes<S>));
     const auto sums_of = [&](int64_t pair) { return &sums[(pairs_.target_rank(pair) - first) * pitch_]; };
-    // The output rows are asked for a few with each batch, so that all are in cache by the end.
-    const int64_t rows_per_batch = ceil_divide(kPairsPerBatch * args_.map.outputs, args_.map.pairs + 1);
+    // The output rows are asked for a few with each batch, so that all are in cache by the end. Narrow ones
+    // share their lines, and are not worth it.
+    const int64_t rows_per_batch =
+        channels_.out < kLanes<S> ? 0 : ceil_divide(kPairsPerBatch * args_.map.outputs, args_.map.pairs + 1);
     int64_t unfetched = first;
     const auto add_batch = [&](Pairs::Batch batch, Pairs::Batch next) {
       for (const int64_t end = min(last, unfetched + rows_per_batch); unfetched < end; ++unfetched) {
         prefetch_row(out_ + pairs_.row_of_target(unfetched) * channels_.out, channels_.out);
       }
-      if (channels_.depthwise()) {
-        for (int64_t pair = batch.first; pair < batch.first + batch.count; ++pair) {
-          scale_row(batch.tap, pair, sums_of(pair));
-        }
-        return;
-      }
+      if (channels_.depthwise()) return scale_rows(batch, sums_of);
       BatchRows<T> own;
       own.count = batch.count;
       for (int at = 0; at < batch.count; ++at) {
@@ -222,12 +219,22 @@ class Convolution {
     }
   }
 
-  PK_INLINE void scale_row(int64_t tap, int64_t pair, S* sum) const {
-    const int64_t channels = channels_.in;
-    const T* row = input_row(pair);
-    const S* weight = panel(tap, 0);
-    for (int64_t c = 0; c < channels; c += kLanes<S>) {
-      store(sum + c, multiply_add(load_wide(row + c, channels - c), load(weight + c), load(sum + c)));
+  template <class SumsOf>
+  PK_INLINE void scale_rows(Pairs::Batch batch, const SumsOf& sums_of) const {
+    const int64_t channels = channels_.in, end = batch.first + batch.count;
+    const S* weight = panel(batch.tap, 0);
+    if (channels == 1) {  // as when neighbours are counted, or a mask is dilated
+      for (int64_t pair = batch.first; pair < end; ++pair) {
+        *sums_of(pair) += S(args_.features.host()[pairs_.source_row(pair)]) * weight[0];
+      }
+      return;
+    }
+    for (int64_t pair = batch.first; pair < end; ++pair) {
+      const T* row = input_row(pair);
+      S* sum = sums_of(pair);
+      for (int64_t c = 0; c < channels; c += kLanes<S>) {
+        store(sum + c, multiply_add(load_wide(row + c, channels - c), load(weight + c), load(sum + c)));
+      }
     }
   }
 
