@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
 OURS = "points-kernels"
@@ -99,11 +100,13 @@ def best_times(
 
 def kernel_seconds(run: Run, calls: int = 3) -> float:
     """How long a call keeps the GPU busy. What remains of its wall time is the host's."""
-    with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as profiler:
+    with profile(activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA], acc_events=True) as profiler:
         for _ in range(calls):
             run()
         torch.cuda.synchronize()
-    return sum(event.self_device_time_total for event in profiler.key_averages()) / calls / 1e6
+    events = [event for event in profiler.key_averages() if not event.is_user_annotation]
+    kernels = [event for event in events if event.device_type == DeviceType.CUDA]
+    return sum(event.self_device_time_total for event in kernels) / calls / 1e6
 
 
 def peak_bytes(run: Run, device: torch.device) -> int:

@@ -135,12 +135,12 @@ MODELS = native_unet, native_sequence, torchsparse_resnet, spconv_block
 def prepared(make, device, dtype=torch.float64):
     feats = torch.randn(120, 3).to(device, dtype)
     model, run = make(feats, voxel_coords(120, 5).to(device))
-    return randomised(model).to(device, torch.promote_types(dtype, torch.float32)), run, feats
+    return randomised(model).to(torch.promote_types(dtype, torch.float32)), run, feats
 
 
 def trained(model, run, feats):
     """The result, gradients and running statistics after two passes, and then the result in evaluation."""
-    model, feats = copy.deepcopy(model), feats.clone().requires_grad_()
+    model, feats = copy.deepcopy(model).to(feats.device), feats.clone().requires_grad_()
     for _ in range(2):
         out = run(model, feats)
         out.sin().sum().backward()
