@@ -13,13 +13,13 @@ from torch import Tensor
 from .scenes import Scenes
 from .sparse_jobs import submanifold_map
 
-TILE_ROWS, TAPS = 64, 27  # as in cuda/conv.cu; cuda/support/plan.cuh gives the plan's layout
+TILE_ROWS, TAPS = (64, 128), 27  # as in cuda/conv.cu; cuda/support/plan.cuh gives the plan's layout
 
 
-def _useful_share(present: Tensor) -> float:
+def _useful_share(present: Tensor, rows: int) -> float:
     """Each tile multiplies all its rows at every tap that any of them has."""
-    tiles = torch.nn.functional.pad(present, (0, 0, 0, -len(present) % TILE_ROWS)).view(-1, TILE_ROWS, TAPS)
-    return float(present.sum() / (tiles.any(1).sum() * TILE_ROWS))
+    tiles = torch.nn.functional.pad(present, (0, 0, 0, -len(present) % rows)).view(-1, rows, TAPS)
+    return float(present.sum() / (tiles.any(1).sum() * rows))
 
 
 def main() -> None:
@@ -28,10 +28,8 @@ def main() -> None:
 
     on_gpu = torch.cuda.is_available()
     scenes = Scenes(Path(sys.argv[1]) if sys.argv[1:] else None, torch.device("cuda" if on_gpu else "cpu"))
-    print(
-        scenes.describe(), "\n\n| Scene | Voxels | Pairs per voxel | No skipping | Key order | Mask order |"
-    )
-    print("|---|---:|---:|---:|---:|---:|")
+    columns = ["Voxels", "Pairs per voxel", "No skipping", "Key order", "Mask order", "Mask order, tall"]
+    print(scenes.describe(), f"\n\n| Scene | {' | '.join(columns)} |\n|---{'|---:' * len(columns)}|")
     for scene, coords in scenes.voxels.items():
         with nullcontext() if on_gpu else emulated():
             pairs = submanifold_map(coords)
@@ -40,7 +38,8 @@ def main() -> None:
         taps = torch.repeat_interleave(pairs.tap_starts.diff())
         present[pairs.target_rows[pairs.targets[: len(taps)]], taps] = True
         in_plan_order = present[pairs.plan[: len(coords)]]
-        shares = float(present.float().mean()), _useful_share(present), _useful_share(in_plan_order)
+        shares = [float(present.float().mean()), _useful_share(present, TILE_ROWS[0])]
+        shares += [_useful_share(in_plan_order, rows) for rows in TILE_ROWS]
         cells = [scene, f"{len(coords):,}", f"{TAPS * shares[0]:.1f}", *(f"{share:.0%}" for share in shares)]
         print(f"| {' | '.join(cells)} |")
 
