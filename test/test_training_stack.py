@@ -70,13 +70,21 @@ def step(model, out):
     return out, torch.autograd.grad(out.square().mean(), list(model.parameters()))
 
 
+@pytest.fixture
+def deterministic():
+    """Otherwise a GPU adds some gradients atomically, and no two steps round alike."""
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.usefixtures("deterministic")
 @pytest.mark.parametrize("name", NETWORKS)
 def test_gradient_checkpointing(device, name):
     model, inputs = NETWORKS[name](device)
-    out = checkpoint(
-        model.to(device), *inputs, use_reentrant=False
-    )  # builds the maps; its replay reuses them
-    torch.testing.assert_close(step(model, out), step(model, model(*inputs)))
+    # The first pass builds the maps, and its replay reuses them.
+    out = checkpoint(model.to(device), *inputs, use_reentrant=False)
+    assert_same(step(model, out), step(model, model(*inputs)))
 
 
 @pytest.mark.parametrize("name", NETWORKS)

@@ -68,9 +68,12 @@ def batch_norm(check: Checker, norm: _BatchNorm, x: Tensor, stock: Callable[[Ten
     state = norm.weight if norm.weight is not None else norm.running_mean
     check_channels(check, x, norm.num_features, state)
     pooling = _spans_processes(norm)
-    dtypes_suit = state is None or state.dtype in (x.dtype, sum_dtype(x.dtype))
+    # cuDNN leaves these to a kernel of torch's whose backward rounds each product to bfloat16.
+    widen = x.is_cuda and x.dtype == torch.bfloat16 and x.dim() > 2
+    dtype = torch.float32 if widen else x.dtype
+    dtypes_suit = state is None or state.dtype in (dtype, sum_dtype(dtype))
     if dtypes_suit and not pooling and not torch.compiler.is_compiling() and x.numel() > x.shape[1]:
-        return stock(x)
+        return stock(x.float()).to(x.dtype) if widen else stock(x)
     return _normalise(norm, x.to(sum_dtype(x.dtype)).movedim(1, -1), pooling).movedim(-1, 1).to(x.dtype)
 
 
