@@ -13,7 +13,7 @@ from .harness import installed
 from .suite import Suite
 from .worker import Worker, WorkerError
 
-DEFAULT_LIMITS = {"cpu": Limits(5, first_call=60, timing=60), "cuda": Limits(5, first_call=10, timing=1)}
+DEFAULT_LIMITS = {"cpu": Limits(5, first_call=60, timing=60), "cuda": Limits(5, first_call=30, timing=1)}
 FIRST_CALLS_PER_JOB = 10  # a job that takes longer than this many is taken to hang
 
 
@@ -29,7 +29,7 @@ def _parse_arguments() -> argparse.Namespace:
         "--budget",
         type=float,
         metavar="SECONDS",
-        help="for a peer's first call, in which it may compile (default: 60, or 10 on a GPU)",
+        help="for a peer's first call, in which it may compile (default: 60, or 30 on a GPU)",
     )
     parser.add_argument(
         "--out", type=Path, default=Path("build/benchmarks"), help="default: build/benchmarks"

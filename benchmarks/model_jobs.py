@@ -56,8 +56,7 @@ def unet(scenes: Scenes, precision: str, *, training: bool = True) -> Job:
         return step(twin, lambda: twin(spconv.SparseConvTensor(feats, *grid, 1)), labels, precision)
 
     peers = {"plain torch": step(model, lambda: plain_torch.unet(model, feats, coords), labels, precision)}
-    if precision == "autocast":  # each further precision would cost spconv-triton minutes of tuning
-        peers |= spconv_peer.peers(scenes.device, with_spconv)
+    peers |= spconv_peer.peers(scenes.device, with_spconv, float32=precision != "autocast")
     ours = step(model, lambda: model(SparseTensor(feats, coords)), labels, precision)
     return Job(ours, peers, partial(torch.testing.assert_close, rtol=1e-3, atol=0), tf32=precision == "TF32")
 
@@ -136,7 +135,7 @@ def segmenter_step(scenes: Scenes) -> Run:
 
 
 def jobs(scenes: Scenes) -> Jobs:
-    precisions = ("float32", "TF32", "autocast") if scenes.device.type == "cuda" else ("float32",)
+    precisions = ("autocast", "TF32", "float32") if scenes.device.type == "cuda" else ("float32",)
     for precision in precisions:
         yield f"SparseUNet training step, sweep, maps included, {precision}", partial(unet, scenes, precision)
         inference = partial(unet, scenes, precision, training=False)

@@ -68,7 +68,8 @@ def _convolution(scenes: Scenes, scene: str, channels: int, precision: str) -> J
             lambda: plain_torch.convolve(feats, weight, pairs, len(coords)), feats, weight
         )
     }
-    peers |= spconv_peer.peers(coords.device, partial(spconv_peer.convolution, feats, coords, weight))
+    with_spconv = partial(spconv_peer.convolution, feats, coords, weight)
+    peers |= spconv_peer.peers(coords.device, with_spconv, float32=dtype == torch.float32)
     # TF32 has the digits of float16.
     rounded_to = torch.float32 if precision == "float32" else torch.float16
     return Job(ours, peers, partial(agree_within_rounding, rounded_to=rounded_to), tf32=precision == "TF32")

@@ -18,8 +18,13 @@ PACKAGES = {"spconv": "spconv", "spconv-triton": "spconv_triton"}
 COARSEST_STRIDE = 8  # shifting by a multiple of this keeps every level's sites
 
 
-def peers(device: torch.device, prepare: Callable[[ModuleType], Run]) -> dict[str, Run]:
-    """A run for each installed package. They are left out on the CPU, where plain torch is as fast."""
+def peers(
+    device: torch.device, prepare: Callable[[ModuleType], Run], *, float32: bool = False
+) -> dict[str, Run]:
+    """A run for each installed package. They are left out on the CPU, where plain torch is as fast.
+
+    spconv-triton also sits out the `float32` jobs, TF32 included, for which it would tune for minutes more.
+    """
 
     def prepare_at_torchs_precision(package: str, spconv: ModuleType) -> Run:
         constants: Any = import_module(f"{package}.constants")
@@ -29,7 +34,7 @@ def peers(device: torch.device, prepare: Callable[[ModuleType], Run]) -> dict[st
     return {
         name: deferred(f"{package}.pytorch", partial(prepare_at_torchs_precision, package))
         for name, package in PACKAGES.items()
-        if device.type == "cuda" and installed(package)
+        if device.type == "cuda" and installed(package) and not (float32 and package == "spconv_triton")
     }
 
 

@@ -18,7 +18,7 @@ from .scenes import Scenes
 class Suite:
     def __init__(self, scans: Path | None, device: torch.device, limits: Limits) -> None:
         self._scenes, self._limits = Scenes(scans, device), limits
-        jobs = chain(*(module.jobs(self._scenes) for module in (point_jobs, sparse_jobs, model_jobs)))
+        jobs = chain(*(module.jobs(self._scenes) for module in (model_jobs, sparse_jobs, point_jobs)))
         self._beside_peers = {name: partial(self._compare, make) for name, make in jobs}
         self._against_ourselves = {
             name: partial(self._ratio, measure)

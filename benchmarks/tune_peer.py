@@ -1,4 +1,4 @@
-"""Fills Triton's cache with spconv-triton's kernels for the benchmark's layers, on all cores at once.
+"""Fills Triton's cache with spconv-triton's kernels for the U-Net's layers in float16, on all cores at once.
 
 It compiles and tries about a hundred kernels at its first sight of each layer, which would take the benchmark
 half an hour. Tuning that does not finish in time goes on from the cache in the next run.
@@ -21,7 +21,6 @@ from points_kernels.sparse import Conv3d, ConvTranspose3d
 from .comparison import one_line
 from .harness import installed
 from .scenes import Scenes
-from .sparse_jobs import WIDTHS
 from .spconv_peer import on_grid
 
 UNET_WIDTHS = (32, 64, 128, 256)
@@ -31,13 +30,11 @@ class Layer(NamedTuple):
     size: int
     in_channels: int
     out_channels: int
-    precision: str
 
 
 def _layers() -> list[Layer]:
     convolutions = [m for m in SparseUNet(4, 1).modules() if isinstance(m, Conv3d | ConvTranspose3d)]
-    layers = [Layer(m.kernel_size[0], m.in_channels, m.out_channels, "float16") for m in convolutions]
-    layers += [Layer(3, width, width, precision) for precision in ("TF32", "float32") for width in WIDTHS]
+    layers = [Layer(m.kernel_size[0], m.in_channels, m.out_channels) for m in convolutions]
     return [layer for layer in dict.fromkeys(layers) if layer.size > 1]
 
 
@@ -55,16 +52,16 @@ def _time_one_at_a_time(gpu: Lock) -> None:
 
 
 def _tune(layer: Layer, scans: Path | None) -> None:
-    spconv, constants = (import_module(f"spconv_triton.{name}") for name in ("pytorch", "constants"))
-    vars(constants)["SPCONV_ALLOW_TF32"] = layer.precision == "TF32"
-    dtype = torch.float16 if layer.precision == "float16" else torch.float32
+    spconv = import_module("spconv_triton.pytorch")
     coords = Scenes(scans, torch.device("cuda")).voxels["sweep"]
     # The best tile depends on the number of rows, so a wide layer gets the level that it has in the U-Net.
     level = sum(width < min(layer.in_channels, layer.out_channels) for width in UNET_WIDTHS)
     coords = (coords >> level).unique(dim=0)
     kind = spconv.SubMConv3d if layer.size == 3 else spconv.SparseConv3d
     conv = kind(layer.in_channels, layer.out_channels, layer.size, 1 if layer.size == 3 else 2, bias=False)
-    feats = torch.randn(len(coords), layer.in_channels, dtype=dtype, device="cuda", requires_grad=True)
+    feats = torch.randn(
+        len(coords), layer.in_channels, dtype=torch.float16, device="cuda", requires_grad=True
+    )
     out = conv.to(feats)(spconv.SparseConvTensor(feats, *on_grid(coords), 1)).features
     out.backward(torch.randn_like(out))
 
