@@ -348,7 +348,7 @@ Tensor convolve(Tensor features, Tensor weight, OptionalTensor bias, Tensor sour
     const KernelMapView& map = args.map;
     const Device device(args);
     if (args.out.numel() > 0) {
-      const auto words = plan ? input_plan(args, *plan, map) : make_plan(device, map, /*one_per_tap=*/false);
+      const auto words = plan_for(device, args, plan, map);
       launch_convolution(device, args, Plan(map, words), tf32);
     }
     return args.out.tensor();

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import points_kernels as pk
 from clouds import batch_of, voxel_coords
 from emulator import emulated
-from points_kernels.sparse import BatchNorm, Conv3d, MaxPool3d, ReLU, SparseTensor, conv3d
+from points_kernels.sparse import AvgPool3d, BatchNorm, Conv3d, MaxPool3d, ReLU, SparseTensor, conv3d
 from points_kernels.sparse._fusion import Shortcut, run_layers
 from routes import ROUTES
 
@@ -53,8 +53,10 @@ def use_every_op():
             conv3d(voxels, weight, torch.rand(2), stride=(2, 1, 1)).feats.sum().backward()
     norm = BatchNorm(3)
     run_layers([norm, Shortcut(lambda: voxels), ReLU()], voxels).feats.sum().backward()
+    for layer in MaxPool3d(2), AvgPool3d(2):
+        layer(voxels).feats.sum().backward()
     with torch.no_grad():
-        MaxPool3d(2)(norm.eval()(voxels))
+        norm.eval()(voxels)
         run_layers([Conv3d(3, 3, (3, 1, 1)), norm, Shortcut(lambda: voxels), ReLU()], voxels)
 
 

@@ -78,7 +78,9 @@ View<const int32_t> make_plan(const Device& device, const KernelMapView& map, bo
   return View<const int32_t>((tabled ? make_table_plan(device, map) : make_link_plan(device, map)).tensor());
 }
 
-View<const int32_t> input_plan(const Call& call, const Tensor& plan, const KernelMapView& map) {
+View<const int32_t> plan_for(const Device& device, const Call& call, const OptionalTensor& plan,
+                             const KernelMapView& map) {
+  if (!plan) return make_plan(device, map, /*one_per_tap=*/false);
   const auto words = call.input<int32_t>("plan", plan, {kAny});
   const int64_t length = words.numel();
   const bool identity = length == 0 && map.taps == 1 && map.inputs == map.outputs;

@@ -186,7 +186,8 @@ struct Plan {
 // Never syncs. `one_per_tap` promises that no output has a tap twice.
 View<const int32_t> make_plan(const Device& device, const KernelMapView& map, bool one_per_tap);
 
-// Checks that a plan from make_plan has a length that `map` gives it.
-View<const int32_t> input_plan(const Call& call, const Tensor& plan, const KernelMapView& map);
+// The caller's plan, which must have a length that `map` gives it, or else a new one.
+View<const int32_t> plan_for(const Device& device, const Call& call, const OptionalTensor& plan,
+                             const KernelMapView& map);
 
 }  // namespace pk::gpu

@@ -59,14 +59,14 @@ def _is_finer(stride: Triple, than: Triple) -> bool:
 
 
 def output_of(
-    check: Checker, x: SparseTensor, geometry: Geometry, *, grow: bool, planned: bool = True
+    check: Checker, x: SparseTensor, geometry: Geometry, *, grow: bool
 ) -> tuple[KernelMap, Callable[[Tensor], SparseTensor]]:
     """The map of a window that slides over `x`, and a function that makes the output from its features."""
     sites, stride, ancestors = x._sites, x._stride, x._ancestors
     if geometry.stride != ONES:
         product = tuple(a * b for a, b in zip(stride, geometry.stride, strict=True))
         stride, ancestors = check.integers("x.stride * stride", product, 1), {**ancestors, stride: sites}
-    sites, pairs = sites.convolve(geometry, transposed=False, grow=grow, planned=planned)
+    sites, pairs = sites.convolve(geometry, transposed=False, grow=grow)
     return pairs, lambda feats: assemble(feats, sites, stride, ancestors)
 
 

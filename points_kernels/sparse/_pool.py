@@ -3,8 +3,7 @@
 from torch import Tensor, nn
 
 from ..ops._checks import Checker
-from ..ops.conv import KernelMap
-from ..ops.gather import take_rows
+from ..ops.pool import pool
 from ..ops.scatter import REDUCTIONS, scatter
 from ._clouds import CloudSums
 from ._conv import output_of
@@ -12,14 +11,8 @@ from ._geometry import Geometry, Size
 from ._tensor import SparseTensor, check_sparse, cloud_ids
 
 
-def pool(feats: Tensor, pairs: KernelMap, reduce: str) -> Tensor:
-    """Reduces the inputs that a kernel map pairs with each output."""
-    inputs = take_rows(feats, pairs.source_rows[pairs.sources], "pooling")
-    return scatter(inputs, pairs.target_rows[pairs.targets], pairs.target_rows.shape[0], reduce)
-
-
 class _Pool(nn.Module):
-    _reduce: str
+    _maximum: bool
 
     def __init__(self, kernel_size: Size, stride: Size | None = None, padding: Size | None = None) -> None:
         super().__init__()
@@ -30,8 +23,8 @@ class _Pool(nn.Module):
     def forward(self, x: SparseTensor) -> SparseTensor:
         check = Checker(type(self).__name__)
         geometry = Geometry.checked(check, self.kernel_size, self.stride, self.padding, 1)
-        pairs, with_feats = output_of(check, check_sparse(check, "x", x), geometry, grow=False, planned=False)
-        return with_feats(pool(x.feats, pairs, self._reduce))
+        pairs, with_feats = output_of(check, check_sparse(check, "x", x), geometry, grow=False)
+        return with_feats(pool(x.feats, pairs, maximum=self._maximum))
 
     def extra_repr(self) -> str:
         return f"kernel_size={self.kernel_size}, stride={self.stride}, padding={self.padding}"
@@ -54,13 +47,13 @@ class MaxPool3d(_Pool):
         tensor([[-1.]])
     """
 
-    _reduce = "max"
+    _maximum = True
 
 
 class AvgPool3d(_Pool):
     """As `MaxPool3d`, but the mean. Absent voxels do not count."""
 
-    _reduce = "mean"
+    _maximum = False
 
 
 def global_pool(x: SparseTensor, reduce: str = "mean", batch_size: int | None = None) -> Tensor:

@@ -18,7 +18,7 @@ from ._geometry import ONES, Geometry
 
 _T = TypeVar("_T")
 Key = tuple[Any, ...]
-Maps = dict[Key, KernelMap]  # by geometry, direction and whether they are planned
+Maps = dict[Key, KernelMap]  # by geometry and direction
 Box = tuple[int, ...]  # a lowest site and then a highest, or nothing where it is not known
 
 
@@ -91,29 +91,24 @@ class Sites:
         """Sorts the set, and so validates it, on first use."""
         return self._cached(("order",), self._sort)
 
-    def convolve(
-        self, geometry: Geometry, *, transposed: bool, grow: bool, planned: bool = True
-    ) -> tuple["Sites", KernelMap]:
+    def convolve(self, geometry: Geometry, *, transposed: bool, grow: bool) -> tuple["Sites", KernelMap]:
         """The output sites and map of a convolution that makes its own sites."""
         if grow:
             target = self._grown(geometry, transposed)
         else:
             target = self if geometry.stride == ONES else self._downsampled(geometry.stride)
-        return target, self.map_onto(target, geometry, transposed=transposed, planned=planned)
+        return target, self.map_onto(target, geometry, transposed=transposed)
 
-    def map_onto(
-        self, target: "Sites", geometry: Geometry, *, transposed: bool, planned: bool = True
-    ) -> KernelMap:
-        """A kernel map, kept for as long as both sets live. Only a convolution needs it `planned`."""
+    def map_onto(self, target: "Sites", geometry: Geometry, *, transposed: bool) -> KernelMap:
+        """A kernel map with its plans, kept for as long as both sets live."""
         # Without duplicates, a transposed map is the reverse of the plain one, which usually exists already.
         reverse = transposed and not geometry.is_pointwise() and self._is_distinct() and target._is_distinct()
         start, end = (target, self) if reverse else (self, target)
         transposed = transposed and not reverse
         maps = start._maps_onto(end)
-        key = _key_in(maps, (geometry, transposed, planned))
-        pairs = maps.get(key) or start._build_map(end, geometry, transposed, planned)
-        if planned:
-            pairs = _with_plans(pairs.reversed()).reversed() if reverse else _with_plans(pairs)
+        key = _key_in(maps, (geometry, transposed))
+        pairs = maps.get(key) or start._build_map(end, geometry, transposed)
+        pairs = _with_plans(pairs.reversed()).reversed() if reverse else _with_plans(pairs)
         maps[key] = pairs
         return pairs.reversed() if reverse else pairs
 
@@ -223,13 +218,13 @@ class Sites:
                     coords = reach_sites(coords, -offsets, ONES, factor.stride, True)
         return self._derive(coords)
 
-    def _build_map(self, target: "Sites", geometry: Geometry, transposed: bool, planned: bool) -> KernelMap:
+    def _build_map(self, target: "Sites", geometry: Geometry, transposed: bool) -> KernelMap:
         with _reusable():
             if target is self and geometry.is_pointwise():  # row by row, duplicates or not
                 return KernelMap.identity(
                     self.order().rows if self._sorted_and_distinct else self._row_numbers()
                 )
-            return self.pair_with(target, geometry, transposed, planned=planned)
+            return self.pair_with(target, geometry, transposed, planned=True)
 
     def pair_with(
         self, target: "Sites", geometry: Geometry, transposed: bool, *, planned: bool = False

@@ -31,6 +31,53 @@ def test_pools_the_voxels_present(device, reduce, window):
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("reduce", POOLS)
+@pytest.mark.parametrize(("window", "channels"), [((3, 1), 37), ((5, 1), 3), ((4, 2), 300)], ids=str)
+def test_values_and_gradients_are_rounded_once(device, dtype, reduce, window, channels):
+    # Each channel's values differ in every dtype, so that no maximum is tied.
+    feats = (torch.rand(120, channels).argsort(0) - 60).to(dtype).requires_grad_()
+    exact, coords, layer = (
+        feats.detach().double().requires_grad_(),
+        voxel_coords(120, 5),
+        POOLS[reduce](*window),
+    )
+    out = layer(SparseTensor(feats, coords).to(device))
+    actual, expected = out.feats.cpu(), pooled(exact, coords, out.coords.cpu(), layer, reduce)
+    assert_rounded(actual, expected, dtype)
+    grad = torch.randn_like(actual)
+    actual.backward(grad), expected.backward(grad.double())
+    assert_rounded(feats.grad, exact.grad, dtype)
+
+
+def test_ties_and_nans_go_where_torch_sends_them(device):
+    grid = torch.randint(2, (1, 5, 4, 4, 4)).float()
+    grid[0, 1, 1, 2, 3], grid[0, 2], grid[0, 3, 0, 0, 1] = torch.nan, -torch.inf, torch.inf
+    coords = torch.ones(1, 4, 4, 4).nonzero()
+    feats = grid.requires_grad_().flatten(2)[0].T
+    actual = MaxPool3d(3, 1)(SparseTensor(feats, coords).to(device)).feats.cpu()
+    expected = torch.nn.functional.max_pool3d(grid, 3, 1, 1).flatten(2)[0].T
+    assert_equal(actual, expected)
+    grad = torch.randint(1, 9, expected.shape).float()
+    assert_equal(*(torch.autograd.grad(y, grid, grad)[0] for y in (actual, expected)))
+
+
+@pytest.mark.parametrize("reduce", POOLS)
+@pytest.mark.parametrize("window", [(3, 1), (2,)], ids=str)
+def test_second_derivatives(device, reduce, window):
+    x, layer = SparseTensor(torch.empty(8, 0), voxel_coords(8, 2)).to(device), POOLS[reduce](*window)
+    feats = torch.randn(8, 2, dtype=torch.float64, device=device, requires_grad=True)
+    assert torch.autograd.gradgradcheck(lambda feats: layer(x.with_feats(feats)).feats, feats)
+
+
+@pytest.mark.parametrize("reduce", POOLS)
+def test_backward_keeps_no_features_for_each_pair(reduce):
+    feats, kept = torch.randn(500, 256, requires_grad=True), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor.nbytes), lambda _: None):
+        POOLS[reduce](5, 1)(SparseTensor(feats, voxel_coords(500, 8)))
+    assert 0 < sum(kept) < 2 * feats.nbytes
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
 def test_pooling_keeps_the_dtype_under_autocast(device, dtype):
     feats, coords, layer = torch.randn(60, 3).to(dtype), voxel_coords(60, 4), AvgPool3d(2)
     with torch.autocast(device.type, torch.bfloat16):

@@ -2,8 +2,8 @@
 
 from typing import ClassVar
 
+from ....ops.pool import pool
 from ....sparse._geometry import Size
-from ....sparse._pool import pool
 from ..core import ConvAlgo
 from ._window import Window
 from .core import SparseConvTensor
@@ -31,7 +31,7 @@ class _MaxPool(Window):
 
     def forward(self, input: SparseConvTensor) -> SparseConvTensor:
         route = self._route_regular(self._checker_for(input), input)
-        return route.deliver(input, pool(input.features, route.pairs, "max"))
+        return route.deliver(input, pool(input.features, route.pairs, maximum=True))
 
 
 class SparseMaxPool3d(_MaxPool):
