@@ -3,6 +3,9 @@
 // Scaling and shifting keep sites in order, so for a fixed offset one cursor moves forward through the fine
 // sites as the coarse ones advance. Taps that are consecutive in z share a cursor: a 3x3x3 kernel needs nine.
 // A symmetric kernel over one set needs five, since each pair also gives its mirror image.
+#include <atomic>
+#include <numeric>
+
 #include "args/sites.h"
 #include "support/parallel.h"
 #include "support/simd.h"
@@ -13,6 +16,7 @@ namespace {
 
 constexpr int64_t kSitesPerTask = 2048;  // their keys stay in the L1 cache from one column to the next
 constexpr int kLookAhead = 8;            // keys that a cursor passes without a branch
+constexpr int64_t kKeptHits = 1 << 25;   // beyond these, hits are counted now and found again later
 
 // Taps `first` to `first + height`, whose offsets climb from `offset` one step in z at a time.
 struct Column {
@@ -72,9 +76,8 @@ class Merger {
     return symmetric;
   }
 
-  std::vector<Hit> find(int64_t begin, int64_t end, const std::vector<Column>& columns) const {
-    std::vector<Hit> hits;
-    hits.reserve(4 * (end - begin));
+  template <class Add>
+  void find(int64_t begin, int64_t end, const std::vector<Column>& columns, const Add& add) const {
     for (const Column& column : columns) {
       // First the few sites that have any neighbour in this column, without a branch; then those neighbours.
       Probe probes[kSitesPerTask];
@@ -82,12 +85,10 @@ class Merger {
       for (const Probe* found = probes; found != probes + count; ++found) {
         for (int32_t fine = found->fine; keys_[fine] <= found->last_key; ++fine) {
           if (fine_repeats_ && !args_.transposed && fine > 0 && keys_[fine] == keys_[fine - 1]) continue;
-          hits.push_back(
-              {fine, found->coarse, column.first + static_cast<int32_t>(keys_[fine] - found->foot_key)});
+          add(Hit{fine, found->coarse, column.first + static_cast<int32_t>(keys_[fine] - found->foot_key)});
         }
       }
     }
-    return hits;
   }
 
  private:
@@ -146,12 +147,25 @@ std::tuple<Tensor, Tensor, Tensor> kernel_map(Tensor fine, Tensor coarse, Tensor
   const std::vector<Column> columns = columns_of(args.offsets.host(), searched);
 
   const int64_t coarse_count = args.coarse.size(0), tasks = ceil_divide(coarse_count, kSitesPerTask);
-  std::vector<std::vector<Hit>> hits(tasks);
+  std::vector<std::optional<std::vector<Hit>>> kept(tasks);
   std::vector<int64_t> cursors(tasks * searched);  // each task's hits per tap, then where they go
+  std::atomic<int64_t> total = 0;
   parallel_ranges(coarse_count, kSitesPerTask, [&](int64_t begin, int64_t end) {
     const int64_t task = begin / kSitesPerTask;
-    hits[task] = merger.find(begin, end, columns);
-    for (const Hit& hit : hits[task]) ++cursors[task * searched + hit.tap];
+    int64_t* counts = cursors.data() + task * searched;
+    if (total + (end - begin) * searched <= kKeptHits) {
+      std::vector<Hit>& hits = kept[task].emplace();
+      hits.reserve(4 * (end - begin));
+      merger.find(begin, end, columns, [&](const Hit& hit) { hits.push_back(hit); });
+      for (const Hit& hit : hits) {
+        ++counts[hit.tap];
+      }
+    } else {
+      merger.find(begin, end, columns, [=](const Hit& hit) { ++counts[hit.tap]; });
+    }
+    const int64_t mirror_images = std::accumulate(counts, counts + taps - searched, int64_t{0});
+    const int64_t found = std::accumulate(counts, counts + searched, mirror_images);
+    require_pairs(total.fetch_add(found) + found);
   });
 
   const auto tap_starts = args.output<int64_t>({taps + 1});
@@ -168,11 +182,16 @@ std::tuple<Tensor, Tensor, Tensor> kernel_map(Tensor fine, Tensor coarse, Tensor
 
   const auto fine_ranks = args.output<int32_t>({pairs}), coarse_ranks = args.output<int32_t>({pairs});
   int32_t *to_fine = writable(fine_ranks), *to_coarse = writable(coarse_ranks);
-  parallel_tasks(tasks, [&](int64_t task) {
-    for (const Hit& hit : hits[task]) {
+  parallel_ranges(coarse_count, kSitesPerTask, [&](int64_t begin, int64_t end) {
+    const int64_t task = begin / kSitesPerTask;
+    const auto write = [&](const Hit& hit) {
       const int64_t at = cursors[task * searched + hit.tap]++;
       to_fine[at] = hit.fine;
       to_coarse[at] = hit.coarse;
+    };
+    if (!kept[task]) return merger.find(begin, end, columns, write);
+    for (const Hit& hit : *kept[task]) {
+      write(hit);
     }
   });
   parallel_tasks(taps - searched, [&](int64_t tap) {

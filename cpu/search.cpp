@@ -5,6 +5,8 @@
 // on small clouds turn this around, and scan the points a vector at a time until the slots are full.
 #include "args/search.h"
 
+#include <atomic>
+
 #include "support/collectors.h"
 #include "support/indices.h"
 #include "support/kd_tree.h"
@@ -17,7 +19,19 @@ constexpr int kPacketsWorthATree = 6;    // building costs about this many passe
 constexpr int kMaxScannedVectors = 256;  // a longer scan loses to the tree
 constexpr int kScanStep = 64;            // points between looks at the slots
 
+constexpr int64_t kHitsOnTrust = 1 << 26;  // a radius search that lists more stops, and counts them all first
+constexpr size_t kShortList = 64;          // is not worth an atomic addition
+
 using RowList = std::vector<int32_t>;
+
+// What the threads of a radius search share.
+struct Lists {
+  Lists(int64_t centres, int64_t allowed) : rows(centres), allowed(allowed) {}
+
+  std::vector<RowList> rows;
+  int64_t allowed;
+  std::atomic<int64_t> hits = 0, counted_centres = 0;
+};
 
 // One cloud's points, centres and results: slots, or for a radius search a list per centre.
 template <class T>
@@ -31,7 +45,8 @@ struct Cloud {
   int64_t centres;
   int64_t* idx;
   T* dist2;
-  RowList* lists;
+  Lists* lists;
+  int64_t first_centre;
 
   const T* point(int64_t id) const { return x + id * dims; }
   const T* centre(int64_t id) const { return y + id * dims; }
@@ -80,15 +95,39 @@ template <class T>
 class ListWriter {
  public:
   PK_INLINE ListWriter(const Cloud<T>& cloud, int64_t centre)
-      : first_row_(cloud.first_row), list_(cloud.lists[centre]) {}
+      : first_row_(cloud.first_row), all_(*cloud.lists), list_(all_.rows[cloud.first_centre + centre]) {}
 
   PK_INLINE bool full() const { return false; }
   PK_INLINE void operator()(int64_t id, T /*dist2*/ = 0) { list_.push_back(first_row_ + id); }
-  PK_INLINE void pad() {}
+
+  PK_INLINE void pad() {
+    if (list_.size() <= kShortList) return;
+    const int64_t before = all_.hits.fetch_add(list_.size());
+    if (before > all_.allowed) throw std::bad_alloc();
+  }
 
  private:
   int64_t first_row_;
+  Lists& all_;
   RowList& list_;
+};
+
+// Adds the size of one centre's ball to the total. Past the limit it gives up, and estimates the rest.
+template <class T>
+class SizeWriter {
+ public:
+  SizeWriter(const Cloud<T>& cloud, int64_t /*centre*/) : all_(*cloud.lists) {}
+
+  void operator()(int64_t size) {
+    const int64_t hits = all_.hits.fetch_add(size) + size;
+    const int64_t counted = all_.counted_centres.fetch_add(1) + 1;
+    if (hits > kMaxPairs) require_hits(std::max<int64_t>(hits, hits / counted * all_.rows.size()));
+  }
+
+  void pad() {}
+
+ private:
+  Lists& all_;
 };
 
 // Runs `search(first, collector)` on each packet of `count` centres, whose ids `centre_id` gives.
@@ -233,7 +272,12 @@ void fill_lists(const Cloud<T>& cloud) {
 }
 
 template <class T>
-std::vector<Cloud<T>> match_clouds(const SearchArgs<T>& args, RowList* lists = nullptr) {
+void count_hits(const Cloud<T>& cloud) {
+  if (cloud.support > 0) search_tree<BallSize<T>, SizeWriter>(cloud);
+}
+
+template <class T>
+std::vector<Cloud<T>> match_clouds(const SearchArgs<T>& args, Lists* lists = nullptr) {
   int64_t* idx = writable(args.idx);
   T* dist2 = writable(args.dist2);
   std::vector<Cloud<T>> clouds;
@@ -241,7 +285,7 @@ std::vector<Cloud<T>> match_clouds(const SearchArgs<T>& args, RowList* lists = n
     clouds.push_back({args.rule, args.radius2, args.dims, args.x.host() + x.begin * args.dims,
                       x.end - x.begin, args.dense ? 0 : x.begin, args.y.host() + y.begin * args.dims,
                       y.end - y.begin, idx + y.begin * args.rule.slots, dist2 + y.begin * args.rule.slots,
-                      lists ? lists + y.begin : nullptr});
+                      lists, y.begin});
   };
   if (args.dense) {
     for (int64_t id = 0; id < args.clouds; ++id) {
@@ -294,19 +338,43 @@ std::tuple<Tensor, Tensor> ball_query(Tensor x, Tensor y, OptionalTensor batch_x
   return search(SearchRule::ball(x, radius, nsample, sort), x, y, batch_x, batch_y);
 }
 
+// Each centre's rows. Well over `allowed` of them in all count as running out of memory.
+template <class T>
+std::vector<RowList> list_hits(const SearchArgs<T>& args, int64_t allowed) {
+  Lists lists(args.centres, allowed);
+  for_each_cloud(match_clouds(args, &lists), args.centres, fill_lists<T>);
+  return std::move(lists.rows);
+}
+
+// Counting takes no memory and a fraction of the time, so a result that cannot be had fails early.
+template <class T>
+void require_room_for_hits(const SearchArgs<T>& args) {
+  Lists sizes(args.centres, 0);
+  for_each_cloud(match_clouds(args, &sizes), args.centres, count_hits<T>);
+  args.output_hits(sizes.hits);
+}
+
 std::tuple<Tensor, Tensor, Tensor> radius_search(Tensor x, Tensor y, OptionalTensor batch_x,
                                                  OptionalTensor batch_y, double radius) {
   const SearchRule rule = SearchRule::uncapped(x, radius);
   return dispatch_positions(rule.op, x, [&]<class T>() {
     const SearchArgs<T> args(rule, x, y, batch_x, batch_y);
-    std::vector<RowList> lists(args.centres);
-    for_each_cloud(match_clouds(args, lists.data()), args.centres, fill_lists<T>);
+    std::vector<RowList> lists;
+    try {
+      lists = list_hits(args, kHitsOnTrust);
+    } catch (const std::bad_alloc&) {
+      require_room_for_hits(args);
+      lists = list_hits(args, INT64_MAX);
+    }
 
     const auto offsets = args.template output<int64_t>({args.centres + 1});
-    int64_t *starts = writable(offsets), hits = starts[0] = 0;
-    for (int64_t id = 0; id < args.centres; ++id) starts[id + 1] = hits += lists[id].size();
-    const auto idx = args.template output<int64_t>({hits});
-    const auto dist2 = args.template output<T>({hits});
+    int64_t* starts = writable(offsets);
+    starts[0] = 0;
+    for (int64_t id = 0; id < args.centres; ++id) {
+      starts[id + 1] = starts[id] + lists[id].size();
+    }
+    const int64_t hits = starts[args.centres];
+    const auto [idx, dist2] = args.output_hits(hits);
     int64_t* rows = writable(idx);
     T* distances = writable(dist2);
     parallel_ranges(args.centres, grain_for(hits / (1 + args.centres)), [&](int64_t begin, int64_t end) {

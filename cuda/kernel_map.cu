@@ -115,6 +115,7 @@ std::tuple<Tensor, Tensor, Tensor> kernel_map(Tensor fine, Tensor coarse, Tensor
   device.launch(count_pairs_kernel, blocks, kBlockSize, pairing, counts);
   const auto ends = running_sums(device, counts.tensor());
   const int64_t pairs = read_total(device, ends);
+  require_pairs(pairs);
 
   const auto fine_ranks = args.output<int32_t>({pairs}), coarse_ranks = args.output<int32_t>({pairs});
   const auto tap_starts = args.output<int64_t>({args.taps + 1});

@@ -307,8 +307,7 @@ std::tuple<Tensor, Tensor, Tensor> radius_search(Tensor x, Tensor y, OptionalTen
                             walker, counts);
       const auto offsets = running_sums(device, counts.tensor());
       const int64_t hits = read_total(device, offsets);
-      const auto idx = args.template output<int64_t>({hits});
-      const auto dist2 = args.template output<T>({hits});
+      const auto [idx, dist2] = args.output_hits(hits);
       search.offsets = offsets;
       search.idx = idx;
       search.dist2 = dist2;

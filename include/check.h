@@ -10,6 +10,7 @@ namespace pk {
 // Rows are numbered in 32 bits inside the kernels; element offsets are always 64-bit.
 inline constexpr int64_t kMaxRows = INT32_MAX - 1;
 inline constexpr int64_t kMaxChannels = 1 << 24;  // so that GPU kernels can count them in 32 bits
+inline constexpr int64_t kMaxPairs = kMaxRows;    // in a radius search or a kernel map: some 20 GB
 
 template <class... Parts>
 [[noreturn, gnu::cold, gnu::noinline]] void fail(const char* op, Parts... parts) {

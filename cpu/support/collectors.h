@@ -267,4 +267,28 @@ class WholeBall {
   std::vector<int64_t> hits_;  // an id above the set of lanes whose ball holds it
 };
 
+// How many points lie within a radius. It drains that number in place of ids.
+template <class T>
+class BallSize {
+ public:
+  using Id = IntLike<T>;
+  static constexpr bool kNearestFirst = false;
+
+  BallSize(int64_t /*slots*/, T radius2) : radius2_(radius2) {}
+
+  PK_INLINE void reset() { sizes_ = Vec<Id>{}; }
+  PK_INLINE uint32_t wants(Vec<T> dist2, Id) const { return bits(dist2 <= radius2_); }
+  PK_INLINE void offer(Vec<T> dist2, Id) { sizes_ -= dist2 <= radius2_; }  // true is -1
+  void finish() {}
+
+  template <class Keep>
+  PK_INLINE void drain(int lane, Keep& keep) const {
+    keep(sizes_[lane]);
+  }
+
+ private:
+  T radius2_;
+  Vec<Id> sizes_;
+};
+
 PK_ISA_END

@@ -14,8 +14,10 @@ inline void require_clouds(int64_t clouds, const char* op) {
           " clouds, got ", clouds);
 }
 
+// 0.07 * 100 comes out a hair above 7, which must not count as one more pick. sampling.py does the same.
 PK_HOST_DEVICE inline int64_t picks_at_ratio(double ratio, int64_t points) {
-  return static_cast<int64_t>(ceil(ratio * static_cast<double>(points)));
+  constexpr double kLessRounding = 1 - 0x1p-50;
+  return static_cast<int64_t>(ceil(ratio * static_cast<double>(points) * kLessRounding));
 }
 
 // Dense clouds come without `offsets`; packed cloud c holds rows offsets[c] to offsets[c + 1].

@@ -30,6 +30,14 @@ struct SearchRule {
   }
 };
 
+inline constexpr char kFewerHits[] =
+    "use a smaller radius, or ball_query, which keeps nsample for each centre";
+
+inline void require_hits(int64_t hits) {
+  require(hits <= kMaxPairs, "radius_search", "the result would hold about ", hits,
+          " pairs, over the limit of ", kMaxPairs, "; ", kFewerHits);
+}
+
 template <class T>
 struct SearchArgs : Call {
   SearchArgs(const SearchRule& rule, const Tensor& x_in, const Tensor& y_in, const OptionalTensor& batch_x_in,
@@ -51,6 +59,16 @@ struct SearchArgs : Call {
     radius2 = static_cast<T>(rule.radius) * static_cast<T>(rule.radius);
     idx = output<int64_t>(shape(clouds, centres, rule.slots));
     dist2 = output<T>(shape(clouds, centres, rule.slots));
+  }
+
+  // The indices and squared distances of a radius search.
+  std::pair<View<int64_t>, View<T>> output_hits(int64_t hits) const {
+    require_hits(hits);
+    try {
+      return {output<int64_t>({hits}), output<T>({hits})};
+    } catch (const OutOfMemory&) {
+      out_of_memory(std::to_string(hits) + " pairs; " + kFewerHits);
+    }
   }
 
   SearchRule rule;

@@ -129,6 +129,11 @@ struct ReachArgs : Call {
   Reach reach;
 };
 
+inline void require_pairs(int64_t pairs) {
+  require(pairs <= kMaxPairs, "kernel_map", "the map would hold at least ", pairs,
+          " pairs, over the limit of ", kMaxPairs, "; use a smaller kernel, or fewer voxels");
+}
+
 // Pairs each coarse site with the fine sites at coarse * stride + offset. Both lists are sorted.
 // Features flow from fine to coarse, or back if `transposed`; of equal source sites only the first is read.
 struct KernelMapArgs : Call {

@@ -32,6 +32,11 @@ def _sample(xyz: Tensor, offsets: Tensor | None, start: Tensor, npoint: int, rat
     return start.new_empty(start.shape[0] * npoint if ratio is None else dynamic_size())
 
 
+def _picks_at_ratio(ratio: float, rows: int) -> int:
+    """As `picks_at_ratio` in include/args/sampling.h, which says why."""
+    return math.ceil(ratio * rows * (1 - 2**-50))
+
+
 def _first_picks(check: Checker, start: object, sizes: Tensor, generator: torch.Generator | None) -> Tensor:
     if isinstance(start, str):
         check.choice("start", start, ("random",))
@@ -102,5 +107,5 @@ def furthest_point_sample(
         return _sample(xyz, offsets, first, 0 if npoint is None else npoint, ratio)
     clouds = xyz if dense else xyz[None]
     first = _first_picks(check, start, xyz.new_full(clouds.shape[:1], rows, dtype=torch.int64), generator)
-    picks = _sample(clouds, None, first, npoint if ratio is None else math.ceil(ratio * rows), None)
+    picks = _sample(clouds, None, first, npoint if ratio is None else _picks_at_ratio(ratio, rows), None)
     return picks if dense else picks[0]

@@ -1,5 +1,6 @@
 """A coordinate set, with the sets and kernel maps derived from it."""
 
+import math
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from ..ops._checks import Triple
+from ..ops._checks import MAX_ROWS, Triple
 from ..ops._torch import is_eager
 from ..ops.conv import KernelMap
 from ..ops.sites import MAX_WINDOW_TAPS, kernel_map, reach_sites, site_box, sort_sites, window_map
@@ -44,6 +45,17 @@ def _key_in(cache: Mapping[Key, Any], key: Key) -> Key:
     if key not in cache and torch.compiler.is_compiling() and not torch.is_grad_enabled():
         return (*key, "evaluation")
     return key
+
+
+def _check_growth(rows: int, geometry: Geometry, transposed: bool) -> None:
+    """Refuses a map that is too large before its sites are made, which would take gigabytes already."""
+    pairs = rows * geometry.taps() // (1 if transposed else math.prod(geometry.stride))
+    if pairs > MAX_ROWS:
+        raise ValueError(
+            f"sparse convolution: growing {rows} voxels by a kernel of size {geometry.size} would take about"
+            f" {pairs} pairs, over the limit of {MAX_ROWS}; use a smaller kernel, or keep to existing sites"
+            " (no expand=True, and target= in place of generative=True)"
+        )
 
 
 class Order(NamedTuple):
@@ -208,6 +220,8 @@ class Sites:
 
     def _grow(self, geometry: Geometry, transposed: bool) -> "Sites":
         coords = self.order().sites
+        if is_eager():
+            _check_growth(len(coords), geometry, transposed)
         with _reusable():
             for axis in range(3):  # axis by axis, candidates number rows x size rather than rows x taps
                 factor = geometry.along(axis)

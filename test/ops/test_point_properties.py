@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from fractions import Fraction
 
 import numpy as np
 import torch
@@ -99,7 +100,9 @@ def test_sampling(case):
     )
     expected = []
     for cloud, start, first_row in zip(clouds, starts, itertools.accumulate([0, *counts]), strict=False):
-        local = oracles.furthest_point_sample(wide(cloud), math.ceil(ratio * len(cloud)), start)
+        local = oracles.furthest_point_sample(
+            wide(cloud), math.ceil(Fraction(str(ratio)) * len(cloud)), start
+        )
         expected.append(torch.where(local < 0, -1, local + first_row))
     assert_equal(picks, torch.cat(expected))
 

@@ -63,3 +63,10 @@ def test_bad_arguments():
         pk.radius_search(x, x, math.nan)
     with pytest.raises(ValueError, match="radius_search: batch_x must ascend"):
         pk.radius_search(x, x, 1, batch_x=torch.tensor([1, 0, 0, 0]), batch_y=batch_of([4]))
+
+
+def test_a_result_large_enough_to_be_counted_first():
+    x, batch = torch.rand(13_000, 3), torch.arange(13_000) // 6500
+    offsets, idx, _ = pk.radius_search(x, x, 2, batch_x=batch, batch_y=batch)
+    assert_equal(offsets, 6500 * torch.arange(13_001))
+    assert torch.equal(idx.view(2, 6500, 6500), torch.arange(13_000).view(2, 1, 6500).expand(-1, 6500, -1))

@@ -55,6 +55,16 @@ def test_number_of_clouds_follows_the_last_id(device):
     assert furthest_point_sample(xyz, 1, batch_size=2).tolist() == [0, -1]
 
 
+@pytest.mark.parametrize(
+    ("ratio", "points", "picks"),
+    [(0.07, 100, 7), (0.55, 200, 110), (100 / 732, 732, 100), (0.070001, 100, 8)],
+)
+def test_a_ratios_own_rounding_adds_no_pick(device, ratio, points, picks):
+    xyz, batch = torch.rand(points, 3, device=device), torch.zeros(points, dtype=torch.int64, device=device)
+    assert len(furthest_point_sample(xyz, ratio=ratio)) == picks
+    assert len(furthest_point_sample(xyz, ratio=ratio, batch=batch)) == picks
+
+
 def test_ratio_rounds_up(device):
     assert furthest_point_sample(torch.rand(2, 10, 3, device=device), ratio=0.25).shape == (2, 3)
     assert furthest_point_sample(torch.rand(10, 3, device=device), ratio=0.01).shape == (1,)

@@ -116,3 +116,9 @@ def test_bad_arguments():
         MaxPool3d(2)(x.feats)
     with pytest.raises(ValueError, match="AvgPool3d: kernel_size must be from 1"):
         AvgPool3d(0)
+
+
+def test_a_map_large_enough_to_be_counted_first():
+    grid = torch.rand(1, 1, 16, 16, 17)
+    x = SparseTensor(grid.view(-1, 1), torch.ones(1, 16, 16, 17).nonzero())
+    torch.testing.assert_close(AvgPool3d(35, 1)(x).feats, grid.mean().expand(len(x.feats), 1))
