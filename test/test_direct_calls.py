@@ -53,7 +53,7 @@ def use_every_op():
             conv3d(voxels, weight, torch.rand(2), stride=(2, 1, 1)).feats.sum().backward()
     norm = BatchNorm(3)
     run_layers([norm, Shortcut(lambda: voxels), ReLU()], voxels).feats.sum().backward()
-    for layer in MaxPool3d(2), AvgPool3d(2):
+    for layer in MaxPool3d(2), AvgPool3d((2, 4, 4), 2):  # a large kernel has another kind of map
         layer(voxels).feats.sum().backward()
     with torch.no_grad():
         norm.eval()(voxels)
