@@ -9,12 +9,12 @@ from typing import Any
 from .runner import ROOT, Stage
 
 SECONDS = {
-    "build": 100,
-    "check": 45,
-    "tests": 75,
-    "sanitizer": 75,
+    "build": 65,
+    "check": 30,
+    "tests": 55,
+    "sanitizer": 135,
     "peers": 110,
-    "benchmarks": 100,
+    "benchmarks": 110,
     "profile": 20,
 }
 DTYPES = ("float16", "bfloat16", "float32", "float64")
