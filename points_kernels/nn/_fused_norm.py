@@ -49,7 +49,7 @@ def fused_norm(
 ) -> tuple[Tensor, Recipe | None]:
     """`relu(norm(x) + residual)`, and how to make that again where that is cheap. Ask `can_fuse` first."""
     if uses_running_statistics(norm):
-        return normalise(x, *frozen_epilogue(norm, x.dtype, residual, relu)), None
+        return normalise.kernel(x, *frozen_epilogue(norm, x.dtype, residual, relu)), None
     running = NOT_TRACKED
     if norm.training and norm.track_running_stats:
         running = Running(norm.running_mean, norm.running_var, norm.num_batches_tracked, norm.momentum)

@@ -6,6 +6,10 @@ from typing import Any, NoReturn
 
 import torch
 
+from ._derivatives import FORMULAS, autograd_kernel
+from ._torch import any_requires_grad, below_autograd, changes_its_inputs, is_eager
+from ._vmap import sample_by_sample
+
 try:
     extension = import_module("points_kernels._C")
 except ModuleNotFoundError as error:
@@ -27,27 +31,52 @@ def _overload(name: str) -> Any:
     return getattr(torch.ops.points_kernels, name).default
 
 
+def _raise_if_out_of_memory(error: RuntimeError) -> None:
+    if "CUDA out of memory." in str(error):  # the stable ABI cannot raise torch's own type
+        raise torch.OutOfMemoryError(str(error)) from None
+
+
 def _caller_of(name: str) -> Callable[..., Any]:
     op = _overload(name)
 
+    def kernel(*args: Any) -> Any:
+        try:
+            with below_autograd():
+                return op(*args)
+        except RuntimeError as error:
+            _raise_if_out_of_memory(error)
+            raise
+
     def call(*args: Any) -> Any:
+        # An op with a derivative always goes through autograd while that is on, because a tensor that a
+        # transform has wrapped may hide that it requires a gradient.
+        if is_eager() and not (torch.is_grad_enabled() and (name in FORMULAS or any_requires_grad(*args))):
+            return kernel(*args)
         try:
             return op(*args)
         except RuntimeError as error:
-            if "CUDA out of memory." in str(error):  # the stable ABI cannot raise torch's own type
-                raise torch.OutOfMemoryError(str(error)) from None
+            _raise_if_out_of_memory(error)
             raise
 
     call.__name__ = name
+    call.kernel = kernel  # type: ignore[attr-defined]
     return call
 
 
 def define(schema: str) -> Callable[[Callable[..., Any]], Any]:
-    """Decorates an op's fake, which gives its results' shapes, and replaces it with a call of the op."""
+    """Decorates an op's fake, which gives its results' shapes, and replaces it with a call of the op.
+
+    The op works under `vmap`. Until it has a `derivative_of`, differentiating a float result raises.
+    An eager path that supplies its own derivative calls `.kernel`, which records none.
+    """
 
     def register(fake: Callable[..., Any]) -> Any:
         name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-        torch.library.register_fake(_overload(name), fake, lib=_LIBRARY)
+        op = _overload(name)
+        torch.library.register_fake(op, fake, lib=_LIBRARY)
+        _LIBRARY.impl(name, autograd_kernel(name, op), "Autograd", with_keyset=True)
+        if not changes_its_inputs(op):  # torch refuses to vmap those that do
+            torch.library.register_vmap(op, sample_by_sample(name, op), lib=_LIBRARY)
         if not extension.build_info()["cuda_architectures"]:
             _LIBRARY.impl(name, _refuse_cuda, "CUDA")
         return _caller_of(name)
@@ -56,12 +85,17 @@ def define(schema: str) -> Callable[[Callable[..., Any]], Any]:
 
 
 def derivative_of(op: Any) -> Callable[[type[torch.autograd.Function]], type[torch.autograd.Function]]:
-    """Decorates a Function, whose formulas then also serve calls of the op."""
+    """Decorates a Function, whose formulas then also serve calls of the op.
+
+    `setup_context` and `backward` give reverse mode. `tangent(inputs, tangents, output)` gives forward mode,
+    which raises without it. In both modes None stands for zeros, and at least one value is not None.
+
+    The formulas call ops, so that they have derivatives too. They change shapes with `reshape`, since the
+    vmap behind `is_grads_batched` knows neither `flatten` nor `unflatten`.
+    """
 
     def register(function: type[torch.autograd.Function]) -> type[torch.autograd.Function]:
-        torch.library.register_autograd(
-            _overload(op.__name__), function.backward, setup_context=function.setup_context, lib=_LIBRARY
-        )
+        FORMULAS[op.__name__] = function
         return function
 
     return register

@@ -1,4 +1,8 @@
-"""What the eager fast paths need to know from torch, which has only private names for it."""
+"""What the eager fast paths and the derivatives need from torch, which has only private names for it."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
 
 import torch
 from torch import nn
@@ -7,6 +11,8 @@ from torch.nn.modules import module as _modules
 
 # Inside it, an op goes straight to its kernel, and records no derivative.
 below_autograd = torch._C._AutoDispatchBelowAutograd
+
+any_requires_grad = torch._C._any_requires_grad
 
 _PROXY_MODE = torch._C._TorchDispatchModeKey.PROXY  # that of make_fx
 _FAKE_MODE = torch._C._TorchDispatchModeKey.FAKE
@@ -38,3 +44,40 @@ def can_bypass(module: nn.Module) -> bool:
         or module._compiled_call_impl
         or "forward" in module.__dict__
     )
+
+
+def default_arguments(op: Any) -> tuple[Any, ...]:
+    """One for each argument of the op; None where there is no default."""
+    return tuple(argument.default_value for argument in op._schema.arguments)
+
+
+def changes_its_inputs(op: Any) -> bool:
+    return op._schema.is_mutable
+
+
+def redispatch(op: Any, keys: Any, arguments: tuple[Any, ...]) -> Any:
+    """From an op's autograd kernel, goes on to the next transform or to the device's kernel."""
+    with below_autograd():
+        return op.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
+
+
+def apply_at_this_level(function: type[torch.autograd.Function], *arguments: Any) -> Any:
+    """`function.apply`, for the innermost transform alone. The dispatcher takes care of the others."""
+    allowed = torch._C._functorch.get_single_level_autograd_function_allowed()
+    torch._C._functorch.set_single_level_autograd_function_allowed(True)
+    try:
+        return super(torch.autograd.Function, function).apply(*arguments)  # type: ignore[misc]
+    finally:
+        torch._C._functorch.set_single_level_autograd_function_allowed(allowed)
+
+
+def forward_mode_on() -> AbstractContextManager[None]:
+    return forward_ad._set_fwd_grad_enabled(True)
+
+
+def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """As `torch.compiler.disable`, which takes a second to import the compiler."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function

@@ -1,14 +1,14 @@
 """Sparse convolution over a kernel map. `sparse` builds the map and checks the arguments."""
 
-from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ._checks import sum_dtype
+from ._derivatives import product_rule
 from ._library import define, derivative_of, dynamic_size
-from ._torch import below_autograd, is_eager
+from ._torch import is_eager
 from .norm import EPILOGUE_SCHEMA, Epilogue, Recipe
 
 _PAIRS = "Tensor sources, Tensor targets, Tensor tap_starts, Tensor source_rows, Tensor target_rows"
@@ -99,7 +99,9 @@ def _convolve(features: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any)
 
 
 def _input_grad(grad: Tensor, weight: Tensor, pairs: KernelMap, groups: int, tf32: bool) -> Tensor:
-    transposed = weight.unflatten(2, (groups, weight.shape[2] // groups)).transpose(1, 3).flatten(2)
+    taps, group_in, group_out = weight.shape[0], weight.shape[1], weight.shape[2] // groups
+    by_group = weight.reshape(taps, group_in, groups, group_out)
+    transposed = by_group.transpose(1, 3).reshape(taps, group_out, groups * group_in)
     return _conv(grad, transposed, None, *pairs.reversed()[:7], groups, tf32)
 
 
@@ -152,7 +154,7 @@ def sparse_conv(
         rounded = cast_to != weight.dtype  # which the kernel does as it reads the weight
     else:
         weight, rounded = weight.to(cast_to).to(wide), False
-    if bias is not None:
+    if bias is not None and not bias.dtype == autocast_dtype(bias) == wide:
         bias = autocast(bias).to(wide)
     settings = _Settings(groups, dtype == torch.float32 and _tf32_allowed(), rounded)
     if torch.is_grad_enabled():
@@ -169,20 +171,19 @@ class _Settings(NamedTuple):
         self, features: Tensor, weight: Tensor, bias: Tensor | None, pairs: KernelMap, epilogue: Epilogue
     ) -> Tensor:
         options = self.groups, self.tf32, False, False, self.rounded
-        return _convolve(features, weight.flatten(0, -3), bias, *pairs[:6], *options, *epilogue)
+        return _convolve.kernel(features, weight.flatten(0, -3), bias, *pairs[:6], *options, *epilogue)
 
     def input_grad(self, grad: Tensor, weight: Tensor, pairs: KernelMap) -> Tensor:
         taps = weight.flatten(0, -3)
-        if torch.is_grad_enabled():  # for a higher derivative
+        if torch.is_grad_enabled() or not is_eager():  # for a higher derivative
             taps = (taps.to(grad.dtype) if self.rounded else taps).to(sum_dtype(grad.dtype))
             return _input_grad(grad, taps, pairs, self.groups, self.tf32)
         backwards = pairs if pairs.symmetric else pairs.reversed()
         options = self.groups, self.tf32, True, pairs.symmetric, self.rounded
-        return _convolve(grad, taps, None, *backwards[:6], *options, *NO_FUSION.epilogue)
+        return _convolve.kernel(grad, taps, None, *backwards[:6], *options, *NO_FUSION.epilogue)
 
     def weight_grad(self, features: Tensor, grad: Tensor, pairs: KernelMap) -> Tensor:
-        with nullcontext() if torch.is_grad_enabled() else below_autograd():
-            return _weight_grad(features, grad, *pairs[:7], self.groups, self.tf32)
+        return _weight_grad(features, grad, *pairs[:7], self.groups, self.tf32)
 
 
 class _EagerConv(torch.autograd.Function):
@@ -237,6 +238,17 @@ class SparseConv(torch.autograd.Function):
             grads[2] = grad.sum(0, dtype=wide)
         return tuple(grads)
 
+    @staticmethod
+    def tangent(inputs: list[Any], tangents: list[Any], output: Tensor) -> Tensor:
+        features, weight, _, *rest = inputs
+        of_features, of_weight, of_bias = tangents[:3]
+        if of_features is None and of_weight is None:
+            return of_bias.to(output.dtype).expand(output.shape).clone()
+        if of_features is None:
+            return _conv(features, of_weight, of_bias, *rest)
+        total = _conv(of_features, weight, of_bias, *rest)
+        return total if of_weight is None else total + _conv(features, of_weight, None, *rest)
+
 
 @derivative_of(_weight_grad)
 class SparseConvWeightGrad(torch.autograd.Function):
@@ -258,3 +270,7 @@ class SparseConvWeightGrad(torch.autograd.Function):
         if ctx.needs_input_grad[1]:
             grads[1] = _conv(features, weight_like, None, *rest, *ctx.settings)
         return tuple(grads)
+
+    @staticmethod
+    def tangent(inputs: list[Any], tangents: list[Any], output: Tensor) -> Tensor:
+        return product_rule(_weight_grad, inputs, tangents)

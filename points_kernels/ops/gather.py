@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ._checks import POSITIONS, Checker
+from ._derivatives import product_rule
 from ._library import define, derivative_of
 from .interpolate import check_indexed, feature_rows, spread
 
@@ -35,8 +36,14 @@ class Gather(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         [idx] = ctx.saved_tensors
-        values = grad.flatten(2) if idx.dim() == 3 else grad.flatten(0, 1)
-        return spread(values, idx.flatten(-2).unsqueeze(-1), None, ctx.rows, narrow=ctx.narrow), None, None
+        slots = idx.shape[-2] * idx.shape[-1]
+        shape = (*grad.shape[:2], slots) if idx.dim() == 3 else (slots, grad.shape[2])
+        idx = idx.reshape(*idx.shape[:-2], slots, 1)
+        return spread(grad.reshape(shape), idx, None, ctx.rows, narrow=ctx.narrow), None, None
+
+    @staticmethod
+    def tangent(inputs: list[Any], tangents: list[Any], output: Tensor) -> Tensor:
+        return product_rule(gather, inputs, tangents)
 
 
 def take_rows(features: Tensor, rows: Tensor, caller: str) -> Tensor:

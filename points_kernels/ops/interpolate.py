@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ._checks import FLOATS, Checker, Shape, sum_dtype
+from ._derivatives import product_rule
 from ._library import define, derivative_of
 from .search import Clouds, check_clouds, nearest
 
@@ -70,6 +71,10 @@ class Interpolate(_SavesInputs):
             None if features is None else neighbour_dot(features, idx, grad),
         )
 
+    @staticmethod
+    def tangent(inputs: list[Any], tangents: list[Any], output: Tensor) -> Tensor:
+        return product_rule(interpolate, inputs, tangents)
+
 
 @derivative_of(_spread)
 class Spread(_SavesInputs):
@@ -86,6 +91,10 @@ class Spread(_SavesInputs):
         grad_weight = None if values is None else neighbour_dot(grad, idx, values)
         return grad_values, None, grad_weight, None, None, None
 
+    @staticmethod
+    def tangent(inputs: list[Any], tangents: list[Any], output: Tensor) -> Tensor:
+        return product_rule(_spread, inputs, tangents)
+
 
 @derivative_of(neighbour_dot)
 class NeighbourDot(_SavesInputs):
@@ -101,6 +110,10 @@ class NeighbourDot(_SavesInputs):
             None,
             None if features is None else interpolate(features, idx, grad),
         )
+
+    @staticmethod
+    def tangent(inputs: list[Any], tangents: list[Any], output: Tensor) -> Tensor:
+        return product_rule(neighbour_dot, inputs, tangents)
 
 
 def check_indexed(

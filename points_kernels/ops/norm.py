@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ._checks import sum_dtype
 from ._library import define
-from ._torch import below_autograd, is_eager
+from ._torch import is_eager
 
 EPILOGUE_SCHEMA = (
     "Tensor? mean, Tensor? variance, Tensor? norm_weight, Tensor? norm_bias, float eps, Tensor? residual,"
@@ -43,9 +43,15 @@ class Recipe(NamedTuple):
 
     def make(self) -> Tensor:
         x, weight, bias, mean, variance, eps, relu = self
-        if torch.is_grad_enabled():
+        if not torch.is_grad_enabled():
+            return normalise(x, mean, variance, weight, bias, eps, None, relu)
+        if is_eager():
             return batch_norm(x, NOT_TRACKED, weight, bias, eps, None, relu)[0]
-        return normalise(x, mean, variance, weight, bias, eps, None, relu)
+        # A transform of the backward pass alone, which cannot apply `_BatchNorm`.
+        result, _ = _standardise(x.to(mean.dtype), eps)
+        result = result if weight is None else result * weight
+        result = result if bias is None else result + bias
+        return (result.relu() if relu else result).to(x.dtype)
 
 
 class Running(NamedTuple):
@@ -81,8 +87,7 @@ def batch_norm(
     relu: bool,
 ) -> tuple[Tensor, Recipe | None]:
     """Normalises two or more rows by their own statistics. With no residual, there is also a recipe."""
-    with below_autograd():
-        result, mean, variance = _batch_norm(x, *running, weight, bias, eps, residual, relu)
+    result, mean, variance = _batch_norm.kernel(x, *running, weight, bias, eps, residual, relu)
     recipe = Recipe(x, weight, bias, mean, variance, eps, relu)
     if torch.is_grad_enabled():
         result = _BatchNorm.apply(x, weight, bias, residual, (recipe, result))
@@ -106,6 +111,13 @@ def _gradients(grad: Tensor, x: Tensor, mean: Tensor, *rest: Any) -> tuple[Tenso
     return tuple(like.new_empty(shape) for like, shape in shapes)
 
 
+def _standardise(x: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """In torch's ops: `x` normalised by its own statistics, and the factor that took."""
+    deviation = x - x.mean(0)
+    scale = torch.rsqrt(deviation.square().mean(0) + eps)
+    return deviation * scale, scale
+
+
 def _differentiable_gradients(grad: Tensor, recipe: Recipe, result: Tensor | None) -> tuple[Tensor, ...]:
     """As `_gradients`, in torch's ops, for a higher derivative."""
     if recipe.relu:
@@ -113,9 +125,7 @@ def _differentiable_gradients(grad: Tensor, recipe: Recipe, result: Tensor | Non
             dropped = (recipe.make() if result is None else result) <= 0
         grad = grad.masked_fill(dropped, 0)
     x, wide_grad = recipe.x.to(recipe.mean.dtype), grad.to(recipe.mean.dtype)
-    deviation = x - x.mean(0)
-    scale = torch.rsqrt(deviation.square().mean(0) + recipe.eps)
-    standard = deviation * scale
+    standard, scale = _standardise(x, recipe.eps)
     grad_weight, grad_bias = (wide_grad * standard).sum(0), wide_grad.sum(0)
     centred = wide_grad - (grad_bias + standard * grad_weight) / x.shape[0]
     grad_x = centred * (scale if recipe.weight is None else scale * recipe.weight)
@@ -140,7 +150,7 @@ class _BatchNorm(torch.autograd.Function):
             recipe = Recipe(x, weight, bias, mean, variance, ctx.eps, ctx.relu)
             grads = _differentiable_gradients(grad, recipe, result)
         else:
-            grads = _gradients(grad, x, mean, variance, weight, bias, ctx.eps, result, ctx.relu)
+            grads = _gradients.kernel(grad, x, mean, variance, weight, bias, ctx.eps, result, ctx.relu)
         grad_x, grad_weight, grad_bias, grad_residual = grads
         return (
             grad_x,

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ._checks import FLOATS, Checker, sum_dtype
 from ._library import define, derivative_of
@@ -32,7 +33,7 @@ class Scatter(torch.autograd.Function):
         ctx.save_for_backward(index, output[1])
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor, _: None) -> tuple[Tensor | None, ...]:
         index, trace = ctx.saved_tensors
         if ctx.reduce in _EXTREMES:  # empty groups name row -1, and land in a row that is dropped
             rows = grad.new_zeros(index.shape[0] + 1, grad.shape[1]).scatter(0, trace + 1, grad)
@@ -40,6 +41,13 @@ class Scatter(torch.autograd.Function):
         if ctx.reduce == "mean":  # counts need more digits than half has
             grad = (grad / trace.clamp(min=1).to(sum_dtype(grad.dtype))).to(grad.dtype)
         return take_rows(grad, index, "scatter"), None, None, None
+
+    @staticmethod
+    def tangent(inputs: list[Any], tangents: list[Any], output: tuple[Tensor, Tensor]) -> tuple[Tensor, None]:
+        _, index, size, reduce = inputs
+        if reduce in _EXTREMES:  # row -1 becomes a row of zeros
+            return pad(tangents[0], (0, 0, 1, 0)).gather(0, output[1] + 1), None
+        return _scatter(tangents[0], index, size, reduce)[0], None
 
 
 def scatter(features: Tensor, index: Tensor, size: int, reduce: str = "mean") -> Tensor:
