@@ -18,6 +18,7 @@ from ..ops.interpolate import knn_interpolate
 from ..ops.sampling import furthest_point_sample
 from ..ops.search import ball_query
 from ._batch_norm import batch_norm
+from ._plain_norms import call_norm
 
 
 def _is_one(rows: Tensor) -> bool:
@@ -42,7 +43,8 @@ class _SharedMLP(nn.Module):
         for linear, norm in zip(self.linears, self.norms, strict=True):
             rows = linear(rows)
             # torch's own forward refuses to train on a single row.
-            rows = (batch_norm(Checker("MLP"), norm, rows, norm) if _is_one(rows) else norm(rows)).relu_()
+            rows = batch_norm(Checker("MLP"), norm, rows, norm) if _is_one(rows) else call_norm(norm, rows)
+            rows = rows.relu_()
         return rows.view(*parts[0].shape[:-1], rows.shape[1])
 
 

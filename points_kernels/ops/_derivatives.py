@@ -4,6 +4,7 @@ So they serve every caller alike: autograd, forward mode, `torch.func`, the comp
 `torch.library.register_autograd` covers reverse mode alone, and drops a tangent without a word.
 """
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,6 +16,9 @@ from ._torch import apply_at_this_level, default_arguments, forward_mode_on, nev
 
 FORMULAS: dict[str, Any] = {}
 """The class that `derivative_of` decorated, by the name of its op."""
+
+SEARCHES: set[str] = set()
+"""The names of the ops that `declare_searches` was given."""
 
 
 def product_rule(op: Callable[..., Tensor], inputs: Sequence[Any], tangents: Sequence[Any]) -> Any:
@@ -73,9 +77,12 @@ def _attaching_function(name: str) -> type[torch.autograd.Function]:
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         if all(grad is None for grad in grads):
             return (None,) * len(ctx.needs_input_grad)
-        if name not in FORMULAS:
+        if name in FORMULAS:
+            return *FORMULAS[name].backward(ctx, *grads), None
+        if name not in SEARCHES:
             raise _missing(name, "reverse")
-        return *FORMULAS[name].backward(ctx, *grads), None
+        warnings.warn(f"torch.ops.points_kernels.{name} gives its distances no gradient", stacklevel=1)
+        return (None,) * len(ctx.needs_input_grad)
 
     def jvp(ctx: Any, *tangents: Tensor | None) -> Any:
         return _output_tangents(name, ctx.call, tangents[:-1])

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from ._derivatives import FORMULAS, autograd_kernel
+from ._derivatives import FORMULAS, SEARCHES, autograd_kernel
 from ._torch import any_requires_grad, below_autograd, changes_its_inputs, is_eager
 from ._vmap import sample_by_sample
 
@@ -99,6 +99,14 @@ def derivative_of(op: Any) -> Callable[[type[torch.autograd.Function]], type[tor
         return function
 
     return register
+
+
+def declare_searches(*ops: Any) -> None:
+    """A backward pass that reaches these ops' distances warns and stops there, rather than raising.
+
+    The public functions detach the positions, but `run_decompositions` drops that from an exported program.
+    """
+    SEARCHES.update(op.__name__ for op in ops)
 
 
 def dynamic_size() -> torch.SymInt:

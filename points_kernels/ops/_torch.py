@@ -1,11 +1,12 @@
 """What the eager fast paths and the derivatives need from torch, which has only private names for it."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.autograd import forward_ad
 from torch.nn.modules import module as _modules
 
@@ -28,6 +29,11 @@ def is_eager() -> bool:
         or torch._C._get_dispatch_mode(_PROXY_MODE) is not None
         or torch._C._get_dispatch_mode(_FAKE_MODE) is not None
     )
+
+
+def is_transformed() -> bool:
+    """Whether this call runs inside one of `torch.func`'s transforms, and is not being compiled."""
+    return not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active()
 
 
 def can_bypass(module: nn.Module) -> bool:
@@ -73,6 +79,41 @@ def apply_at_this_level(function: type[torch.autograd.Function], *arguments: Any
 
 def forward_mode_on() -> AbstractContextManager[None]:
     return forward_ad._set_fwd_grad_enabled(True)
+
+
+def in_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
+@contextmanager
+def outside_transforms() -> Iterator[None]:
+    """Tensors made inside, from `unwrapped` ones, outlive any transform and inference mode."""
+    with temporarily_clear_interpreter_stack(), torch.inference_mode(False):
+        yield
+
+
+def unwrapped(coords: Tensor) -> Tensor:
+    """Integer coordinates without the wrappers of `torch.func`, which must not outlive their transform."""
+    if not is_transformed():
+        return coords
+    while isinstance(coords, Tensor) and torch._C._functorch.is_functorch_wrapped_tensor(coords):
+        if torch._C._functorch.is_batchedtensor(coords):
+            raise NotImplementedError(
+                "SparseTensor: vmap can map over features and weights, but not over coordinates. Give each"
+                " cloud a batch id in one tensor instead"
+            )
+        if torch._C._functorch.is_functionaltensor(coords):
+            torch._sync(coords)
+        coords = torch._C._functorch.get_unwrapped(coords)
+    return coords
+
+
+def assert_all(valid: Tensor, message: str) -> None:
+    """Without a host sync. vmap has no rule for an assert, so all of its samples are checked at once."""
+    verdict = valid.all()
+    if is_transformed():
+        verdict = torch.func.debug_unwrap(verdict).all()
+    torch._assert_async(verdict, message)
 
 
 def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
