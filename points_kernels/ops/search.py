@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ._checks import POSITIONS, Checker, widen_positions
-from ._library import define, dynamic_size
+from ._library import declare_searches, define, dynamic_size
 
 
 class Neighbours(NamedTuple):
@@ -79,6 +79,9 @@ def _radius_search(
     hits = dynamic_size()
     offsets, idx = (y.new_empty(length, dtype=torch.int64) for length in (y.shape[0] + 1, hits))
     return offsets, idx, y.new_empty(hits)
+
+
+declare_searches(_knn, _ball_query, _radius_search)
 
 
 def check_clouds(
