@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ._torch import assert_all
+
 MAX_ROWS = 2**31 - 2
 MAX_ELEMENTS = 2**40  # beyond any memory, yet far from overflowing an offset
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -100,9 +102,8 @@ class Checker:
 
     def contents(self, valid: Tensor, rule: str, offender: Callable[[], object]) -> None:
         """Requires all of `valid`, without a host sync: on CUDA, or compiled, a failure is an assert."""
-        verdict = valid.all()
         try:
-            torch._assert_async(verdict, f"{self.op}: {rule}")
+            assert_all(valid, f"{self.op}: {rule}")
         except RuntimeError:
             raise self.error(f"{rule}, got {offender()}") from None
 

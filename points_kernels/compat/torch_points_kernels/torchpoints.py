@@ -1,10 +1,10 @@
 """Sampling, ball queries, grouping and interpolation."""
 
-import torch
 from torch import Tensor
 
 from ...ops import gather, interpolate, sampling, search
 from ...ops._checks import INDICES, POSITIONS, Checker
+from ...ops._torch import assert_all
 from ._balls import find_hits
 
 __all__ = [
@@ -31,7 +31,7 @@ def furthest_point_sample(xyz: Tensor, npoint: int) -> Tensor:
 def three_nn(unknown: Tensor, known: Tensor) -> tuple[Tensor, Tensor]:
     """`(dist, idx)`, not squared. A missing neighbour is index 0, at infinity."""
     dist, idx = search.three_nn(unknown, known)
-    return dist.float(), idx.clamp_(min=0)
+    return dist.float(), idx.clamp_min_(0)
 
 
 def three_interpolate(features: Tensor, idx: Tensor, weight: Tensor) -> Tensor:
@@ -46,7 +46,7 @@ class ThreeInterpolate:
 def grouping_operation(features: Tensor, idx: Tensor) -> Tensor:
     """`[B, C, M, K]` from `[B, C, N]` features and `[B, M, K]` indices, none of them negative."""
     Checker("grouping_operation").tensor("idx", idx, INDICES, ("B", "M", "K"))
-    torch._assert_async((idx >= 0).all(), "grouping_operation: idx must not be negative")
+    assert_all(idx >= 0, "grouping_operation: idx must not be negative")
     return gather.grouping_operation(features, idx)
 
 
@@ -86,7 +86,7 @@ def ball_query_dense(
         raise ValueError("ball_query: batch vectors are for mode 'partial_dense', got them in mode 'dense'")
     _require_rank(3, xyz, new_xyz)
     idx, dist2 = _query(radius, nsample, xyz, new_xyz, None, None, sort)
-    return idx.clamp_(min=0), dist2
+    return idx.clamp_min_(0), dist2
 
 
 def ball_query_partial_dense(
