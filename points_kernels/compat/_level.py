@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..ops._checks import Triple
+from ..ops._torch import unwrapped
 from ..ops.conv import KernelMap
 from ..sparse import SparseTensor
 from ..sparse._geometry import ONES, Geometry
@@ -61,7 +62,7 @@ class Level:
         if sites is None:
             no_features = coords.new_empty(coords.shape[0], 0, dtype=torch.float32)
             sites = SparseTensor(no_features, layout.to_native(coords))._sites
-        self.sites, self._layout, self._copy = sites, layout, coords.clone()
+        self.sites, self._layout, self._copy = sites, layout, unwrapped(coords.clone())
         self._derived: dict[tuple[Any, ...], Level] = {}
         self._see(coords)
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from ..ops._checks import MAX_ROWS, Triple
-from ..ops._torch import is_eager
+from ..ops._torch import is_eager, is_transformed, outside_transforms, unwrapped
 from ..ops.conv import KernelMap
 from ..ops.sites import MAX_WINDOW_TAPS, kernel_map, reach_sites, site_box, sort_sites, window_map
 from ._geometry import ONES, Geometry
@@ -24,7 +24,9 @@ Box = tuple[int, ...]  # a lowest site and then a highest, or nothing where it i
 
 
 def _reusable() -> AbstractContextManager[Any]:
-    """Tensors made inside can be saved for backward later, even if inference mode is on now."""
+    """Tensors made inside can serve any later call, even if inference mode or a transform is on now."""
+    if is_transformed():
+        return outside_transforms()
     if torch.compiler.is_compiling() or not torch.is_inference_mode_enabled():
         return nullcontext()
     return torch.inference_mode(False)
@@ -72,7 +74,7 @@ class Sites:
     """
 
     def __init__(self, coords: Tensor, *, sorted_and_distinct: bool = False, box: Box = ()) -> None:
-        self.coords = coords
+        self.coords = unwrapped(coords)
         self._box = box
         self._sorted_and_distinct = sorted_and_distinct
         self._leaf: Tensor | None = None
@@ -85,6 +87,7 @@ class Sites:
 
     @staticmethod
     def copy_of(coords: Tensor, device: torch.device | None = None, non_blocking: bool = False) -> "Sites":
+        coords = unwrapped(coords)
         with _reusable():
             return Sites(
                 coords.to(device, torch.int32, non_blocking, copy=True, memory_format=torch.contiguous_format)
