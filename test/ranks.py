@@ -3,7 +3,7 @@
 from datetime import timedelta
 
 import torch
-from torch import distributed, nn
+from torch import distributed, func, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from clouds import voxel_coords
@@ -97,12 +97,27 @@ def train_unsynchronised(rank):
     return results
 
 
+def transformed(rank=None):
+    """Derivatives of a synchronised norm along two steps that all ranks share. The ranks' shares add up."""
+    torch.manual_seed(0)
+    rows = slice(None) if rank is None else (slice(3), slice(3, None))[rank]
+    x, directions = torch.randn(8, 2).double()[rows], torch.randn(8, 2, 2).double()[rows]
+    norm, steps = SyncBatchNorm(2, track_running_stats=False).double(), torch.zeros(2).double()
+
+    def loss(steps):
+        return norm(x + directions @ steps).sin().sum()
+
+    transforms = func.grad, func.jacfwd, func.hessian, lambda loss: func.jacfwd(func.jacfwd(loss))
+    return [transform(loss)(steps) for transform in transforms]
+
+
 def run_rank(rank, folder):
     torch.set_num_threads(1)
     store = distributed.FileStore(str(folder / "store"), 2)
     distributed.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=timedelta(minutes=5))
     results = {name: train(name, rank) for name in CASES}
     results["fused and plain"] = train_unsynchronised(rank)
+    results["transformed"] = transformed(rank)
     own_group, _ = distributed.new_subgroups(1)
     results["alone"] = SyncBatchNorm(1, process_group=own_group)(torch.tensor([[0.0], [2]]) + 10 * rank)
     results["half"] = SyncBatchNorm(1)(torch.full((40_000, 1), 300.0 * rank, dtype=torch.float16)).unique()

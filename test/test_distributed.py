@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import multiprocessing
 
-from ranks import CASES, run_rank, train
+from ranks import CASES, run_rank, train, transformed
 
 
 @pytest.fixture(scope="module")
@@ -29,6 +29,11 @@ def test_fused_norms_equal_plain_ones(ranks):
     for results in ranks:
         torch.testing.assert_close(*results["fused and plain"])
     torch.testing.assert_close(*(results["fused and plain"][0][0] for results in ranks))
+
+
+def test_transforms_span_the_ranks(ranks):
+    shares = zip(*(results["transformed"] for results in ranks), strict=True)
+    torch.testing.assert_close([first + second for first, second in shares], transformed())
 
 
 def test_only_the_process_group_is_pooled(ranks):

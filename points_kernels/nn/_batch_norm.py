@@ -9,6 +9,7 @@ from torch import Tensor, distributed, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from ..ops._checks import FLOATS, Checker, sum_dtype
+from ._plain_norms import call_norm
 
 _Self = TypeVar("_Self", bound="SyncBatchNorm")
 
@@ -22,10 +23,22 @@ class _Moments(NamedTuple):
 
 class _SumOverRanks(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, values: Tensor, group: Any) -> Tensor:
-        ctx.group, total = group, values.clone(memory_format=torch.contiguous_format)
+    def forward(values: Tensor, group: Any) -> Tensor:
+        total = values.clone(memory_format=torch.contiguous_format)
         distributed.all_reduce(total, group=group)
         return total
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, Any], output: Tensor) -> None:
+        ctx.group = inputs[1]
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, _: None) -> Tensor:
+        return _SumOverRanks.apply(tangent, ctx.group)
+
+    @staticmethod
+    def vmap(info: Any, dims: tuple[int, None], values: Tensor, group: Any) -> tuple[Tensor, int]:
+        return _SumOverRanks.apply(values.movedim(dims[0], 0), group), 0
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
@@ -73,7 +86,7 @@ def batch_norm(check: Checker, norm: _BatchNorm, x: Tensor, stock: Callable[[Ten
     dtype = torch.float32 if widen else x.dtype
     dtypes_suit = state is None or state.dtype in (dtype, sum_dtype(dtype))
     if dtypes_suit and not pooling and not torch.compiler.is_compiling() and x.numel() > x.shape[1]:
-        return stock(x.float()).to(x.dtype) if widen else stock(x)
+        return call_norm(stock, x.float()).to(x.dtype) if widen else call_norm(stock, x)
     return _normalise(norm, x.to(sum_dtype(x.dtype)).movedim(1, -1), pooling).movedim(-1, 1).to(x.dtype)
 
 

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from ..nn._batch_norm import batch_norm, check_channels
 from ..nn._fused_norm import can_fuse, fused_norm
+from ..nn._plain_norms import call_norm
 from ..ops._checks import Checker, sum_dtype
 from ..ops._torch import can_bypass
 from ._clouds import CloudSums
@@ -105,5 +106,5 @@ class LayerNorm(nn.LayerNorm):
             raise check.error(f"normalized_shape must be one channel count, got {self.normalized_shape}")
         feats = _widened(check, x, self.normalized_shape[0], self.weight)
         weight, bias = (None if p is None else p.to(feats.dtype) for p in (self.weight, self.bias))
-        normalised = nn.functional.layer_norm(feats, self.normalized_shape, weight, bias, self.eps)
+        normalised = call_norm(nn.functional.layer_norm, feats, self.normalized_shape, weight, bias, self.eps)
         return x.with_feats(normalised.to(x.dtype))

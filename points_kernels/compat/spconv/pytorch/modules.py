@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from ....nn import SyncBatchNorm
 from ....nn._fused_norm import can_fuse, fused_norm
+from ....nn._plain_norms import call_norm
 from ....ops._torch import can_bypass
 from .core import SparseConvTensor
 
@@ -78,7 +79,7 @@ class SparseSequential(SparseModule):
 def _run_on_features(module: nn.Module, features: Tensor, pending: deque[nn.Module]) -> Tensor:
     """A batch norm takes the next of the `pending` modules with it, if that is a ReLU."""
     if not (type(module) is nn.BatchNorm1d and can_fuse(module, features) and can_bypass(module)):
-        return module(features)
+        return call_norm(module, features)
     relu = bool(pending) and type(pending[0]) is nn.ReLU and can_bypass(pending[0])
     if relu:
         pending.popleft()
