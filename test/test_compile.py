@@ -10,7 +10,8 @@ from torch.export import Dim
 from torch.utils._pytree import tree_leaves
 
 import points_kernels as pk
-from clouds import batch_of, voxel_coords
+from calls import SMOOTH, TWELVE_IDS, floats
+from clouds import voxel_coords
 from points_kernels import sparse
 from points_kernels.models import PointNet2Segmenter, SparseUNet
 from points_kernels.sparse import SparseTensor
@@ -100,45 +101,6 @@ def test_models_export(name, strict):
     torch.testing.assert_close(step(exported, exported, inputs)[:2], step(model, model, inputs)[:2])
 
 
-def on_voxels(layer):
-    """Runs `layer` where even the number of rows is unknown to tracing."""
-
-    def run(points, feats):
-        out = layer(SparseTensor.from_points(points, feats, 0.3, IDS)[0])
-        return out.feats if isinstance(out, SparseTensor) else out
-
-    return run, torch.rand(12, 3), floats(12, 2)
-
-
-def floats(*shape):
-    return torch.rand(shape, dtype=torch.float64, requires_grad=True)
-
-
-IDS, GRID = batch_of([5, 0, 7]), (0.5, [0, 0, 0, 1, 1, 1])
-SMOOTH = {
-    "chamfer dense": lambda: (pk.chamfer_dist, floats(2, 5, 3), floats(2, 4, 3)),
-    "chamfer packed": lambda: (
-        partial(pk.chamfer_dist, batch1=IDS, batch2=IDS),
-        floats(12, 3),
-        floats(12, 3),
-    ),
-    "gridding": lambda: (partial(pk.gridding, scale=2), floats(2, 4, 3)),
-    "cubic sampling": lambda: (pk.cubic_feature_sampling, floats(2, 3, 3), floats(2, 1, 2, 2, 2)),
-    "max pool": lambda: on_voxels(sparse.MaxPool3d(2)),
-    "average pool": lambda: on_voxels(sparse.AvgPool3d(3, 2)),
-    "global pool": lambda: on_voxels(sparse.global_pool),
-    "batch norm": lambda: on_voxels(sparse.BatchNorm(2)),
-    "group norm": lambda: on_voxels(sparse.GroupNorm(1, 2)),
-    "instance norm": lambda: on_voxels(sparse.InstanceNorm(2, track_running_stats=True)),
-    "layer norm": lambda: on_voxels(sparse.LayerNorm(2)),
-    "linear": lambda: on_voxels(torch.nn.Sequential(sparse.Linear(2, 3), sparse.SiLU())),
-    "union, prune": lambda: on_voxels(lambda x: sparse.union(x, sparse.prune(x, x.feats[:, 0] > 0.5))),
-    "to_dense": lambda: on_voxels(partial(sparse.to_dense, shape=4)),
-    "devoxelize": lambda: on_voxels(partial(sparse.devoxelize, points=torch.rand(5, 3), voxel_size=0.3)),
-    "dynamic scatter": lambda: (pk.nn.DynamicScatter(*GRID, False), floats(12, 2), torch.randint(2, (12, 4))),
-    "voxelization": lambda: (pk.nn.Voxelization(*GRID, 2, 4), floats(12, 4)),
-    "sync batch norm": lambda: (pk.nn.SyncBatchNorm(2), floats(3, 2, 4)),
-}
 CALLS = SMOOTH | {
     "radius_search": lambda: (partial(pk.radius_search, radius=0.5), floats(9, 3), floats(4, 3)),
 }
@@ -169,5 +131,5 @@ def test_calls_have_second_derivatives(name):
 
 def test_opcheck():
     ops, x = torch.ops.points_kernels, torch.rand(12, 3)
-    torch.library.opcheck(ops.radius_search.default, (x, x, IDS, IDS, 0.5))
+    torch.library.opcheck(ops.radius_search.default, (x, x, TWELVE_IDS, TWELVE_IDS, 0.5))
     torch.library.opcheck(ops.grow_clusters.default, (pk.ball_query(0.4, 3, x, x).idx, 2))

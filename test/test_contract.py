@@ -1,74 +1,16 @@
 """The rules that every op obeys, checked on one small call of each."""
 
 import multiprocessing
-from functools import partial
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import points_kernels as pk
-from clouds import batch_of, voxel_coords
+from calls import CONVOLUTIONS, MOVES, SEARCHES, RecordOps
 from points_kernels.ops.conv import SparseConv
-from points_kernels.sparse import SparseTensor, conv3d, conv_transpose3d
 from routes import ROUTES
 
-
-def through(conv, feats, coords, weight, bias, **options):
-    return conv(SparseTensor(feats, coords, 2), weight, bias, **options).feats
-
-
-def indices(*shape):
-    return torch.randint(-1, 5, shape)
-
-
-rand, IDS = torch.rand, batch_of([4, 0, 5])
-SEARCHES = {
-    "fps dense": lambda: (partial(pk.furthest_point_sample, npoint=4), rand(2, 9, 3)),
-    "fps packed": lambda: (
-        lambda x, b: pk.furthest_point_sample(x, 2, batch=b, batch_size=3),
-        rand(9, 3),
-        IDS,
-    ),
-    "fps ratio": lambda: (lambda x, b: pk.furthest_point_sample(x, ratio=0.5, batch=b), rand(9, 3), IDS),
-    "knn": lambda: (lambda x, y, b: pk.knn(x, y, 3, batch_x=b, batch_y=b), rand(9, 3), rand(9, 3), IDS),
-    "ball_query": lambda: (partial(pk.ball_query, 0.6, 3), rand(2, 9, 3), rand(2, 4, 3)),
-    "three_nn": lambda: (pk.three_nn, rand(2, 9, 3), rand(2, 4, 3)),
-    "voxelize": lambda: (partial(pk.voxelize, voxel_size=0.5), rand(9, 3)),
-}
-MOVES = {
-    "gather dense": lambda: (pk.gather_operation, rand(2, 3, 5), indices(2, 4)),
-    "gather packed": lambda: (pk.gather_operation, rand(5, 3), indices(4)),
-    "group dense": lambda: (pk.grouping_operation, rand(2, 2, 5), indices(2, 3, 2)),
-    "group packed": lambda: (pk.grouping_operation, rand(5, 3), indices(4, 2)),
-    "interpolate dense": lambda: (pk.three_interpolate, rand(2, 2, 5), indices(2, 2, 3), rand(2, 2, 3)),
-    "interpolate packed": lambda: (pk.three_interpolate, rand(5, 3), indices(4, 3), rand(4, 3)),
-    "knn_interpolate": lambda: (pk.knn_interpolate, rand(5, 2), indices(5, 3), indices(4, 3)),
-    **{
-        f"scatter {reduce}": lambda reduce=reduce: (
-            partial(pk.scatter, size=5, reduce=reduce),
-            rand(9, 2),
-            indices(9),
-        )
-        for reduce in ("sum", "mean", "max", "min")
-    },
-}
-CONVOLUTIONS = {
-    name: lambda conv=conv, options=options: (
-        partial(through, conv, **options),
-        rand(6, 2),
-        voxel_coords(6, 2),
-        rand(2, 1, 2, 2 // options.get("groups", 1), 2),
-        rand(2),
-    )
-    for name, conv, options in [
-        ("conv", conv3d, {}),
-        ("strided conv", conv3d, {"stride": 2}),
-        ("expanding depthwise conv", conv3d, {"expand": True, "groups": 2}),
-        ("generative conv", conv_transpose3d, {"stride": 2, "generative": True}),
-    ]
-}
 DIFFERENTIABLE = MOVES | CONVOLUTIONS
 CALLS = SEARCHES | DIFFERENTIABLE
 
@@ -85,17 +27,6 @@ def values_and_gradients(op, inputs):
     if not tree_leaves(out)[0].requires_grad:
         return list(tree_leaves(out))
     return [out, *torch.autograd.grad(out.square().sum(), [t for t in inputs if t.requires_grad])]
-
-
-class RecordOps(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if op.namespace == "points_kernels":
-            self.calls.append((op, args))
-        return op(*args, **(kwargs or {}))
 
 
 def kernel_calls(name, device):
