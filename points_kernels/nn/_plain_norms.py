@@ -23,7 +23,7 @@ def _is_affected(*tensors: Tensor | None) -> bool:
 
 
 def _normalised(
-    x: Tensor, axes: Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: float
+    x: Tensor, axes: tuple[int, ...], weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> Tensor:
     wide = x.to(sum_dtype(x.dtype))
     centred = wide - wide.mean(axes, keepdim=True)
