@@ -33,23 +33,31 @@ class _SumOverRanks(torch.autograd.Function):
         ctx.group = inputs[1]
 
     @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return _sum_over_ranks(grad, ctx.group), None
+
+
+class _TransformableSum(_SumOverRanks):
+    """A class of its own, since the compiler refuses a Function that has a `jvp`."""
+
+    @staticmethod
     def jvp(ctx: Any, tangent: Tensor, _: None) -> Tensor:
-        return _SumOverRanks.apply(tangent, ctx.group)
+        return _sum_over_ranks(tangent, ctx.group)
 
     @staticmethod
     def vmap(info: Any, dims: tuple[int, None], values: Tensor, group: Any) -> tuple[Tensor, int]:
-        return _SumOverRanks.apply(values.movedim(dims[0], 0), group), 0
+        return _sum_over_ranks(values.movedim(dims[0], 0), group), 0
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return _SumOverRanks.apply(grad, ctx.group), None
+
+def _sum_over_ranks(values: Tensor, group: Any) -> Tensor:
+    return (_SumOverRanks if torch.compiler.is_compiling() else _TransformableSum).apply(values, group)
 
 
 def _pooled(own: _Moments, group: Any) -> _Moments:
     """Merges every rank's moments. Each fills its own row of a table, so one sum gathers them all."""
     rank, ranks = distributed.get_rank(group), distributed.get_world_size(group)
     row = torch.stack(torch.broadcast_tensors(*own))[None]
-    table = _SumOverRanks.apply(nn.functional.pad(row, (0, 0, 0, 0, rank, ranks - 1 - rank)), group)
+    table = _sum_over_ranks(nn.functional.pad(row, (0, 0, 0, 0, rank, ranks - 1 - rank)), group)
     rows, means, squares = table.unbind(1)
     rows = rows.detach()
     total = rows[:, 0].sum()
