@@ -8,6 +8,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import points_kernels as pk
 from calls import CONVOLUTIONS, MOVES, SEARCHES, RecordOps
+from points_kernels.ops._derivatives import FORMULAS
 from points_kernels.ops.conv import SparseConv
 from routes import ROUTES
 
@@ -39,12 +40,16 @@ def kernel_calls(name, device):
     return recorder.calls
 
 
+def as_leaf(tensor):
+    return tensor.detach().requires_grad_(tensor.requires_grad)
+
+
 @pytest.mark.parametrize("name", CALLS)
 def test_opcheck(name):
     for op, args in kernel_calls(name, "cpu"):
-        torch.library.opcheck(
-            op, tree_map_only(torch.Tensor, lambda t: t.detach().requires_grad_(t.requires_grad), args)
-        )
+        # An eager path's own kernels refuse to be differentiated, as test_transforms.py checks.
+        leaf = as_leaf if op.name().removeprefix("points_kernels::") in FORMULAS else torch.detach
+        torch.library.opcheck(op, tree_map_only(torch.Tensor, leaf, args))
 
 
 @pytest.mark.parametrize("name", DIFFERENTIABLE)
