@@ -122,3 +122,9 @@ def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
     return function
+
+
+def constant_when_compiled(function: Callable[[], bool]) -> Callable[[], bool]:
+    """As `torch.compiler.assume_constant_result`, again without importing the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function

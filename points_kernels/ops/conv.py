@@ -8,7 +8,7 @@ from torch import Tensor
 from ._checks import sum_dtype
 from ._derivatives import product_rule
 from ._library import define, derivative_of, dynamic_size
-from ._torch import is_eager
+from ._torch import constant_when_compiled, is_eager
 from .norm import EPILOGUE_SCHEMA, Epilogue, Recipe
 
 _PAIRS = "Tensor sources, Tensor targets, Tensor tap_starts, Tensor source_rows, Tensor target_rows"
@@ -117,13 +117,9 @@ def autocast(tensor: Tensor) -> Tensor:
     return tensor.to(autocast_dtype(tensor))
 
 
+@constant_when_compiled  # compiled code is already guarded on that setting
 def _tf32_allowed() -> bool:
     return torch.backends.cuda.matmul.fp32_precision == "tf32"
-
-
-# Compiled code is already guarded on that setting. torch.compiler.assume_constant_result would set this mark,
-# but takes a second to import the compiler.
-_tf32_allowed._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _cast_and_convolve(features: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
