@@ -25,6 +25,15 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture
+def two_threads():
+    """So that a forked child has a pool to inherit, whatever OMP_NUM_THREADS says."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)
+
+
 @pytest.fixture(params=BACK_ENDS)
 def device(request):
     """Each back end in turn. Tests make their data on the CPU, and move it here to run an op."""

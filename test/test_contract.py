@@ -137,6 +137,7 @@ def search_in_child(x, connection):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@pytest.mark.usefixtures("two_threads")
 def test_a_forked_child_does_not_wait_for_its_parents_threads():
     x, context = torch.rand(5000, 3), multiprocessing.get_context("fork")
     expected = pk.knn(x, x, 2).idx

@@ -30,6 +30,7 @@ def test_data_loader_workers(method):
     assert_same(list(DataLoader(Scans(), 2, collate_fn=sparse.collate, **options)), expected)
 
 
+@pytest.mark.usefixtures("two_threads")
 def test_a_forked_pool():
     expected = [Scans()[index] for index in range(2)]
     with multiprocessing.get_context("fork").Pool(2) as pool:

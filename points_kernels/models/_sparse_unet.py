@@ -49,8 +49,9 @@ class SparseUNet(nn.Module):
 
     Example:
         >>> import torch
+        >>> from points_kernels import gather_operation
         >>> x, inverse = SparseTensor.from_points(torch.rand(500, 3), torch.rand(500, 4), 0.1)
-        >>> SparseUNet(4, 10)(x)[inverse].shape
+        >>> gather_operation(SparseUNet(4, 10)(x), inverse).shape
         torch.Size([500, 10])
     """
 

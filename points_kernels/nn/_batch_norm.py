@@ -9,9 +9,12 @@ from torch import Tensor, distributed, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from ..ops._checks import FLOATS, Checker, sum_dtype
+from ..ops._torch import can_bypass
 from ._plain_norms import call_norm
 
 _Self = TypeVar("_Self", bound="SyncBatchNorm")
+
+_MAX_STOCK_ROWS = 2**17  # on the CPU, torch keeps one running float32 sum over the rows, which drifts
 
 
 class _Moments(NamedTuple):
@@ -84,6 +87,14 @@ def check_channels(check: Checker, x: Tensor, channels: int, state: Tensor | Non
         raise check.error(f"x must be on the layer's device, {state.device}, got {x.device}")
 
 
+def _would_drift(norm: _BatchNorm, x: Tensor, stock: Callable[[Tensor], Tensor]) -> bool:
+    """A child that has hooks or a class of its own is called all the same."""
+    if not (x.is_cpu and x.dim() == 2 and x.shape[0] > _MAX_STOCK_ROWS):
+        return False
+    plain = stock is not norm or (type(norm) is nn.BatchNorm1d and can_bypass(norm))
+    return plain and (norm.training or norm.running_mean is None)
+
+
 def batch_norm(check: Checker, norm: _BatchNorm, x: Tensor, stock: Callable[[Tensor], Tensor]) -> Tensor:
     """Applies `norm` to `[N, C, ...]`, through torch's faster `stock` forward where that is known to work."""
     state = norm.weight if norm.weight is not None else norm.running_mean
@@ -93,7 +104,8 @@ def batch_norm(check: Checker, norm: _BatchNorm, x: Tensor, stock: Callable[[Ten
     widen = x.is_cuda and x.dtype == torch.bfloat16 and x.dim() > 2
     dtype = torch.float32 if widen else x.dtype
     dtypes_suit = state is None or state.dtype in (dtype, sum_dtype(dtype))
-    if dtypes_suit and not pooling and not torch.compiler.is_compiling() and x.numel() > x.shape[1]:
+    stock_works = dtypes_suit and not pooling and not torch.compiler.is_compiling() and x.numel() > x.shape[1]
+    if stock_works and not _would_drift(norm, x, stock):
         return call_norm(stock, x.float()).to(x.dtype) if widen else call_norm(stock, x)
     return _normalise(norm, x.to(sum_dtype(x.dtype)).movedim(1, -1), pooling).movedim(-1, 1).to(x.dtype)
 

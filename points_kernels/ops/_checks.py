@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ._torch import assert_all
+from ._torch import assert_all, follows_traced_inputs
 
 MAX_ROWS = 2**31 - 2
 MAX_ELEMENTS = 2**40  # beyond any memory, yet far from overflowing an offset
@@ -107,11 +107,20 @@ class Checker:
         except RuntimeError:
             raise self.error(f"{rule}, got {offender()}") from None
 
+    def constant(self, name: str, value: Any) -> Any:
+        """Marks a value that is about to be read into Python. Under `torch.jit.trace`, sizes are tensors."""
+        if isinstance(value, Tensor) and follows_traced_inputs(value):
+            raise RuntimeError(
+                f"{self.op}: {name} depends on the input, but torch.jit.trace would keep the example's."
+                " Use torch.export or torch.compile"
+            )
+        return value
+
     def integer(self, name: str, value: Any, least: int) -> int:
         if isinstance(value, np.integer) or (
             isinstance(value, Tensor) and value.dtype in INTEGERS and value.dim() == 0
         ):
-            value = int(value)
+            value = int(self.constant(name, value))
         if isinstance(value, bool) or not isinstance(value, int | torch.SymInt):
             raise self.type_error(name, "an int", value)
         # A symbolic size cannot be compared without a guard; the kernel checks it instead.
@@ -132,7 +141,7 @@ class Checker:
         scalar = isinstance(value, Tensor) and value.dim() == 0 and value.dtype in POSITIONS
         if isinstance(value, bool) or not (scalar or isinstance(value, numbers.Real)):
             raise self.type_error(name, "a number", value)
-        return float(value)
+        return float(self.constant(name, value) if scalar else value)
 
     def radius(self, name: str, value: Any) -> float:
         value = self.real(name, value)
@@ -183,7 +192,7 @@ class Checker:
 
     def _per_axis(self, name: str, value: Any) -> list[Any]:
         if isinstance(value, Tensor | np.ndarray):
-            value = value.tolist()
+            value = self.constant(name, value).tolist()
         if not isinstance(value, list | tuple):
             return [value] * 3
         if len(value) != 3:

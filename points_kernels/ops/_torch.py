@@ -36,6 +36,22 @@ def is_transformed() -> bool:
     return not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active()
 
 
+def follows_traced_inputs(tensor: Tensor) -> bool:
+    """Whether `torch.jit.trace` is running, and `tensor` derives from the inputs that it was given."""
+    if not torch.jit.is_tracing():
+        return False
+    pending, seen = [torch._C._get_value_trace(tensor)], set()  # type: ignore[attr-defined]
+    while pending:
+        value = pending.pop()
+        if value.unique() in seen:
+            continue
+        seen.add(value.unique())
+        if value.node().kind() == "prim::Param" and value.type().kind() != "ClassType":  # which is the module
+            return True
+        pending += value.node().inputs()
+    return False
+
+
 def can_bypass(module: nn.Module) -> bool:
     """Whether a call of `module` would run its class's `forward`, and nothing else."""
     return not (

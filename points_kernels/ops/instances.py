@@ -76,7 +76,7 @@ def region_grow(
     groups = (keys != keys.roll(1, 0)).any(1).cumsum(0)
     neighbours = ball_query(radius, nsample, points, points, batch_x=groups, batch_y=groups).idx
     members, sizes = _grow_clusters(neighbours.cpu(), min_cluster_size)
-    return list(rows[members.to(pos.device)].split(sizes.tolist()))
+    return list(rows[members.to(pos.device)].split(check.constant("the number of clusters", sizes).tolist()))
 
 
 def _memberships(check: Checker, proposals: Sequence[Tensor], like: Tensor) -> tuple[Tensor, Tensor]:
@@ -114,11 +114,19 @@ def instance_iou(instance_idx: Sequence[Tensor], gt_instances: Tensor, batch: Te
         tensor([[1.0000, 0.0000],
                 [0.0000, 0.5000]])
     """
+    return overlaps(instance_idx, gt_instances, batch, allow_repeats=False)
+
+
+def overlaps(
+    instance_idx: Sequence[Tensor], gt_instances: Tensor, batch: Tensor | None, *, allow_repeats: bool
+) -> Tensor:
+    """`instance_iou`. With `allow_repeats`, a row counts as often as a proposal lists it."""
     check = Checker("instance_iou")
     ids = check.tensor("gt_instances", gt_instances, INTEGERS, ("N",)).long()
-    batch, clouds = _cloud_ids(check, batch, ids)
+    batch, clouds = _cloud_ids(check, batch, check.constant("the number of instances", ids))
     rows, owners = _memberships(check, instance_idx, ids)
-    _require_distinct(check, rows, owners)
+    if not allow_repeats:
+        _require_distinct(check, rows, owners)
 
     # Columns count from 1 here; column 0 collects the points that match no instance.
     widths = ids.new_zeros(clouds).scatter_reduce(0, batch, ids, "amax")

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ._derivatives import product_rule
 from ._library import define, derivative_of
 from .conv import KernelMap
 
@@ -30,7 +31,7 @@ def _pool_by_trace(values: Tensor, trace: Tensor, *rest: Any) -> Tensor:
     return values.new_empty(KernelMap(*pairs).target_rows.shape[0], values.shape[1])
 
 
-def _backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+def _backward(ctx: Any, grad: Tensor, *_: None) -> tuple[Tensor | None, ...]:
     trace, *pairs = ctx.saved_tensors
     backwards = KernelMap(*pairs).reversed()[:7]
     grads: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
@@ -52,6 +53,10 @@ class Pool(torch.autograd.Function):
 
     backward = staticmethod(_backward)
 
+    @staticmethod
+    def tangent(inputs: list[Any], tangents: list[Any], output: tuple[Tensor, Tensor]) -> tuple[Tensor, None]:
+        return _pool_by_trace(tangents[0], output[1], *inputs[1:], False), None
+
 
 @derivative_of(_pool_by_trace)
 class PoolByTrace(torch.autograd.Function):
@@ -65,6 +70,10 @@ class PoolByTrace(torch.autograd.Function):
         ctx.save_for_backward(trace, *pairs)
 
     backward = staticmethod(_backward)
+
+    @staticmethod
+    def tangent(inputs: list[Any], tangents: list[Any], output: Tensor) -> Tensor:
+        return product_rule(_pool_by_trace, inputs, tangents)
 
 
 def pool(features: Tensor, pairs: KernelMap, *, maximum: bool) -> Tensor:

@@ -20,7 +20,8 @@ def count_clouds(check: Checker, batch: Tensor, batch_size: int | None) -> int:
     """Validates an ascending batch vector. Without `batch_size`, the count is its last id plus one."""
     if batch_size is not None:
         batch_size = check.integer("batch_size", batch_size, 0)
-    return batch_offsets(batch, batch_size, check.op).shape[0] - 1
+    offsets = batch_offsets(batch, batch_size, check.op)
+    return offsets.shape[0] - 1 if batch_size is None else batch_size
 
 
 @define(
@@ -107,5 +108,7 @@ def furthest_point_sample(
         return _sample(xyz, offsets, first, 0 if npoint is None else npoint, ratio)
     clouds = xyz if dense else xyz[None]
     first = _first_picks(check, start, xyz.new_full(clouds.shape[:1], rows, dtype=torch.int64), generator)
-    picks = _sample(clouds, None, first, npoint if ratio is None else _picks_at_ratio(ratio, rows), None)
+    if ratio is not None:
+        npoint = _picks_at_ratio(ratio, check.constant("the number of picks", rows))
+    picks = _sample(clouds, None, first, npoint, None)
     return picks if dense else picks[0]

@@ -1,8 +1,9 @@
 """Voxelisation."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,11 +19,17 @@ class Voxels(NamedTuple):
     coords: Tensor
     """int32 `[V, 4]`: batch, x, y, z, sorted."""
     inverse: Tensor
-    """int64 `[N]`: each point's voxel, or -1 for a non-finite point."""
+    """int64 `[N]`: each point's voxel, or -1 for a non-finite point, which `gather_operation` gives zeros."""
     first: Tensor
     """int64 `[V]`: each voxel's lowest point."""
     counts: Tensor
     """int64 `[V]`: each voxel's number of points."""
+
+
+def _fake_voxels(points: Tensor) -> tuple[Tensor, ...]:
+    voxels = dynamic_size()
+    vectors = (points.new_empty(length, dtype=torch.int64) for length in (points.shape[0], voxels, voxels))
+    return points.new_empty(voxels, 4, dtype=torch.int32), *vectors
 
 
 @define(
@@ -31,9 +38,51 @@ class Voxels(NamedTuple):
 def _voxelize(
     points: Tensor, batch: Tensor | None, size: list[float], origin: list[float]
 ) -> tuple[Tensor, ...]:
-    voxels = dynamic_size()
-    vectors = (points.new_empty(length, dtype=torch.int64) for length in (points.shape[0], voxels, voxels))
-    return points.new_empty(voxels, 4, dtype=torch.int32), *vectors
+    return _fake_voxels(points)
+
+
+@define(
+    "voxelize_on_grid(Tensor points, Tensor? batch, Tensor size, Tensor origin)"
+    " -> (Tensor, Tensor, Tensor, Tensor)"
+)
+def _voxelize_on_grid(
+    points: Tensor, batch: Tensor | None, size: Tensor, origin: Tensor
+) -> tuple[Tensor, ...]:
+    """For a traced program, which cannot read a tensor's values until it runs."""
+    return _fake_voxels(points)
+
+
+@torch.library.impl("points_kernels::voxelize_on_grid", "default")
+def _read_grid(points: Tensor, batch: Tensor | None, size: Tensor, origin: Tensor) -> tuple[Tensor, ...]:
+    return _voxelize(points, batch, size.tolist(), origin.tolist())
+
+
+def _is_traced(value: Any) -> bool:
+    """Whether a program is being traced, and `value` is among its data. The compiler counts NumPy's too."""
+    if not (torch.compiler.is_compiling() or torch.jit.is_tracing()):
+        return False
+    items = value if isinstance(value, list | tuple) else [value]
+    return any(isinstance(item, Tensor | np.ndarray) for item in items)
+
+
+def _traced_axes(check: Checker, name: str, value: Any) -> Tensor:
+    if isinstance(value, list | tuple):
+        value = torch.stack([torch.as_tensor(item, dtype=torch.float64).cpu() for item in value])
+    axes = Checker(check.op).tensor(name, torch.as_tensor(value), POSITIONS, (3,), ())
+    check.contents(axes.isfinite(), f"{name} must be finite", axes.tolist)
+    return axes.detach().double().expand(3)
+
+
+def grid_tensors(check: Checker, voxel_size: PerAxis, origin: PerAxis | None) -> tuple[Tensor, Tensor]:
+    """The checked size and origin, each as float64 `[3]`, on the device that it came from."""
+    if _is_traced(voxel_size):
+        size = _traced_axes(check, "voxel_size", voxel_size)
+        check.contents(size > 0, "voxel_size must be above 0", size.tolist)
+    else:
+        size = torch.tensor(check.lengths("voxel_size", voxel_size), dtype=torch.float64)
+    if _is_traced(origin):
+        return size, _traced_axes(check, "origin", origin)
+    return size, torch.tensor(check.reals("origin", 0 if origin is None else origin), dtype=torch.float64)
 
 
 def voxelize(
@@ -57,6 +106,9 @@ def voxelize(
     """
     check = Checker("voxelize")
     [points] = widen_positions(check.tensor("points", points, POSITIONS, ("N", 3)))
+    batch = check.batch("batch", batch, points)
+    if _is_traced(voxel_size) or _is_traced(origin):
+        return Voxels(*_voxelize_on_grid(points, batch, *grid_tensors(check, voxel_size, origin)))
     size = check.lengths("voxel_size", voxel_size)
     corner = check.reals("origin", 0 if origin is None else origin)
-    return Voxels(*_voxelize(points, check.batch("batch", batch, points), size, corner))
+    return Voxels(*_voxelize(points, batch, size, corner))

@@ -119,7 +119,7 @@ def convolve(
 ) -> SparseTensor:
     check = Checker("conv3d")
     groups = _check_parameters(check, x, weight, bias, groups)
-    geometry = Geometry.checked(check, tuple(weight.shape[:3]), stride, padding, dilation)
+    geometry = Geometry.checked(check, tuple(map(int, weight.shape[:3])), stride, padding, dilation)
     pairs, with_feats = output_of(check, x, geometry, grow=bool(expand))
     return with_feats(sparse_conv(x._feats, weight, bias, pairs, groups, fusion))
 
@@ -170,7 +170,7 @@ def convolve_transposed(
 ) -> SparseTensor:
     check = Checker("conv_transpose3d")
     groups = _check_parameters(check, x, weight, bias, groups)
-    geometry = Geometry.checked(check, tuple(weight.shape[:3]), stride, padding, dilation)
+    geometry = Geometry.checked(check, tuple(map(int, weight.shape[:3])), stride, padding, dilation)
     steps = list(zip(x.stride, geometry.stride, strict=True))
     if any(own % step for own, step in steps):
         raise check.error(

@@ -23,6 +23,8 @@ class _Convolution(nn.Module):
         dilation: Size,
         groups: int,
         bias: bool,
+        device: torch.device | str | None,
+        dtype: torch.dtype | None,
     ) -> None:
         super().__init__()
         check = Checker(type(self).__name__)
@@ -33,8 +35,9 @@ class _Convolution(nn.Module):
             raise check.error(f"groups must divide {in_channels} and {out_channels} channels, got {groups}")
         geometry = Geometry.checked(check, kernel_size, stride, padding, dilation)
         self.kernel_size, self.stride, self.padding, self.dilation = geometry
-        self.weight = nn.Parameter(torch.empty(*self.kernel_size, in_channels // groups, out_channels))
-        self.register_parameter("bias", nn.Parameter(torch.empty(out_channels)) if bias else None)
+        shape = (*self.kernel_size, in_channels // groups, out_channels)
+        self.weight = nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
+        self.register_parameter("bias", nn.Parameter(self.weight.new_empty(out_channels)) if bias else None)
         self.reset_parameters()
 
     bias: nn.Parameter | None
@@ -68,8 +71,12 @@ class Conv3d(_Convolution):
         groups: int = 1,
         bias: bool = True,
         expand: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(in_channels, out_channels, kernel_size, stride, padding, dilation, groups, bias)
+        super().__init__(
+            in_channels, out_channels, kernel_size, stride, padding, dilation, groups, bias, device, dtype
+        )
         self.expand = expand
 
     def forward(self, x: SparseTensor) -> SparseTensor:
@@ -97,8 +104,12 @@ class ConvTranspose3d(_Convolution):
         groups: int = 1,
         bias: bool = True,
         generative: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(in_channels, out_channels, kernel_size, stride, padding, dilation, groups, bias)
+        super().__init__(
+            in_channels, out_channels, kernel_size, stride, padding, dilation, groups, bias, device, dtype
+        )
         self.generative = generative
 
     def forward(self, x: SparseTensor, target: SparseTensor | None = None) -> SparseTensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 from ..ops._checks import MAX_ROWS, POSITIONS, Checker, sum_dtype
 from ..ops.grid import trilinear_weights
 from ..ops.interpolate import interpolate
-from ..ops.voxelize import PerAxis, voxelize
+from ..ops.voxelize import PerAxis, grid_tensors, voxelize
 from ._geometry import ONES, Geometry, Size
 from ._sites import Sites
 from ._tensor import SparseTensor, check_sparse, cloud_ids
@@ -89,15 +89,10 @@ def devoxelize(
     check = Checker("devoxelize")
     check_sparse(check, "x", x)
     points = check.tensor("points", points, POSITIONS, ("N", 3)).detach().double()
-    sizes, corner = (
-        check.lengths("voxel_size", voxel_size),
-        check.reals("origin", 0 if origin is None else origin),
-    )
-    # By a Python number, CUDA would multiply with the reciprocal, and round unlike the CPU.
-    steps = [points.new_full((), size * stride) for size, stride in zip(sizes, x.stride, strict=True)]
-    u = torch.stack(
-        [(points[:, a] - corner[a]) / steps[a] - 0.5 for a in range(3)], dim=1
-    )  # centres are whole
+    size, corner = (part.to(points.device) for part in grid_tensors(check, voxel_size, origin))
+    # A tensor, since by a Python number CUDA would multiply with the reciprocal, and round unlike the CPU.
+    steps = size * size.new_tensor(x.stride)
+    u = (points - corner) / steps - 0.5  # centres are whole
     cells = voxelize(u, 1, batch=check.batch("batch", batch, points))
     rows = _corner_rows(x._sites, cells.coords)[cells.inverse]
     weights = trilinear_weights(u).masked_fill(rows < 0, 0)

@@ -10,6 +10,7 @@ from torch.utils.data import default_collate
 
 from ..ops._checks import Checker
 from ..ops.gather import take_rows
+from ._ancestors import joined
 from ._sites import Sites
 from ._tensor import SparseTensor, assemble, check_sparse
 
@@ -34,7 +35,8 @@ def union(a: SparseTensor, b: SparseTensor) -> SparseTensor:
     """
     _check_alike(Checker("union"), {"a": a, "b": b})
     sites = Sites.copy_of(torch.cat([a._sites.coords, b._sites.coords]))
-    return assemble(torch.cat([a.feats, b.feats]), sites, a.stride, a._ancestors).coalesce("sum")
+    ancestors = joined(a._ancestors, b._ancestors)
+    return assemble(torch.cat([a.feats, b.feats]), sites, a.stride, ancestors).coalesce("sum")
 
 
 def prune(x: SparseTensor, keep: Tensor) -> SparseTensor:

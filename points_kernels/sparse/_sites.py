@@ -185,7 +185,7 @@ class Sites:
 
     def _is_distinct(self) -> bool:
         """Whether it is known that no site repeats. Eager code finds out, with one sync."""
-        if self._distinct is None and not torch.compiler.is_compiling():
+        if self._distinct is None and not (torch.compiler.is_compiling() or self.coords.is_meta):
             self.order()
             if self._unreported_duplicates is not None:
                 self._distinct = int(self._unreported_duplicates) == 0
@@ -237,6 +237,10 @@ class Sites:
 
     def _build_map(self, target: "Sites", geometry: Geometry, transposed: bool) -> KernelMap:
         with _reusable():
+            if self.coords.is_meta:  # which has no pairs to find, and only shapes to give
+                none, rows = self.coords.new_empty(0), (self._row_numbers(), target._row_numbers())
+                starts = none.new_empty(geometry.taps() + 1, dtype=torch.int64)
+                return KernelMap(none, none, starts, *rows, none, none)
             if target is self and geometry.is_pointwise():  # row by row, duplicates or not
                 return KernelMap.identity(
                     self.order().rows if self._sorted_and_distinct else self._row_numbers()

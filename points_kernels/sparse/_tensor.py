@@ -12,6 +12,7 @@ from ..ops._checks import FLOATS, INTEGERS, POSITIONS, Checker, Triple
 from ..ops.sampling import count_clouds
 from ..ops.scatter import REDUCTIONS, scatter
 from ..ops.voxelize import PerAxis, voxelize
+from ._ancestors import Ancestors, joined
 from ._geometry import Size
 from ._sites import Sites
 
@@ -44,7 +45,7 @@ class SparseTensor:
     _feats: Tensor
     _sites: Sites
     _stride: Triple
-    _ancestors: dict[Triple, Sites]  # the latest set at each finer stride that this tensor came from
+    _ancestors: Ancestors
 
     def __init__(self, feats: Tensor, coords: Tensor, stride: Size = 1) -> None:
         check = Checker("SparseTensor")
@@ -68,7 +69,8 @@ class SparseTensor:
         """Voxelises `[N, 3]` points as `voxelize` does, averaging their `[N, C]` features.
 
         Returns:
-            The tensor, and each point's row in it (-1 for a non-finite point).
+            The tensor, and each point's row in it. A non-finite point has row -1, so carry results back with
+            `gather_operation`, which gives it zeros; plain indexing would give it the last row.
         """
         check = Checker("SparseTensor.from_points")
         check.tensor("points", points, POSITIONS, ("N", 3))
@@ -191,10 +193,11 @@ class SparseTensor:
             raise check.error(
                 f"the operands must have the same channels, got {channels[0]} and {channels[1]}"
             )
-        return self.with_feats(operation(self._feats, other._feats))
+        feats = operation(self._feats, other._feats)
+        return assemble(feats, self._sites, self._stride, joined(self._ancestors, other._ancestors))
 
 
-def assemble(feats: Tensor, sites: Sites, stride: Triple, ancestors: dict[Triple, Sites]) -> SparseTensor:
+def assemble(feats: Tensor, sites: Sites, stride: Triple, ancestors: Ancestors) -> SparseTensor:
     """A tensor from parts that are known to fit."""
     tensor = object.__new__(SparseTensor)
     tensor._feats, tensor._sites, tensor._stride, tensor._ancestors = feats, sites, stride, ancestors
@@ -237,7 +240,11 @@ def cat(tensors: Sequence[SparseTensor]) -> SparseTensor:
         raise check.error("tensors must hold at least one SparseTensor, got none")
     for index, tensor in enumerate(tensors):
         _check_same_sites(check, tensors[0], check_sparse(check, f"tensors[{index}]", tensor))
-    return tensors[0].with_feats(torch.cat([tensor.feats for tensor in tensors], dim=1))
+    first, ancestors = tensors[0], tensors[0]._ancestors
+    for tensor in tensors[1:]:
+        ancestors = joined(ancestors, tensor._ancestors)
+    feats = torch.cat([tensor.feats for tensor in tensors], dim=1)
+    return assemble(feats, first._sites, first._stride, ancestors)
 
 
 # As a pytree, the leaves are the features, the coordinates and each ancestor's coordinates. A transform may

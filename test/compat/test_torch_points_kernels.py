@@ -151,3 +151,24 @@ def test_chamfer_gridding_and_cubic_sampling():
     assert tp.gridding.GriddingFunction.apply(torch.zeros(1, 1, 3), 2).sum() == 1
     cubes = torch.rand(2, 3, 4, 4, 4)
     assert_equal(CubicFeatureSamplingFunction.apply((b + 1) * 2, cubes), tp.cubic_feature_sampling(b, cubes))
+
+
+def test_instance_iou_counts_a_repeated_row_twice():
+    iou = tp.instance_iou([torch.tensor([0, 0, 2])], torch.tensor([1, 1, 2, 2]))
+    torch.testing.assert_close(iou, torch.tensor([[2 / 3, 1 / 4]]))
+
+
+@pytest.mark.parametrize("sort", [False, True])
+def test_points_cpu_lists_crowded_balls_a_part_at_a_time(sort):
+    x, batch = torch.rand(3000, 3), torch.arange(3000) // 1500
+    with torch.profiler.profile(profile_memory=True) as profiler:
+        idx, dist2 = points_cpu.batch_ball_query(x, x, batch, batch, 2, max_num=8, sorted=sort)
+    assert 0 < max(event.cpu_memory_usage for event in profiler.events()) < 8 * 3000 * 1500 / 4
+    assert_equal(batch[idx], batch[:, None].expand(-1, 8))
+    assert (idx.sort().values.diff() > 0).all()
+    torch.testing.assert_close(dist2, (x[idx] - x[:, None]).square().sum(2))
+    if sort:
+        apart = (x - x[:, None]).square().sum(2) + 9 * (batch != batch[:, None])
+        torch.testing.assert_close(dist2, apart.topk(8, largest=False).values)
+    else:
+        assert len(idx.unique()) > 2980  # each is expected eight times

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from points_kernels import sparse
+from points_kernels.nn import convert_sync_batchnorm
 
 ROWS = 1_000_000
 
@@ -30,3 +31,15 @@ def test_norms_and_their_gradients(sites, norm):
         out = norm(sites.with_feats(leaf)).feats
         results.append([out, *torch.autograd.grad(out.sum() * 0.1, leaf)])
     torch.testing.assert_close(*results, rtol=0, atol=1e-4, check_dtype=False)
+
+
+@pytest.mark.parametrize(
+    "norm",
+    [sparse.BatchNorm(2), sparse.BatchNorm(2, momentum=None), convert_sync_batchnorm(sparse.BatchNorm(2))],
+    ids=["fused", "plain", "synchronised"],
+)
+def test_batch_norm_far_from_zero(sites, norm):
+    feats = torch.randn(ROWS, 2) + 100
+    exact = feats.double() - feats.double().mean(0)
+    exact = exact / (exact.square().mean(0) + 1e-5).sqrt()
+    torch.testing.assert_close(norm(sites.with_feats(feats)).feats.double(), exact, rtol=0, atol=1e-4)

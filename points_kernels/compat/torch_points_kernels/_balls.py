@@ -1,5 +1,6 @@
 """Balls of unknown size, as a list of hits."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -7,6 +8,9 @@ from torch import Tensor
 
 from ...ops._checks import POSITIONS, Checker
 from ...ops.search import radius_search
+
+_MIN_HITS_AT_ONCE = 2**19
+_SAMPLED_BALLS = 64
 
 
 class Hits(NamedTuple):
@@ -24,9 +28,14 @@ class Hits(NamedTuple):
         return torch.repeat_interleave(self.counts)
 
     def first(self, limit: int, keys: Tensor) -> "Hits":
-        """Up to `limit` hits of each ball, by ascending key."""
-        order = keys.argsort(stable=True)
-        balls, places = self.balls()[order].sort(stable=True)
+        """Up to `limit` hits of each ball, by ascending key. It is quickest if keys spread evenly up to 1."""
+        # Only likely hits are sorted, unless they leave their ball short.
+        balls = self.balls()
+        likely = keys <= (2 * limit / self.counts)[balls]
+        short = balls[likely].bincount(minlength=len(self.counts)) < limit
+        [candidates] = (likely | short[balls]).nonzero(as_tuple=True)
+        order = candidates[keys[candidates].argsort(stable=True)]
+        balls, places = balls[order].sort(stable=True)
         kept = order[places][
             torch.arange(len(balls), device=balls.device) - torch.searchsorted(balls, balls) < limit
         ]
@@ -39,8 +48,20 @@ class Hits(NamedTuple):
         return idx, dist2
 
 
-def find_hits(x: Tensor, y: Tensor, radius: float, batch_x: Tensor | None, batch_y: Tensor | None) -> Hits:
-    """Dense clouds are searched one after another, with indices local to each."""
+def find_hits(
+    x: Tensor,
+    y: Tensor,
+    radius: float,
+    batch_x: Tensor | None,
+    batch_y: Tensor | None,
+    limit: int = 0,
+    thin: Callable[[Hits], Hits] = lambda hits: hits,
+) -> Hits:
+    """Dense clouds are searched one after another, with indices local to each.
+
+    If `thin` leaves each ball no more than `limit` hits, the queries go in parts, and memory stays in
+    proportion to the result.
+    """
     check = Checker("ball_query")
     dense = check.tensor("support", x, POSITIONS, ("B", "N", 3), ("N", 3)).dim() == 3
     check.tensor("queries", y, POSITIONS, (*x.shape[:-2], "M", 3))
@@ -48,7 +69,19 @@ def find_hits(x: Tensor, y: Tensor, radius: float, batch_x: Tensor | None, batch
         batch_x, batch_y = (
             torch.arange(len(x), device=x.device).repeat_interleave(p.shape[1]) for p in (x, y)
         )
-    offsets, idx, dist2 = radius_search(
-        x.flatten(0, -2), y.flatten(0, -2), radius, batch_x=batch_x, batch_y=batch_y
-    )
-    return Hits(offsets.diff(), idx % x.shape[1] if dense else idx, dist2.float())
+    support, queries = x.flatten(0, -2), y.flatten(0, -2)
+
+    def search(rows: slice) -> Hits:
+        ids = None if batch_y is None else batch_y[rows]
+        offsets, idx, dist2 = radius_search(support, queries[rows], radius, batch_x=batch_x, batch_y=ids)
+        return Hits(offsets.diff(), idx % x.shape[1] if dense else idx, dist2.float())
+
+    if limit <= 0 or len(support) * len(queries) <= _MIN_HITS_AT_ONCE:
+        return thin(search(slice(None)))
+    if batch_y is not None:  # as a whole, since each part might be in order
+        ids = check.indices("batch_y", batch_y, queries.shape[:1])
+        check.contents(ids.diff() >= 0, "batch_y must ascend", lambda: "ids that fall")
+    fullest = search(slice(None, None, 1 + len(queries) // _SAMPLED_BALLS)).width()
+    step = max(1, max(_MIN_HITS_AT_ONCE, limit * len(queries)) // fullest)
+    parts = [thin(search(slice(first, first + step))) for first in range(0, len(queries), step)]
+    return Hits(*map(torch.cat, zip(*parts, strict=True)))

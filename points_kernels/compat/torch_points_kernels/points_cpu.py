@@ -33,6 +33,18 @@ def _capped(hits: Hits, max_num: int, sort: bool) -> Hits:
     return hits.first(max_num, torch.rand_like(hits.dist2) * overflows)
 
 
+def _search(
+    x: Tensor,
+    y: Tensor,
+    radius: float,
+    max_num: int,
+    sort: bool,
+    batch_x: Tensor | None = None,
+    batch_y: Tensor | None = None,
+) -> Hits:
+    return find_hits(x, y, radius, batch_x, batch_y, max_num, lambda hits: _capped(hits, max_num, sort))
+
+
 def _wants_edges(op: str, mode: int, modes: tuple[int, ...] = (0, 1)) -> bool:
     if mode not in modes:
         raise ValueError(f"{op}: mode must be {' or '.join(map(str, modes))}, got {mode!r}")
@@ -61,7 +73,7 @@ def ball_query(
     of (support, query) and `[E, 1]` squared distances; an empty ball has the one row (0, query), at -1.
     """
     Checker("ball_query").tensor("support", support, POSITIONS, ("N", 3))
-    hits = _capped(find_hits(support, querry, radius, None, None), max_num, sorted)
+    hits = _search(support, querry, radius, max_num, sorted)
     if not _wants_edges("ball_query", mode):
         return _dense_table(hits, max_num)
     rows = hits.counts.clamp(min=1)
@@ -82,7 +94,7 @@ def batch_ball_query(
 ) -> tuple[Tensor, Tensor]:
     """`ball_query` of packed clouds. Mode 0 pads with -1, and in mode 1 an empty ball has no row."""
     Checker("batch_ball_query").tensor("support", support, POSITIONS, ("N", 3))
-    hits = _capped(find_hits(support, querry, radius, support_batch, query_batch), max_num, sorted)
+    hits = _search(support, querry, radius, max_num, sorted, support_batch, query_batch)
     return _edges(hits) if _wants_edges("batch_ball_query", mode) else _table(hits, max_num)
 
 
@@ -92,9 +104,7 @@ def dense_ball_query(
     """`ball_query` in mode 0 of `[B, N, 3]` clouds. The queries come first."""
     Checker("dense_ball_query").tensor("support", support, POSITIONS, ("B", "N", 3))
     _wants_edges("dense_ball_query", mode, (0,))
-    idx, dist2 = _dense_table(
-        _capped(find_hits(support, queries, radius, None, None), max_num, sorted), max_num
-    )
+    idx, dist2 = _dense_table(_search(support, queries, radius, max_num, sorted), max_num)
     return idx.unflatten(0, queries.shape[:2]), dist2.unflatten(0, queries.shape[:2])
 
 
