@@ -34,6 +34,10 @@ def all_pairs(points):
     return pk.radius_search(*torch.rand(2, points, 3), 2)
 
 
+def grow(rows):
+    return sparse.Conv3d(1, 1, 64, expand=True)(voxels(*((0, 99 * x, 0, 0) for x in range(rows))))
+
+
 def read_overstated_file():
     with tempfile.TemporaryDirectory() as folder, (path := Path(folder, "scan.npy")).open("wb") as file:
         np.lib.format.write_array_header_1_0(
@@ -88,9 +92,8 @@ REFUSALS = {
         all_pairs(100_000)
     ),
     "RuntimeError: radius_search: out of memory for 400000000 pairs; use a": lambda: all_pairs(20_000),
-    "ValueError: sparse convolution: growing 9000 voxels by a kernel of size (64, 64, 64)": lambda: (
-        sparse.Conv3d(1, 1, 64, expand=True)(voxels(*((0, 99 * x, 0, 0) for x in range(9000))))
-    ),
+    "ValueError: sparse convolution: growing 9000 voxels by a kernel of size": lambda: grow(9000),
+    "MemoryError: sparse convolution: out of memory, since growing 1000 voxels": lambda: grow(1000),
     "ValueError: kernel_map: the map would hold at least": lambda: sparse.MaxPool3d(63, 1)(
         voxels(*torch.ones(1, 42, 42, 42).nonzero().tolist())
     ),

@@ -4,7 +4,7 @@ import math
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -49,15 +49,20 @@ def _key_in(cache: Mapping[Key, Any], key: Key) -> Key:
     return key
 
 
-def _check_growth(rows: int, geometry: Geometry, transposed: bool) -> None:
+@contextmanager
+def _room_to_grow(rows: int, geometry: Geometry, transposed: bool) -> Iterator[None]:
     """Refuses a map that is too large before its sites are made, which would take gigabytes already."""
     pairs = rows * geometry.taps() // (1 if transposed else math.prod(geometry.stride))
+    need = f"growing {rows} voxels by a kernel of size {geometry.size} would take about {pairs} pairs"
+    remedy = (
+        "use a smaller kernel, or keep to existing sites (no expand=True, and target= for generative=True)"
+    )
     if pairs > MAX_ROWS:
-        raise ValueError(
-            f"sparse convolution: growing {rows} voxels by a kernel of size {geometry.size} would take about"
-            f" {pairs} pairs, over the limit of {MAX_ROWS}; use a smaller kernel, or keep to existing sites"
-            " (no expand=True, and target= in place of generative=True)"
-        )
+        raise ValueError(f"sparse convolution: {need}, over the limit of {MAX_ROWS}; {remedy}")
+    try:
+        yield
+    except MemoryError:
+        raise MemoryError(f"sparse convolution: out of memory, since {need}; {remedy}") from None
 
 
 class Order(NamedTuple):
@@ -223,9 +228,8 @@ class Sites:
 
     def _grow(self, geometry: Geometry, transposed: bool) -> "Sites":
         coords = self.order().sites
-        if is_eager():
-            _check_growth(len(coords), geometry, transposed)
-        with _reusable():
+        room = _room_to_grow(len(coords), geometry, transposed) if is_eager() else nullcontext()
+        with room, _reusable():
             for axis in range(3):  # axis by axis, candidates number rows x size rather than rows x taps
                 factor = geometry.along(axis)
                 offsets = factor.offsets(coords.device)
