@@ -1,60 +1,131 @@
-"""PLY vertices, through plyfile."""
+"""Reading PLY vertices. numpy takes rows of one size, and plyfile those whose lists vary in length."""
 
 import io
-import re
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
+from ._ply_header import Element, Header, Property, parse_header
 from ._rows import parse_declared_rows
-from ._scan import Columns, check_count, numeric_columns
-
-ELEMENT = re.compile(rb"(element\s+(\S+)\s+)(\d+)")
-COMMENT = re.compile(rb"(?<=[\r\n])(comment|obj_info)[^\r\n]*[\r\n]+")
-TRIANGLES = {"face": {"vertex_indices": 3, "vertex_index": 3}}
+from ._scan import Columns, check_count
 
 
 def read_ply(path: Path) -> Columns:
+    content = path.read_bytes()
+    header = parse_header(content)
+    vertex = next((element for element in header.elements if element.name == "vertex"), None)
+    if vertex is None:
+        raise ValueError("the file holds no points: it has no 'vertex' element")
+    if vertex.rows == 0:
+        raise ValueError("the file holds no points")
+    if header.encoding == "ascii":
+        return read_ascii(content[header.size :], header, vertex)
+
+    body, columns = memoryview(content)[header.size :], []
+    for element in header.elements:  # the others too, to notice a file that was cut
+        arrays, size = read_binary(body, element, header.encoding)
+        body = body[size:]
+        if element is vertex:
+            columns = [(field.name, values) for field, values in zip(scalars(vertex), arrays, strict=True)]
+    return columns
+
+
+def scalars(element: Element) -> list[Property]:
+    return [field for field in element.properties if field.length_dtype is None]
+
+
+def read_ascii(body: bytes, header: Header, vertex: Element) -> Columns:
+    lines = [line for line in body.decode("latin-1").splitlines() if line.strip()]
+    check_count(vertex.rows, len(lines))
+    counts = [element.rows if element.properties else 0 for element in header.elements]
+    if len(lines) < sum(counts):
+        raise ValueError(f"truncated or miscounted: {len(lines):,} rows, not {sum(counts):,}")
+    if len(lines) > sum(counts):
+        raise ValueError(f"the header declares {sum(counts):,} rows, but {len(lines):,} lines follow it")
+    start = sum(counts[: header.elements.index(vertex)])
+    lines, first_line = lines[start : start + vertex.rows], header.line_count + start + 1
+    fields = scalars(vertex)
+    if len(fields) < len(vertex.properties):
+        lines = [without_lists(line, vertex, number) for number, line in enumerate(lines, first_line)]
+    names, dtypes = [field.name for field in fields], [field.dtype for field in fields]
+    return parse_declared_rows(lines, names, dtypes, first_line)
+
+
+def without_lists(line: str, element: Element, number: int) -> str:
+    cells, kept, position = line.split(), [], 0
+    for field in element.properties:
+        cell = cells[position] if position < len(cells) else ""
+        position += 1
+        if field.length_dtype is None:
+            kept.append(cell)
+        elif cell.isdecimal():
+            position += int(cell)
+        else:
+            raise ValueError(f"line {number} gives no length for the list {field.name!r}: {line[:80]!r}")
+    if position != len(cells):
+        raise ValueError(f"line {number} has {len(cells)} values, not {position}: {line[:80]!r}")
+    return " ".join(kept)
+
+
+def read_binary(body: memoryview, element: Element, encoding: str) -> tuple[list[np.ndarray], int]:
+    """The columns that are not lists, and the element's size in bytes."""
+    if element.rows == 0 or not element.properties:
+        return [], 0
+    shortest_row = sum(leading_dtype(field).itemsize for field in element.properties)
+    if element.rows * shortest_row > len(body):
+        raise cut_short(element)
+
+    record = first_row_dtype(body, element)
+    if element.rows * record.itemsize <= len(body):
+        rows = np.frombuffer(body, record, element.rows)
+        columns = [(field, rows[f"f{index}"]) for index, field in enumerate(element.properties)]
+        if all((values == values[0]).all() for field, values in columns if field.length_dtype is not None):
+            return [values for field, values in columns if field.length_dtype is None], rows.nbytes
+    return read_uneven_rows(body, element, encoding)
+
+
+def leading_dtype(field: Property) -> np.dtype:
+    return field.dtype if field.length_dtype is None else field.length_dtype
+
+
+def first_row_dtype(body: memoryview, element: Element) -> np.dtype:
+    """The first row's layout, in which a list shows only its length."""
+    dtypes = [leading_dtype(field) for field in element.properties]
+    offsets, size = [], 0
+    for field, dtype in zip(element.properties, dtypes, strict=True):
+        offsets.append(size)
+        size += dtype.itemsize
+        if field.length_dtype is not None and size <= len(body):
+            length = np.frombuffer(body, dtype, 1, offsets[-1])[0]
+            if not 0 <= length <= len(body):
+                raise cut_short(element)
+            size += int(length) * field.dtype.itemsize
+    if size > len(body):
+        raise cut_short(element)
+    names = [f"f{index}" for index in range(len(dtypes))]
+    return np.dtype({"names": names, "formats": dtypes, "offsets": offsets, "itemsize": size})
+
+
+def read_uneven_rows(body: memoryview, element: Element, encoding: str) -> tuple[list[np.ndarray], int]:
     import plyfile
 
-    content = path.read_bytes()
-    match = re.match(rb"ply(\r\n|\r|\n).*?[\r\n]end_header\1", content, re.DOTALL)
-    if match is None:
-        raise ValueError("truncated, or not a PLY file: expected a header from 'ply' to 'end_header'")
-    header, body = COMMENT.sub(b"", match[0]), content[match.end() :]
-    counts = {name.decode(): int(count) for _, name, count in ELEMENT.findall(header)}
-    if "vertex" not in counts:
-        raise ValueError("the file holds no points: it has no 'vertex' element")
-    # plyfile allocates whatever a header declares, so first let it read one that declares nothing.
-    layout = plyfile.PlyData.read(io.BytesIO(ELEMENT.sub(rb"\g<1>0", header)))
-    dtype = layout["vertex"].dtype()
-
-    if layout.text:
-        lines = [line for line in body.decode("latin-1").splitlines() if line.strip()]
-        check_count(counts["vertex"], len(lines))
-        if len(lines) != sum(counts.values()):
-            raise ValueError(f"truncated or miscounted: {len(lines):,} rows, not {sum(counts.values()):,}")
-        if not dtype.hasobject:  # plyfile reads text one value at a time; only lists need that
-            start = sum(list(counts.values())[: list(counts).index("vertex")])
-            first_line = len(match[0].splitlines()) + start + 1
-            return parse_declared_rows(lines[start : start + counts["vertex"]], dtype, first_line)
-    else:
-        check_count(counts["vertex"], len(body) // shortest_row(layout["vertex"]))
-        if sum(counts[element.name] * shortest_row(element) for element in layout) > len(body):
-            raise ValueError("truncated: the header declares more elements than the file holds")
-
-    # plyfile is fast only on a file that it can map, and refuses comments that are not ASCII.
-    source = str(path) if match[0].isascii() else io.BytesIO(header + body)
+    # plyfile gets names that cannot clash, and reads a 64-bit integer as the bits of a double.
+    lines = ["ply", f"format {encoding} 1.0", f"element rows {element.rows}"]
+    for index, field in enumerate(element.properties):
+        kind = "f8" if field.dtype.itemsize == 8 else field.dtype.str[1:]
+        length = "" if field.length_dtype is None else f"list {field.length_dtype.str[1:]}"
+        lines.append(f"property {length} {kind} f{index}")
+    header = "\n".join([*lines, "end_header\n"]).encode()
+    stream = io.BytesIO(header + body)
     try:
-        ply = plyfile.PlyData.read(source, known_list_len=TRIANGLES if isinstance(source, str) else {})
-    except plyfile.PlyElementParseError:  # perhaps only that some faces are not triangles
-        ply = plyfile.PlyData.read(io.BytesIO(header + body))
-    return numeric_columns(ply["vertex"].data)
+        rows = plyfile.PlyData.read(stream, mmap=False)["rows"]
+    except plyfile.PlyElementParseError as error:
+        raise cut_short(element) from error
+    fields = enumerate(element.properties)
+    arrays = [rows[f"f{index}"].view(field.dtype) for index, field in fields if field.length_dtype is None]
+    return arrays, stream.tell() - len(header)
 
 
-def shortest_row(element: Any) -> int:
-    """Bytes in a binary row whose lists are all empty."""
-    return sum(
-        np.dtype(getattr(field, "len_dtype", field.val_dtype)).itemsize for field in element.properties
-    )
+def cut_short(element: Element) -> ValueError:
+    rows = f"{element.rows:,} rows of {element.name[:40]!r}"
+    return ValueError(f"truncated: the header declares {rows}, more than the file holds")

@@ -1,15 +1,21 @@
 """Chooses a reader by extension, and gives every failure one line."""
 
 import os
-import warnings
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
-from ._arrays import read_kitti, read_npy, read_nuscenes
+import numpy as np
+
+from ._formats import TEXT_SUFFIXES, by_extension, missing_package
 from ._las import read_las
+from ._names import LEFT_OUT, has_axes
+from ._npy import read_npy
 from ._pcd import read_pcd
 from ._ply import read_ply
 from ._scan import Columns, Scan, to_scan
+from ._sweeps import read_kitti, read_named_sweep, read_nuscenes
 from ._text import read_text
 
 READERS: dict[str, Callable[[Path], Columns]] = {
@@ -20,38 +26,70 @@ READERS: dict[str, Callable[[Path], Columns]] = {
     ".pcd": read_pcd,
     ".las": read_las,
     ".laz": read_las,
-    **dict.fromkeys([".txt", ".csv", ".tsv", ".pts", ".asc", ".xyz", ".xyzi", ".xyzn", ".xyzrgb"], read_text),
+    **dict.fromkeys(TEXT_SUFFIXES, read_text),
 }
-PACKAGES = {"plyfile": "plyfile", "pypcd4": "pypcd4", "laspy": '"laspy[lazrs]"', "lazrs": '"laspy[lazrs]"'}
+NAMED_READERS: dict[str, Callable[..., Columns]] = {
+    ".bin": read_named_sweep,
+    **dict.fromkeys(TEXT_SUFFIXES, read_text),
+}
 
 
-def read_points(path: str | os.PathLike[str]) -> Scan:
+def read_points(path: str | os.PathLike[str], *, columns: Sequence[str] | None = None) -> Scan:
     """Read a KITTI, nuScenes, NumPy, PLY, PCD, LAS, LAZ or delimited text file, chosen by its extension.
 
     Every point is kept, in the file's order, including those that are not finite.
 
+    Args:
+        path: the file.
+        columns: the name of every column of a ``.bin`` or text file, in place of any header or guess. It
+            holds ``"x"``, ``"y"`` and ``"z"``, and ``"_"`` for each column to leave out.
+
     Raises:
-        ValueError: the file is empty, truncated, damaged, ambiguous or of an unknown format.
+        ValueError: the file is empty, truncated, damaged, ambiguous or of an unknown format, or ``columns``
+            does not fit it.
         OSError: the file cannot be opened.
         ImportError: the format needs a package from the ``io`` extra.
     """
     path = Path(path)
     with path.open("rb") as file:
         is_empty = not file.read(1)
-    reader = next((read for suffix, read in READERS.items() if path.name.lower().endswith(suffix)), None)
-    if reader is None:
-        raise ValueError(f"{path}: unknown extension; point files end in one of {' '.join(READERS)}")
+    reader = choose_reader(path, columns)
     if is_empty:
         raise ValueError(f"{path}: the file is empty")
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
+        with np.errstate(all="ignore"):  # unlike the warning filters, this belongs to one thread
             return to_scan(reader(path))
     except OSError:
         raise
     except ImportError as error:
-        package = PACKAGES.get(error.name or "", " ".join(dict.fromkeys(PACKAGES.values())))
-        raise ImportError(f"{path}: this format needs the `io` extra: pip install {package}") from error
-    except Exception as error:  # each parser fails on a damaged file in types of its own
-        cause = str(error) if type(error) is ValueError else f"damaged or truncated ({error})"
+        raise missing_package(path, error) from error
+    except MemoryError as error:
+        raise ValueError(f"{path}: there is not enough memory to read it") from error
+    except Exception as error:  # each library has types of its own, for damage and for what it lacks alike
+        cause = (
+            str(error) if type(error) is ValueError else f"cannot be read ({type(error).__name__}: {error})"
+        )
         raise ValueError(f"{path}: {' '.join(cause.split())}") from error
+
+
+def choose_reader(path: Path, columns: Sequence[str] | None) -> Callable[[Path], Columns]:
+    reader = by_extension(path, READERS)
+    if reader is None:
+        raise ValueError(f"{path}: unknown extension; point files end in one of {' '.join(READERS)}")
+    if columns is None:
+        return reader
+    named_reader = by_extension(path, NAMED_READERS)
+    if named_reader is None:
+        raise ValueError(f"{path}: columns= is only for .bin and text files")
+    return partial(named_reader, names=checked_names(path, columns))
+
+
+def checked_names(path: Path, columns: Sequence[str]) -> list[str]:
+    names = list(columns)
+    if isinstance(columns, str | set | frozenset) or not all(isinstance(name, str) for name in names):
+        raise TypeError(f"columns= must be a list of names, such as ['x', 'y', 'z'], got {columns!r}")
+    if not has_axes(names) or not all(names):
+        raise ValueError(f"{path}: columns= must name x, y and z, and hold no empty name, got {names}")
+    if repeated := [name for name, count in Counter(names).items() if count > 1 and name != LEFT_OUT]:
+        raise ValueError(f"{path}: columns= names {repeated[0]!r} more than once")
+    return names

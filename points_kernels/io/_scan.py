@@ -1,11 +1,12 @@
-"""The result type, and the naming and dtype rules that all formats share."""
+"""The result type, and the dtype rules that all formats share."""
 
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-AXES = ("x", "y", "z")
+from ._names import find_axes, number_repeats, tidy_where_distinct
+
 Columns = list[tuple[str, np.ndarray]]
 
 # torch stores these but has almost no arithmetic for them.
@@ -22,31 +23,40 @@ class Scan(NamedTuple):
 
 
 def to_scan(columns: Columns) -> Scan:
-    names = [name.lower() for name, _ in columns]
-    if any(axis not in names for axis in AXES):
-        raise ValueError(f"expected numeric columns x, y and z, found {', '.join(names) or 'none'}")
-    if len(set(names)) < len(names):
-        raise ValueError(f"more than one column is named {max(names, key=names.count)!r}")
-    arrays = {name.lower(): values for name, values in columns}
-    xyz = np.stack([arrays.pop(axis) for axis in AXES], axis=1)
-    if xyz.ndim != 2:
+    names = [name for name, _ in columns]
+    axes = find_axes(names)
+    if any(columns[axis][1].ndim != 1 for axis in axes):
         raise ValueError("x, y and z must hold one number per point")
+    xyz = np.stack([columns[axis][1] for axis in axes], axis=1)
     if len(xyz) == 0:
         raise ValueError("the file holds no points")
     xyz = xyz.astype(np.float32 if np.can_cast(xyz.dtype, np.float32) else np.float64, order="C", copy=False)
-    return Scan(torch.from_numpy(xyz), {name: to_tensor(name, values) for name, values in arrays.items()})
+
+    names = number_repeats(tidy_where_distinct(names, [name.lower() for name in names]))
+    fields = {name: to_tensor(name, columns[i][1]) for i, name in enumerate(names) if i not in axes}
+    return Scan(torch.from_numpy(xyz), fields)
 
 
 def to_tensor(name: str, values: np.ndarray) -> torch.Tensor:
-    if values.dtype.name == "uint64" and (values >= 2**63).any():
-        raise ValueError(f"column {name!r} holds values beyond int64")
+    check_fits_torch(name, values)
     # A dtype's name has no byte order, so the copy is native; it also lets go of a mapped file.
     dtype = WIDER_DTYPES.get(values.dtype.name, values.dtype.name)
     return torch.from_numpy(np.array(values, dtype=dtype, order="C"))
 
 
-def numeric_columns(records: np.ndarray) -> Columns:
-    return [(name, records[name]) for name in records.dtype.names or () if records[name].dtype.kind in "biuf"]
+def check_fits_torch(name: str, values: np.ndarray) -> None:
+    if values.dtype.name == "uint64" and (values >= 2**63).any():
+        raise ValueError(f"field {name!r} holds values beyond int64")
+    if values.dtype.itemsize > 8:
+        raise ValueError(f"field {name!r} is {values.dtype}, which torch does not have")
+
+
+def to_records(columns: Columns) -> np.ndarray:
+    dtype = [(name, values.dtype.newbyteorder("<"), values.shape[1:]) for name, values in columns]
+    records = np.empty(len(columns[0][1]), dtype)
+    for name, values in columns:
+        records[name] = values
+    return records
 
 
 def check_count(declared: int, room: int) -> None:

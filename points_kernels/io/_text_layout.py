@@ -1,97 +1,194 @@
 """Works out a text file's separator, column names and point count from its first lines."""
 
-import csv
 import re
+from collections.abc import Sequence
+from itertools import islice
 from typing import NamedTuple
 
-from ._scan import AXES
+from ._names import ASK_FOR_COLUMNS, AXES, find_axes
+from ._rows import split
+from ._text_cells import (
+    COMMENT_LINE,
+    COUNT_LINE,
+    DELIMITERS,
+    MARKED_NAME,
+    count_numbers,
+    filled_width,
+    is_missing,
+    is_number,
+    is_point,
+    is_word,
+    without_comment,
+)
+from ._text_header import check_no_header, counts_columns, find_names, is_unlike_rows
 
-DELIMITERS = (";", "|", "\t", ",", None)  # None is any run of white space; the first wins a tie
-NUMBER = re.compile(r"[-+]?((\d+([.,]\d+|\.)?|[.,]\d+)(e[-+]?\d+)?|nan|inf(inity)?)", re.IGNORECASE)
-MISSING = r"#?N/A|n/a|NA|NULL|null|None"
-COMMENT_MARK = r"(?:#(?!N/A|[A-Z/0]+[!?])|//|%)"  # a spreadsheet's #N/A or #REF! is a cell
-# After a value, a mark with a quote to come is inside a quoted cell.
-COMMENT = re.compile(rf'^[ \t]*{COMMENT_MARK}.*|[ \t]{COMMENT_MARK}[^"\n]*$', re.MULTILINE)
-ALL_MISSING = re.compile(rf"([,;|\s]|{MISSING})+")
-UNIT = re.compile(r" *(\(.*?\)|\[.*?\])")
-ALIASES = {
-    "easting": "x",
-    "northing": "y",
-    "elevation": "z",
-    "points:0": "x",
-    "points:1": "y",
-    "points:2": "z",
-}
+SAMPLE_ROWS = 100
+MOST_TITLE_LINES = 10_000  # each is tried with every separator, which is slow
+LETTER = re.compile(r"(?!nan|inf)\b[^\W\d]")  # at the start of a word, so not an exponent's
 
 
 class Layout(NamedTuple):
-    start: int  # index of the first line that holds a point
+    start: int  # index of the first line that may hold a point
     delimiter: str | None
     first_row: list[str]
-    names: list[str] | None  # None without a header; "" for a column that the header leaves unnamed
+    names: list[str]  # "" for a column without a name
+    axes: list[int]
+    is_named: bool  # by a header, or by the caller
     point_count: int | None
 
+    def fits(self, cells: list[str]) -> bool:
+        """Whether the cells are a whole row, with numbers or gaps for its coordinates."""
+        return len(cells) == len(self.names) and not any(is_word(cells[axis]) for axis in self.axes)
 
-def find_layout(lines: list[str]) -> Layout:
-    preamble, point_count = [], None
-    for start, line in enumerate(map(str.strip, lines)):
-        if count := re.fullmatch(r"(\d+)[,;\s]*", line):
-            point_count = int(count[1])
-        elif re.match(COMMENT_MARK, line):
-            preamble.append(line)
-        elif line:
-            row = COMMENT.sub("", lines[start])
-            delimiter = max(DELIMITERS, key=lambda candidate: count_numbers(split(row, candidate)))
-            if is_point(split(row, delimiter)):
-                break
-            preamble.append(lines[start])
+
+def find_layout(lines: list[str], given_names: Sequence[str] | None) -> Layout:
+    start, row, delimiter = find_first_point(lines, 0)
+    preamble = list(filter(may_be_header, lines[:start]))
+    first_row = split(row, delimiter)
+    header = None if given_names else find_names(preamble, first_row, delimiter)
+
+    top = 0  # no row is above this line
+    if header is None and is_numbered_header(lines, start, delimiter, given_names):
+        top = start + 1
+        start, row, delimiter = find_first_point(lines, top)
+        first_row = split(row, delimiter)
+    # Without a header, doubled tabs may only be alignment.
+    if header is None and delimiter == "\t" and len(given_names or ()) != len(first_row):
+        delimiter, first_row = None, split(row, None)
+    if len(first_row) < len(AXES):
+        raise ValueError(f"line {start + 1}: expected x, y and z, found {' '.join(first_row)[:80]!r}")
+
+    if given_names:
+        names = fit_names(given_names, first_row, start)
+    elif header:
+        names = header
     else:
-        raise ValueError("the file holds no points: no line has three numbers")
+        check_no_header(preamble, [first_row, *sample_rows(lines, start + 1, delimiter)], delimiter)
+        if word := next(filter(is_word, first_row), None):
+            raise ValueError(
+                f"line {start + 1} holds {word[:40]!r}, which is not a plain number; "
+                f"if that column is one of words, {ASK_FOR_COLUMNS}"
+            )
+        names = [*AXES, *[""] * (len(first_row) - len(AXES))]
+    try:
+        axes = find_axes(names)
+    except ValueError as error:
+        raise ValueError(f"{error}; {ASK_FOR_COLUMNS}") from error
 
-    names = find_names(preamble, split(row, delimiter), delimiter)
-    if names is None and delimiter == "\t":  # without a header, doubled tabs may only be alignment
-        delimiter = None
-    while start and lines[start - 1].strip(" ") and ALL_MISSING.fullmatch(lines[start - 1]):
-        start -= 1
-    return Layout(start, delimiter, split(row, delimiter), names, point_count)
-
-
-def split(line: str, delimiter: str | None) -> list[str]:
-    if delimiter is None:
-        line, delimiter = " ".join(line.split()), " "
-    return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
-
-
-def count_numbers(cells: list[str]) -> int:
-    return sum(NUMBER.fullmatch(cell) is not None for cell in cells)
+    counts = [int(count[1]) for count in map(COUNT_LINE.fullmatch, lines[:start]) if count]
+    is_named = bool(given_names or header)
+    layout = Layout(start, delimiter, first_row, names, axes, is_named, counts[-1] if counts else None)
+    return layout._replace(start=max(top, earliest_row(lines, layout)))
 
 
-def is_point(cells: list[str]) -> bool:
-    """Errs towards yes: a damaged first point must be reported, not skipped as a title."""
-    if cells == ["", *map(str, range(len(cells) - 1))]:  # pandas' header for unnamed columns
+def may_be_header(line: str) -> bool:
+    if COMMENT_LINE.match(line):
+        return LETTER.search(line) is not None
+    return bool(line.strip()) and not COUNT_LINE.fullmatch(line)
+
+
+def find_first_point(lines: list[str], begin: int) -> tuple[int, str, str | None]:
+    """Its index, its text and its delimiter. Lines that look like comments count only if no other does."""
+    for in_comments in (False, True):
+        candidates = (
+            (index, line)
+            for index, line in enumerate(islice(lines, begin, None), begin)
+            if line.strip()
+            and not COUNT_LINE.fullmatch(line)
+            and bool(COMMENT_LINE.match(line)) == in_comments
+        )
+        for index, line in islice(candidates, MOST_TITLE_LINES):
+            if found := as_point(line):
+                return index, *found
+        if next(candidates, None):
+            raise ValueError(
+                f"found no points: none of the first {MOST_TITLE_LINES:,} lines has three numbers"
+            )
+    raise ValueError("the file holds no points: no line has three numbers")
+
+
+def as_point(line: str) -> tuple[str, str | None] | None:
+    row = without_comment(line)
+    delimiter = best_delimiter(row)
+    if is_point(split(row, delimiter)):
+        return row, delimiter
+    if row == line:
+        return None
+    delimiter = best_delimiter(line)
+    name, *rest = split(line, delimiter)
+    return (line, delimiter) if MARKED_NAME.search(name) and count_numbers(rest) >= len(AXES) else None
+
+
+def best_delimiter(row: str) -> str | None:
+    return max(DELIMITERS, key=lambda candidate: count_numbers(split(row, candidate)))
+
+
+def sample_rows(lines: list[str], start: int, delimiter: str | None) -> list[list[str]]:
+    rows = filter(str.strip, map(without_comment, islice(lines, start, None)))
+    return [split(row, delimiter) for row in islice(rows, SAMPLE_ROWS)]
+
+
+def is_numbered_header(
+    lines: list[str], start: int, delimiter: str | None, given_names: Sequence[str] | None
+) -> bool:
+    """Whether to skip a first line such as ``0,1,2``. Only given names make that safe."""
+    cells = split(without_comment(lines[start]), delimiter)
+    if not counts_columns(cells):
         return False
-    numeric_looking = sum(
-        re.fullmatch(rf"[-+.]*\d\S*|{MISSING}|(?i:nan|-?inf)", cell) is not None for cell in cells
-    )
-    return count_numbers(cells) >= 3 or 2 * numeric_looking > sum(map(bool, cells))
+    is_header = is_unlike_rows(cells, sample_rows(lines, start + 1, delimiter))
+    if given_names:
+        return is_header
+    line = f"line {start + 1}, {lines[start][:80]!r},"
+    if is_header:
+        raise ValueError(
+            f"{line} looks like pandas' numbered header, which does not say which columns are x, y and z; "
+            f"to skip it, {ASK_FOR_COLUMNS}"
+        )
+    if delimiter is not None:
+        raise ValueError(
+            f"ambiguous: {line} is a point or pandas' numbered header; delete it if it is a header, "
+            f"or to read it as a point, {ASK_FOR_COLUMNS}"
+        )
+    return False
 
 
-def find_names(preamble: list[str], first_row: list[str], delimiter: str | None) -> list[str] | None:
-    filled = max((index + 1 for index, cell in enumerate(first_row) if cell), default=0)
-    for line in reversed(preamble):
-        text = UNIT.sub("", re.sub(rf"^{COMMENT_MARK}+\s*(\w+:\s)?", "", line)).lower()
-        headers = [with_axes(split(text, candidate)) for candidate in (delimiter, *DELIMITERS)]
-        for names in (names for names in headers if set(AXES) <= set(names)):
-            if filled <= len(names) and not any(names[len(first_row) :]):
-                return (names + [""] * len(first_row))[: len(first_row)]
-        if not re.match(COMMENT_MARK, line) and any(set(AXES) <= set(names) for names in headers):
-            raise ValueError(f"the header {line[:80]!r} does not match the {len(first_row)} columns below it")
-    for line in preamble:
-        cells = split(line, delimiter)
-        if not re.match(COMMENT_MARK, line) and sum(map(bool, cells)) >= filled - 1 and len(cells) == filled:
-            raise ValueError(f"the header {line[:80]!r} does not say which columns are x, y and z")
-    return None
+def fit_names(names: Sequence[str], first_row: list[str], start: int) -> list[str]:
+    if not filled_width(first_row) <= len(names) <= len(first_row):
+        raise ValueError(
+            f"columns= has {len(names)} names, but line {start + 1} has {filled_width(first_row)} values"
+        )
+    return [*names, *[""] * (len(first_row) - len(names))]
 
 
-def with_axes(names: list[str]) -> list[str]:
-    return [name if ALIASES.get(name) in names else ALIASES.get(name, name) for name in names]
+def earliest_row(lines: list[str], layout: Layout) -> int:
+    """Rows above the first clear point may have too many gaps or words to have counted as one."""
+    start = layout.start
+    for index in reversed(range(layout.start)):
+        line = lines[index]
+        if not line.strip(" ") or COMMENT_LINE.match(line):
+            if layout.is_named:
+                continue
+            break
+        cells = split(line, layout.delimiter)
+        if not is_doubtful_row(cells, layout):
+            is_title = sum(map(bool, cells)) < len(AXES) and not COUNT_LINE.fullmatch(line)
+            while is_title and not lines[start].strip(' ",;|\t'):  # a gap below the title
+                start += 1
+            break
+        start = index
+    # Comments just above belong to the rows, since one may be a point whose name starts with a mark.
+    while start and (not lines[start - 1].strip(" ") or COMMENT_LINE.match(lines[start - 1])):
+        start -= 1
+    return start
+
+
+def is_doubtful_row(cells: list[str], layout: Layout) -> bool:
+    if all(map(is_missing, cells)):
+        return True
+    if not layout.is_named or len(cells) != len(layout.names):
+        return False
+    if any(is_number(cells[axis]) for axis in layout.axes):
+        return True
+    # No coordinates: a point with a name has words where the others do, and a row of units elsewhere.
+    pairs = zip(cells, layout.first_row, strict=True)
+    return layout.fits(cells) and all(is_word(below) for cell, below in pairs if is_word(cell))

@@ -10,10 +10,10 @@ NAN = float("nan")
 
 @pytest.fixture
 def read(tmp_path):
-    def read(text, encoding="utf-8"):
+    def read(text, encoding="utf-8", columns=None):
         path = tmp_path / "scan.txt"
         path.write_bytes(text.encode(encoding))
-        return read_points(path)
+        return read_points(path, columns=columns)
 
     return read
 
@@ -122,6 +122,7 @@ def test_missing_points_keep_their_rows(read, gap, position):
         ("999999999999\n1 2 3\n", "truncated"),
         ("1 2\n3 4\n", "expected x, y and z"),
         ("x,y,z\n", "no points"),
+        pytest.param("word\n" * 10_001 + "1 2 3\n", "first 10,000 lines", id="prose"),
         (" \n\n", "no points"),
         ("1,234\t5,678\t9\n", "ambiguous"),
         ('"1,200",5,3\n7,8,9\n', "ambiguous"),
@@ -129,10 +130,141 @@ def test_missing_points_keep_their_rows(read, gap, position):
         ("x,y,z\n1,5,2,5,3,5\n", "does not match"),
         ("id,a,b,c\n1,2,3,4\n", "which columns"),
         (",0,1,2\n0,1.5,2.5,3.5\n", "which columns"),
-        ("x,y,z,X\n1,2,3,4\n", "more than one column"),
+        ("x,y,z,x\n1,2,3,4\n", "more than one column.*columns="),
         ("1 2 3\0\0\0", "not text"),
     ],
 )
 def test_refusals(read, text, cause):
     with pytest.raises(ValueError, match=rf"scan\.txt: .*{cause}"):
         read(text)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("name", ["é", "€", "µs", "à b", "température °c", "ångström"])
+def test_short_names_are_not_taken_for_another_encoding(read, encoding, name):
+    assert list(read(f"x;y;z;{name}\n1;2;3;4\n", encoding).fields) == [name]
+
+
+@pytest.mark.parametrize("encoding", ["shift_jis", "cp1251", "gbk"])
+def test_a_comment_in_another_code_page(read, encoding):
+    assert read("# Точки\n1 2 3\n", encoding).xyz.tolist() == [[1, 2, 3]]
+
+
+WITH_IDS = "101 1.5 -2.25 3\n102 4 5.5 6.75\n"
+ID_XYZ = ["id", "x", "y", "z"]
+
+
+@pytest.mark.parametrize(
+    ("text", "columns"),
+    [
+        ("Point ID  East  North  Height\n" + WITH_IDS, ID_XYZ),
+        ("# id east north height\n" + WITH_IDS, ID_XYZ),
+        ("Punkt Nr. Rechtswert Hochwert Höhe\n" + WITH_IDS, ID_XYZ),
+        ("# x y z\n" + WITH_IDS, ID_XYZ),
+        ("# model\n#   POINT3D_ID, X, Y, Z, TRACK[] as (IMAGE_ID, POINT2D_IDX)\n" + WITH_IDS, ID_XYZ),
+        ("# stamp tx ty tz\n0.5 1.5 -2.25 3\n0.6 4 5.5 6.75\n", ["t", "x", "y", "z"]),
+        ("GPS Time  X  Y  Z\n0.5 1.5 -2.25 3\n0.6 4 5.5 6.75\n", ["t", "x", "y", "z"]),
+        ("#a,b,c,d\n0.5,1.5,-2.25,3\n0.6,4,5.5,6.75\n", ["t", "x", "y", "z"]),
+        ("# north east height\n-2.25 1.5 3\n5.5 4 6.75\n", ["y", "x", "z"]),
+        ('"laser","Points_m_XYZ:0","Points_m_XYZ:1","Points_m_XYZ:2"\n' + WITH_IDS.replace(" ", ","), ID_XYZ),
+        ("0,1,2\n1.5,-2.25,3.0\n4.0,5.5,6.75\n", ["x", "y", "z"]),
+        ("0 1 2\n1.5 -2.25 3.0\n4.0 5.5 6.75\n", ["x", "y", "z"]),
+        ("0\t1\t2\t3\n7\t1.5\t-2.25\t3.0\n8\t4.0\t5.5\t6.75\n", ID_XYZ),
+        (",0,1,2\n0,1.5,-2.25,3.0\n1,4.0,5.5,6.75\n", ID_XYZ),
+        ("0,1,2,label\n1.5,-2.25,3.0,7\n4.0,5.5,6.75,8\n", ["x", "y", "z", "label"]),
+        ("0,1,2,kind\n1.5,-2.25,3.0,oak\n4.0,5.5,6.75,ash\n", ["x", "y", "z", "kind"]),
+        ("name,x,y,z\nA1,1.5,-2.25,3\n#2,4,5.5,6.75\n", ID_XYZ),
+        ("name,x,y,z\n#1,1.5,-2.25,3\nA2,4,5.5,6.75\n", ID_XYZ),
+        ("name x y z\n#1 1.5 -2.25 3\n#2 4 5.5 6.75\n", ID_XYZ),
+        ("name;x;y;z\n1;1,5;-2,25;3\n%2;4;5,5;6,75\n", ID_XYZ),
+        ("P1,1.5,-2.25,3\nP2,4,5.5,6.75\n", ID_XYZ),
+        ("x (m),x (ft),y,z\n1.5,4.9,-2.25,3\n4,13.1,5.5,6.75\n", ["x", "_", "y", "z"]),
+    ],
+)
+def test_ambiguous_files_are_refused_until_their_columns_are_named(read, text, columns):
+    with pytest.raises(ValueError, match="columns="):
+        read(text)
+    assert read(text, columns=columns).xyz.tolist() == POINTS.tolist()
+
+
+def test_a_first_point_that_could_be_a_numbered_header(read):
+    with pytest.raises(ValueError, match=r"ambiguous.*to read it as a point.*columns="):
+        read("0,1,2\n3,4,5\n")
+    expected = [[0, 1, 2], [3, 4, 5]]
+    assert read("0,1,2\n3,4,5\n", columns=["x", "y", "z"]).xyz.tolist() == expected
+    for text in ("x,y,z\n0,1,2\n3,4,5\n", "0.0,1.0,2.0\n3,4,5\n", "0 1 2\n3 4 5\n"):
+        assert read(text).xyz.tolist() == expected
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Scan of the old north garden\n1.5 -2.25 3 7\n4 5.5 6.75 8\n",
+        "# scanned on monday morning\n1.5 -2.25 3 7\n4 5.5 6.75 8\n",
+        "# east north height gain\n1.5 -2.25 3 7\n4 5.5 6.75 8\n",
+        "# exported with x y z gain\n1.5 -2.25 3 7\n4 5.5 6.75 8\n",
+        "Survey,,\n,,\n1.5,-2.25,3\n4,5.5,6.75\n",
+        "# x is east, y is north\n1.5 -2.25 3 7\n4 5.5 6.75 8\n",
+        "#9,9,9,1e-3\n1.5,-2.25,3,7\n4,5.5,6.75,8\n",
+        "# x y z r g b\n1.5 -2.25 3\n4 5.5 6.75\n",
+        "x,y,z\n1.5,-2.25,3\n#9,9,9\n4,5.5,6.75\n",
+        "name,x,y,z\noak,1.5,-2.25,3\n# elm,9,9,9\nash,4,5.5,6.75\n",
+        "name,x,y,z\npole #1,1.5,-2.25,3\npole #2,4,5.5,6.75\n",
+        "x y z name\n1.5 -2.25 3 A\n4 5.5 6.75 #2\n",
+        'x,y,z,note\n1.5,-2.25,3,"two\nlines"\n4,5.5,6.75,ash\n',
+        "x,y,z,0,1,2\n1.5,-2.25,3,7,7,7\n4,5.5,6.75,8,8,8\n",
+        "x,y,z,z (ft)\n1.5,-2.25,3,9.8\n4,5.5,6.75,22.1\n",
+    ],
+)
+def test_titles_comments_and_names_cost_no_point(read, text):
+    assert read(text).xyz.tolist() == POINTS.tolist()
+
+
+@pytest.mark.parametrize("first", ["oak,old,tall,1,,3", "oak,old,tall,,,"])
+def test_a_first_point_with_gaps_is_no_title(read, first):
+    assert len(read(f"a,b,c,x,y,z\n{first}\nash,new,low,4,5,6\n").xyz) == 2
+
+
+def test_units_stay_where_they_tell_columns_apart(read):
+    fields = read("x,y,z,Time (s),Time (ms),Gain (dB)\n1,2,3,4,5,6\n").fields
+    assert {name: values.item() for name, values in fields.items()} == {
+        "time (s)": 4,
+        "time (ms)": 5,
+        "gain": 6,
+    }
+
+
+@pytest.mark.parametrize(
+    ("text", "names", "gaps"),
+    [("x,y,z\n1,2,3\n,,\n,,\n", "xyz", [0, 1, 1]), ("x,y,z,i\n1,2,3,4\n,,,\n5,6,7,8\n", "xyzi", [0, 1, 0])],
+)
+def test_a_spreadsheets_empty_rows(read, text, names, gaps):
+    with pytest.raises(ValueError, match=r"empty rows, first at line 3.*columns="):
+        read(text)
+    assert read(text, columns=list(names)).xyz.isnan().all(1).tolist() == gaps
+
+
+def test_columns_take_the_place_of_a_header(read):
+    xyz, fields = read("x,y,z,a,b\n1,2,3,4,5\n6,7,8,9,n.a.\n", columns=["z", "y", "x", "Gain", "_"])
+    assert xyz.tolist() == [[3, 2, 1], [8, 7, 6]]
+    assert {name: values.tolist() for name, values in fields.items()} == {"gain": [4, 9]}
+
+
+@pytest.mark.parametrize(
+    ("text", "columns", "cause"),
+    [
+        ("1 2 3 4\n", ["x", "y", "z"], "3 names, but line 1 has 4 values"),
+        ("1 2 3\n", ID_XYZ, "4 names, but line 1 has 3 values"),
+        ("7 1 2 3\n8 4 5 6 1 5\n", ID_XYZ, "line 2 has 6 values, not 4, and rows must all be of one length"),
+        ("1\n1 2 3\n1\n4 5 6\n", None, "line 3 is the count of a second scan"),
+        ("1\n1 2 3\n1\n4 5 6\n", ["x", "y", "z"], "line 3 is the count of a second scan"),
+        ("x,y,z\n1,2,3\n4,(5),6\n", None, r"line 3 holds '\(5\)', which is not a plain number"),
+        ("x;y;z;i\n1;2;3;1 200\n4;5;6;17\n", None, "line 2 holds '1 200'"),
+        ("1,2,3\nEnd of file\n", None, "line 2 is not a point"),
+        ('x,y,z,note\n1,2,3,"oak\n4,5,6,ash\n', None, "quote that is not closed"),
+    ],
+)
+def test_sound_files_are_refused_with_their_true_cause(read, text, columns, cause):
+    with pytest.raises(ValueError, match=cause) as caught:
+        read(text, columns=columns)
+    assert not any(word in str(caught.value) for word in ("damaged", "truncated", "malformed"))
