@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+import points_kernels as pk
 from points_kernels.models import PointNet2Segmenter, SparseUNet
 from points_kernels.sparse import SparseTensor
 
@@ -20,7 +21,9 @@ class VoxelNetwork(nn.Module):
         x, voxel_of_point = SparseTensor.from_points(
             xyz.flatten(0, 1), features.flatten(0, 1), self.voxel_size, batch
         )
-        return self.unet(x)[voxel_of_point].unflatten(0, xyz.shape[:2]).mT
+        # A point that is not finite has voxel -1. Grouping gives it zeros, where indexing would wrap round.
+        logits = pk.grouping_operation(self.unet(x), voxel_of_point[:, None])[:, 0]
+        return logits.unflatten(0, xyz.shape[:2]).mT
 
 
 class PointNetwork(nn.Module):

@@ -1,4 +1,4 @@
-"""Scores and a picture of a scan's predicted labels."""
+"""Scores, a picture and a point file of a scan's predicted labels."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,6 +10,8 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from scans import UNLABELLED, Scan
 from torch import Tensor
+
+import points_kernels as pk
 
 
 def scores(predicted: Tensor, truth: Tensor, names: Sequence[str]) -> dict[str, float]:
@@ -29,10 +31,27 @@ def print_table(columns: dict[str, dict[str, float]]) -> None:
         print(f"{row:<22}" + "".join(f"{column[row]:>16.1f}" for column in columns.values()))
 
 
+def class_colours(count: int) -> np.ndarray:
+    """RGBA rows, from 0 to 1. One more, the last, is for UNLABELLED."""
+    palette = colormaps["tab20"](np.r_[0:20:2, 1:20:2])  # the strong colours first
+    return np.vstack([palette[np.arange(count) % 20], (0, 0, 0, 1)])
+
+
+def save(scan: Scan, predicted: Tensor, ids: Sequence[int], path: Path) -> None:
+    """The points where their file had them, coloured by prediction, with the labels' own ids."""
+    id_of = torch.tensor([*ids, UNLABELLED], dtype=torch.int64)
+    colours = torch.from_numpy(class_colours(len(ids)))[predicted, :3].mul(255).round().to(torch.uint8)
+    if path.suffix in (".las", ".laz"):  # their colours have 16 bits
+        colours = colours.int() * 257
+    fields = dict(zip(("red", "green", "blue"), colours.T, strict=True))
+    fields |= {"prediction": id_of[predicted], "truth": id_of[scan.labels]}
+    narrow = scan.positions.float()  # more viewers read float32
+    pk.io.write_points(path, narrow if (narrow == scan.positions).all() else scan.positions, fields)
+
+
 def draw(scan: Scan, predicted: Tensor, names: Sequence[str], path: Path) -> None:
     """Prediction beside truth, from above, without the farthest points."""
-    palette = colormaps["tab20"](np.r_[0:20:2, 1:20:2])  # the strong colours first
-    colours = np.vstack([palette[np.arange(len(names)) % 20], (0, 0, 0, 1)])  # the last is for UNLABELLED
+    colours = class_colours(len(names))
     order, reach = scan.xyz[:, 2].argsort(), np.quantile(scan.xyz[:, :2].abs().amax(1).numpy(), 0.97)
     figure = Figure((14, 7.8), dpi=110, layout="constrained")
     panels = {"Prediction": predicted, "Truth (black is unlabelled)": scan.labels}

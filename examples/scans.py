@@ -22,6 +22,8 @@ class Scan(NamedTuple):
     """float32 `[N, C]`."""
     labels: Tensor
     """int64 `[N]`."""
+    positions: Tensor
+    """float64 `[N, 3]`, in the file's own coordinates."""
 
     def rows(self, rows: Tensor) -> "Scan":
         return Scan(*(column[rows] for column in self))
@@ -30,15 +32,16 @@ class Scan(NamedTuple):
 def _scan(xyz: Tensor, fields: Sequence[Tensor], labels: Tensor) -> Scan:
     # Centring comes first, because float32 is too coarse for map coordinates.
     finite = xyz.isfinite().all(1)
+    positions = xyz.double()
     xyz = (xyz - xyz[finite].median(0).values).float()
     features = torch.column_stack([torch.ones(len(xyz)), xyz[:, 2], *(field.float() for field in fields)])
-    return Scan(xyz, features, labels.long()).rows(finite)
+    return Scan(xyz, features, labels.long(), positions).rows(finite)
 
 
-def generated(count: int) -> tuple[list[Scan], list[str]]:
-    """Street scenes, and the names of their classes."""
+def generated(count: int) -> tuple[list[Scan], dict[int, str]]:
+    """Street scenes, and the names of their classes by id."""
     streets = map(street_scene, range(count))
-    return [_scan(street.xyz, [], street.labels) for street in streets], list(CLASSES)
+    return [_scan(street.xyz, [], street.labels) for street in streets], dict(enumerate(CLASSES))
 
 
 def _read_labels(source: str, fields: dict[str, Tensor]) -> Tensor:
@@ -51,8 +54,8 @@ def _read_labels(source: str, fields: dict[str, Tensor]) -> Tensor:
     raise ValueError(f"labels must be a .npy file, a .label file or one of {list(fields)}, got {source!r}")
 
 
-def _read(path: str, labels_source: str, field_names: Sequence[str]) -> Scan:
-    xyz, fields = pk.io.read_points(Path(path))
+def _read(path: str, labels_source: str, field_names: Sequence[str], columns: list[str] | None) -> Scan:
+    xyz, fields = pk.io.read_points(Path(path), columns=columns)
     labels = _read_labels(labels_source, fields)
     if labels.shape != xyz.shape[:1]:
         raise ValueError(f"{path} has {len(xyz)} points, but {labels_source} has {labels.numel()} labels")
@@ -64,10 +67,10 @@ def _read(path: str, labels_source: str, field_names: Sequence[str]) -> Scan:
 
 
 def from_files(
-    sources: Sequence[Sequence[str]], fields: Sequence[str], ignore: Sequence[int]
-) -> tuple[list[Scan], list[str]]:
-    """Scans whose labels are renumbered from 0, and the ids that those classes had."""
-    scans = [_read(path, labels, fields) for path, labels in sources]
+    sources: Sequence[Sequence[str]], fields: Sequence[str], ignore: Sequence[int], columns: list[str] | None
+) -> tuple[list[Scan], dict[int, str]]:
+    """Scans whose labels are renumbered from 0, and the names of those classes by the ids that they had."""
+    scans = [_read(path, labels, fields, columns) for path, labels in sources]
     ignored = torch.tensor(ignore, dtype=torch.int64)
     ids = torch.cat([scan.labels.unique() for scan in scans]).unique()
     ids = ids[~torch.isin(ids, ignored)]
@@ -76,7 +79,7 @@ def from_files(
         if unlabelled.all():
             raise ValueError(f"{path} has only ignored labels")
         scan.labels.copy_(torch.searchsorted(ids, scan.labels).masked_fill(unlabelled, UNLABELLED))
-    return scans, [f"class {id}" for id in ids.tolist()]
+    return scans, {id: f"class {id}" for id in ids.tolist()}
 
 
 def thinned(scan: Scan, spacing: float) -> Scan:

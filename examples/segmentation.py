@@ -11,6 +11,7 @@ import argparse
 import json
 import math
 import os
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,7 @@ import points_kernels as pk
 RANK, LOCAL_RANK = (int(os.environ.get(name, 0)) for name in ("RANK", "LOCAL_RANK"))
 RANKS = int(os.environ.get("WORLD_SIZE", 1))
 SAVE_EVERY = 50  # steps
+POINT_FORMATS = ["ply", "pcd", "las", "laz", "npy", "csv"]
 GENERATED_SCENES = 5  # the last is held out
 
 
@@ -34,6 +36,10 @@ def positive(text: str) -> int:
     if int(text) < 1:
         raise argparse.ArgumentTypeError(f"must be at least 1, got {text}")
     return int(text)
+
+
+def comma_list(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",")]
 
 
 def parse_options() -> argparse.Namespace:
@@ -47,6 +53,7 @@ def parse_options() -> argparse.Namespace:
     add("--test", **scan, help="likewise, a scan to hold out")
     add("--ignore", type=int, nargs="+", default=[], metavar="ID", help="labels that mean unlabelled")
     add("--fields", nargs="+", default=[], metavar="NAME", help="fields to use as features, beside height")
+    add("--columns", type=comma_list, metavar="NAME,...", help="every column of .bin or text scans")
     add("--spacing", type=float, default=0.1, help="scans are thinned to this (default: %(default)s)")
     add("--points", type=positive, default=8192, help="points per patch (default: %(default)s)")
     add("--batch-size", type=positive, default=4, help="patches per process (default: %(default)s)")
@@ -58,14 +65,15 @@ def parse_options() -> argparse.Namespace:
     add("--workers", type=int, default=0, help="data loader processes (default: %(default)s)")
     add("--seed", type=int, default=0)
     add("--out", type=Path, help="the folder for results (default: runs/MODEL)")
+    add("--save-as", choices=POINT_FORMATS, help="also save each held-out scan's predictions, for a viewer")
     add("--resume", action="store_true", help="continue from the checkpoint in that folder")
     options = parser.parse_args()
     options.out = options.out or Path("runs", options.model)
     options.checkpoint = options.out / "checkpoint.pt"
     if bool(options.train) != bool(options.test):
         parser.error("give both --train and --test, or neither")
-    if not options.train and (options.fields or options.ignore):
-        parser.error("--fields and --ignore are for your own scans; give --train and --test")
+    if not options.train and (options.fields or options.ignore or options.columns):
+        parser.error("--fields, --columns and --ignore are for your own scans; give --train and --test")
     if not options.spacing > 0:
         parser.error(f"--spacing must be above 0, got {options.spacing}")
     if options.resume and not options.checkpoint.exists():
@@ -75,16 +83,27 @@ def parse_options() -> argparse.Namespace:
     return options
 
 
-def load_scans(options: argparse.Namespace) -> tuple[list[Scan], list[Scan], list[str]]:
-    """The training scans, the held-out ones, and the names of their classes."""
+def load_scans(options: argparse.Namespace) -> tuple[list[Scan], list[Scan], dict[int, str]]:
+    """The training scans, the held-out ones, and the names of their classes by id."""
     if not options.train:
-        scans, names = generated(GENERATED_SCENES)
-        return scans[:-1], scans[-1:], names
+        scans, classes = generated(GENERATED_SCENES)
+        return scans[:-1], scans[-1:], classes
     try:
-        scans, names = from_files(options.train + options.test, options.fields, options.ignore)
-    except (OSError, ValueError) as error:
+        scans, classes = from_files(
+            options.train + options.test, options.fields, options.ignore, options.columns
+        )
+    except (OSError, ValueError, ImportError) as error:
         raise SystemExit(f"error: {error}") from error
-    return scans[: len(options.train)], scans[len(options.train) :], names
+    return scans[: len(options.train)], scans[len(options.train) :], classes
+
+
+def check_can_save(suffix: str) -> None:
+    """A missing package is found now, and not after the training."""
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            pk.io.write_points(Path(folder, f"prediction.{suffix}"), torch.zeros(1, 3))
+        except ImportError as error:
+            raise SystemExit(f"error: {error}") from error
 
 
 def logits_of(model: nn.Module, patches: Scan, options: argparse.Namespace) -> Tensor:
@@ -141,10 +160,16 @@ def predict(model: nn.Module, scan: Scan, classes: int, options: argparse.Namesp
 
 
 def evaluate(
-    model: nn.Module, scans: list[Scan], names: list[str], options: argparse.Namespace
+    model: nn.Module, scans: list[Scan], classes: dict[int, str], options: argparse.Namespace
 ) -> dict[str, dict[str, float]]:
+    names = list(classes.values())
     predictions = [predict(model.eval(), scan, len(names), options) for scan in scans]
     report.draw(scans[0], predictions[0], names, options.out / "prediction.png")
+    if options.save_as:
+        for number, (scan, predicted) in enumerate(zip(scans, predictions, strict=True), 1):
+            path = options.out / f"prediction_{number}.{options.save_as}"
+            report.save(scan, predicted, list(classes), path)
+            print(f"Wrote {path}")
     truth = torch.cat([scan.labels for scan in scans])
     majority = truth[truth != UNLABELLED].bincount().argmax().expand_as(truth)
     return {
@@ -155,7 +180,10 @@ def evaluate(
 
 def main() -> None:
     options = parse_options()
-    training, held_out, names = load_scans(options)
+    if options.save_as:
+        check_can_save(options.save_as)
+    training, held_out, classes = load_scans(options)
+    names = list(classes.values())
     options.out.mkdir(parents=True, exist_ok=True)
     torch.manual_seed(options.seed)
     sizes = training[0].features.shape[1], len(names), options.spacing
@@ -169,7 +197,7 @@ def main() -> None:
     if RANKS > 1:
         distributed.destroy_process_group()
     if RANK == 0:
-        results = evaluate(model, held_out, names, options)
+        results = evaluate(model, held_out, classes, options)
         (options.out / "scores.json").write_text(json.dumps(results, indent=2) + "\n")
         report.print_table(results)
         print(f"The checkpoint, scores.json and prediction.png are in {options.out}")

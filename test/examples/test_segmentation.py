@@ -2,6 +2,7 @@
 
 import json
 import os
+import runpy
 import socket
 import subprocess
 import sys
@@ -78,6 +79,39 @@ def test_a_resumed_run_equals_an_unbroken_one(tmp_path, own_scans):
     result = run(tmp_path / "parts", *arguments, "--resume")
     torch.testing.assert_close(checkpoint(tmp_path / "parts"), checkpoint(tmp_path / "whole"), rtol=0, atol=0)
     assert [line.split()[3] for line in result.stdout.splitlines() if line.startswith("IoU")] == ["40", "50"]
+
+
+def test_predictions_are_saved_in_the_scans_own_coordinates_and_ids(tmp_path, own_scans):
+    plyfile = package("plyfile")
+    run(tmp_path, *own_scans, "--ignore", "0", "--steps", "2", "--save-as", "ply")
+    saved = plyfile.PlyData.read(tmp_path / "prediction_1.ply")["vertex"]
+    xyz, labels = np.load(tmp_path / "b.npy"), np.fromfile(tmp_path / "b.label", "<u4").astype(int) & 0xFFFF
+    finite = np.isfinite(xyz).all(1)
+    np.testing.assert_array_equal(np.column_stack([saved[axis] for axis in "xyz"]), xyz[finite])
+    np.testing.assert_array_equal(saved["truth"], np.where(labels == 0, -1, labels)[finite])
+    assert set(saved["prediction"]) <= {40, 50}
+    accuracy = json.loads((tmp_path / "scores.json").read_text())["sparse_unet"]["accuracy"]
+    assert 100 * (saved["prediction"] == saved["truth"])[saved["truth"] >= 0].mean() == pytest.approx(
+        accuracy
+    )
+    assert len(set(zip(saved["prediction"], saved["red"], strict=True))) == len(set(saved["prediction"]))
+
+
+def test_columns_name_a_scan_without_a_header(tmp_path):
+    np.savetxt(
+        tmp_path / "a.txt", np.c_[np.arange(600) % 2 + 7, np.random.default_rng(0).random((600, 3)) * 9]
+    )
+    scan = tmp_path / "a.txt", "kind"
+    result = run(tmp_path, "--train", *scan, "--test", *scan, "--columns", "kind,x,y,z", "--steps", "1")
+    assert "IoU of class 8" in result.stdout
+
+
+def test_a_point_without_a_voxel_gets_zero_logits():
+    network = runpy.run_path(str(ROOT / "examples/networks.py"))["VoxelNetwork"](2, 3, spacing=0.1).eval()
+    xyz = torch.rand(1, 200, 3)
+    xyz[0, 7] = torch.nan
+    logits = network(xyz, torch.ones(1, 200, 2))
+    assert (logits[0] == 0).all(0).nonzero().tolist() == [[7]]
 
 
 def test_two_ranks_see_the_batch_of_one(tmp_path, own_scans):
