@@ -37,15 +37,18 @@ class Scale(NamedTuple):
     voxel_size: float
 
 
-def load_cloud(path: Path | None) -> Cloud:
+def load_cloud(path: Path | None, columns: list[str] | None = None) -> Cloud:
     if path is None:
+        if columns is not None:
+            raise UserError("--columns describes a SCAN; give one")
         return tidy("generated street", street_scene().xyz)
     try:
-        scan = read_points(path)
+        scan = read_points(path, columns=columns)
     except OSError as error:
         raise UserError(f"{path}: {error.strerror or error}") from error
     except (ValueError, ImportError) as error:
-        raise UserError(str(error)) from error
+        hint = " (on the command line, --columns NAME,NAME,...)" if "columns=" in str(error) else ""
+        raise UserError(f"{error}{hint}") from error
     return tidy(path.name, scan.xyz)
 
 

@@ -22,6 +22,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "scan", nargs="?", type=Path, metavar="SCAN", help="a point file (default: a generated street)"
     )
     parser.add_argument(
+        "--columns",
+        type=lambda text: [name.strip() for name in text.split(",")],
+        metavar="NAME,...",
+        help="the name of every column of a .bin or text SCAN, such as x,y,z,intensity; _ leaves one out",
+    )
+    parser.add_argument(
         "--out", type=Path, metavar="FILE.png", help=f"the picture (default: {DEFAULT_PICTURE})"
     )
     add_device_option(parser)
@@ -30,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     device = choose_device(args.device)
     picture = _choose_picture(args.out)
-    cloud = load_cloud(args.scan)
+    cloud = load_cloud(args.scan, args.columns)
     print(_heading(cloud, device), end="\n\n", flush=True)
 
     xyz, scale = cloud.xyz.to(device), choose_scale(cloud.xyz)

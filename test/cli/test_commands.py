@@ -50,6 +50,14 @@ def test_demo_needs_no_extra_until_a_picture_is_asked_for(capsys, monkeypatch):
     assert "`plot` extra" in capsys.readouterr().err
 
 
+def test_demo_takes_the_columns_of_an_ambiguous_scan(capsys):
+    np.column_stack([hill(), hill() + 100]).astype("<f4").tofile("six.bin")
+    assert main(["demo", "six.bin"]) == 2
+    assert "--columns" in capsys.readouterr().err
+    assert main(["demo", "six.bin", "--columns", "x,y,z,_,_,gain"]) == 0
+    assert "1,500 points" in capsys.readouterr().out
+
+
 def test_lengths_follow_the_unit_of_the_scan():
     metres, millimetres = (choose_scale(tidy("", torch.tensor(hill() * unit)).xyz) for unit in (1, 1000))
     assert millimetres.radius == pytest.approx(1000 * metres.radius)
@@ -73,6 +81,9 @@ def test_georeferenced_points_keep_their_precision():
         (["demo", "hill.xyz", "--device", "cuda:99"], "cuda:99 is not available"),
         (["demo", "hill.xyz", "--out", "hill.jpg"], "--out"),
         (["demo", "hill.xyz", "--out", "absent/hill.png"], "absent/hill.png|`plot` extra"),
+        (["demo", "hill.xyz", "--columns", "x,y"], "must name x, y and z"),
+        (["demo", "hill.xyz", "--columns", "x,y,z,gain"], "4 names, but line 1 has 3 values"),
+        (["demo", "--columns", "x,y,z"], "--columns describes a SCAN"),
         (["dance"], "invalid choice"),
     ],
 )
