@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from emulator import ORDERS, emulated
-from gpu_guard import pytest_runtest_protocol, wait_for_the_gpu  # noqa: F401
-from hardware import REAL_GPU, real_gpu
+from support.gpu_guard import pytest_runtest_protocol, wait_for_the_gpu  # noqa: F401
+from support.hardware import REAL_GPU, real_gpu
 
 GPUS = ["emulated", *REAL_GPU]
 BACK_ENDS = [

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pybind11
 
-from native_build import ROOT, SANITIZERS, build_library
+from support.native_build import ROOT, SANITIZERS, build_library
 
 sys.path.insert(0, str(ROOT))
 

@@ -12,7 +12,7 @@ from benchmarks.__main__ import run
 from benchmarks.comparison import Limits, compare, three_digits
 from benchmarks.harness import Job, best_times, deferred
 from benchmarks.worker import Worker
-from native_build import ROOT
+from support.native_build import ROOT
 
 CPU = torch.device("cpu")
 

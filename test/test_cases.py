@@ -8,12 +8,12 @@ import pytest
 import torch
 from torch.nn import functional
 
-import oracles
 import points_kernels as pk
-from clouds import assert_equal, voxel_coords
-from dense_reference import assert_matches_dense
 from points_kernels import sparse
 from points_kernels.sparse import Conv3d, SparseTensor, conv3d, conv_transpose3d
+from support import oracles
+from support.clouds import assert_equal, voxel_coords
+from support.dense_reference import assert_matches_dense
 
 
 def on_x_axis(*xs):

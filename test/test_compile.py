@@ -10,11 +10,11 @@ from torch.export import Dim
 from torch.utils._pytree import tree_leaves
 
 import points_kernels as pk
-from calls import SMOOTH, TWELVE_IDS, floats
-from clouds import voxel_coords
 from points_kernels import sparse
 from points_kernels.models import PointNet2Segmenter, SparseUNet
 from points_kernels.sparse import SparseTensor
+from support.calls import SMOOTH, TWELVE_IDS, floats
+from support.clouds import voxel_coords
 
 
 @pytest.fixture(autouse=True)

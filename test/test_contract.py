@@ -7,10 +7,10 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import points_kernels as pk
-from calls import CONVOLUTIONS, MOVES, SEARCHES, RecordOps
-from points_kernels.ops._derivatives import FORMULAS
+from points_kernels._core.derivatives import FORMULAS
 from points_kernels.ops.conv import SparseConv
-from routes import ROUTES
+from support.calls import CONVOLUTIONS, MOVES, SEARCHES, RecordOps
+from support.routes import ROUTES
 
 DIFFERENTIABLE = MOVES | CONVOLUTIONS
 CALLS = SEARCHES | DIFFERENTIABLE

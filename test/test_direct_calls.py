@@ -9,11 +9,11 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import points_kernels as pk
-from clouds import batch_of, voxel_coords
 from emulator import emulated
 from points_kernels.sparse import AvgPool3d, BatchNorm, Conv3d, MaxPool3d, ReLU, SparseTensor, conv3d
 from points_kernels.sparse._fusion import Shortcut, run_layers
-from routes import ROUTES
+from support.clouds import batch_of, voxel_coords
+from support.routes import ROUTES
 
 OPS = [
     name.removeprefix("points_kernels::")

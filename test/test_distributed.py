@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import multiprocessing
 
-from ranks import CASES, run_rank, train, transformed
+from support.ranks import CASES, run_rank, train, transformed
 
 
 @pytest.fixture(scope="module")

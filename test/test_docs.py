@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import points_kernels as pk
-from native_build import ROOT
+from support.native_build import ROOT
 
 PAGES = {
     str(path.relative_to(ROOT)): path.read_text() for path in (*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"))

@@ -14,10 +14,10 @@ import torch
 from torch import nn
 
 import points_kernels as pk
-from clouds import voxel_coords
 from points_kernels import sparse
 from points_kernels.compat import torchsparse, torchsparse_legacy
 from points_kernels.compat.spconv import pytorch as spconv
+from support.clouds import voxel_coords
 
 
 def training(net, loss_of):

@@ -118,7 +118,7 @@ def test_is_sound(number):
     torch.cuda.synchronize()
 """)
     stage = real_stage("tests")
-    command = [*stage.commands[""], "-n", "1", "-p", "gpu_guard", str(tmp_path)]
+    command = [*stage.commands[""], "-n", "1", "-p", "support.gpu_guard", str(tmp_path)]
     stage = replace(stage, commands={"": command}, environment={"PYTHONPATH": str(ROOT / "test")})
     outcome = run_stage(stage, 200, tmp_path / "log")
     named = {line.split("::")[1].split()[0] for line in outcome.failures}

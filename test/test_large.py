@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-import oracles
 import points_kernels as pk
-from clouds import assert_equal
-from hardware import REAL_GPU
 from points_kernels import sparse
+from support import oracles
+from support.clouds import assert_equal
+from support.hardware import REAL_GPU
 
 pytestmark = pytest.mark.slow
 

@@ -8,8 +8,8 @@ from pathlib import Path
 import torch
 
 import points_kernels as pk
-from clouds import KINDS
 from points_kernels.sparse import Conv3d, SparseTensor
+from support.clouds import KINDS
 
 
 def import_with_cap(isa):

@@ -5,8 +5,8 @@ import runpy
 import pytest
 import torch
 
-from native_build import ROOT
-from toolkit import package
+from support.native_build import ROOT
+from support.toolkit import package
 
 KNOWN = ["sm_70", "sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120"]
 ALL = ["sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "compute_90", "sm_100", "sm_120"]

@@ -6,9 +6,9 @@ import torch
 from torch import nn
 
 import points_kernels as pk
-from clouds import assert_equal, voxel_coords
 from points_kernels import sparse
 from points_kernels.sparse import SparseTensor
+from support.clouds import assert_equal, voxel_coords
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::torch.jit.TracerWarning", "ignore:.*jit.*:DeprecationWarning"

@@ -11,10 +11,10 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 import points_kernels as pk
-from clouds import voxel_coords
 from points_kernels import sparse
 from points_kernels.sparse import SparseTensor
-from worker_scans import Scans
+from support.clouds import voxel_coords
+from support.worker_scans import Scans
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 

@@ -15,14 +15,14 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
 
 import points_kernels as pk
-from calls import COMPAT, CONVOLUTIONS, LAYERS, MOVES, SEARCHES, SMOOTH, RecordOps
-from clouds import voxel_coords
 from points_kernels import sparse
+from points_kernels._core.derivatives import FORMULAS
 from points_kernels.compat import torch_points_kernels as tpk
 from points_kernels.compat import torchsparse
-from points_kernels.ops._derivatives import FORMULAS
 from points_kernels.sparse import SparseTensor
-from routes import plain_paths
+from support.calls import COMPAT, CONVOLUTIONS, LAYERS, MOVES, SEARCHES, SMOOTH, RecordOps
+from support.clouds import voxel_coords
+from support.routes import plain_paths
 
 TRACKING = (
     "batch norm",

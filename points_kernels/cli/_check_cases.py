@@ -9,7 +9,7 @@ from torch import Tensor
 
 import points_kernels as pk
 
-from ..ops._checks import sum_dtype
+from .._core.dtypes import acc_dtype
 from ..ops.conv import Fusion
 from ..ops.norm import Epilogue, Running, batch_norm, normalise
 from ..sparse import AvgPool3d, MaxPool3d, SparseTensor, conv3d, conv_transpose3d, devoxelize, global_pool
@@ -165,7 +165,7 @@ def _convolutions(dtype: torch.dtype, multiprocessors: int) -> Iterator[Case]:
 
 
 def _norms(dtype: torch.dtype) -> Iterator[Case]:
-    rows, channels, wide = 300, 44, sum_dtype(dtype)
+    rows, channels, wide = 300, 44, acc_dtype(dtype)
     feats, residual = torch.randn(2, rows, channels).to(dtype)
     weight, bias, mean = torch.randn(3, channels).to(wide)
 

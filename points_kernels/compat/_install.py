@@ -4,7 +4,7 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from ..ops._checks import Checker
+from .._core.checks import Checker
 
 _ORIGINAL_NAMES = {
     "spconv": "spconv",

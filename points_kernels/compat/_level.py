@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..ops._checks import Triple
-from ..ops._torch import unwrapped
+from .._core.checks import Triple
+from .._core.torch_internals import unwrapped
 from ..ops.conv import KernelMap
 from ..sparse import SparseTensor
 from ..sparse._geometry import ONES, Geometry

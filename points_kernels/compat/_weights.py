@@ -4,7 +4,8 @@ import math
 
 from torch import Tensor
 
-from ..ops._checks import FLOATS, Checker, Triple
+from .._core.checks import Checker, Triple
+from .._core.dtypes import FLOATS
 from ..sparse._geometry import ONES, Size
 
 

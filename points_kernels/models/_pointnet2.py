@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from .._core.checks import Checker
 from ..nn import FeaturePropagation, SetAbstraction
-from ..ops._checks import Checker
 
 
 class PointNet2Segmenter(nn.Module):

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..ops._checks import Checker
+from .._core.checks import Checker
 from ..sparse import BatchNorm, Conv3d, ConvTranspose3d, ReLU, SparseTensor, cat
 from ..sparse._fusion import Block, Shortcut, run_layers
 

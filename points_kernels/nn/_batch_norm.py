@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, distributed, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from ..ops._checks import FLOATS, Checker, sum_dtype
-from ..ops._torch import can_bypass
+from .._core.checks import Checker
+from .._core.dtypes import FLOATS, acc_dtype
+from .._core.torch_internals import can_bypass
 from ._plain_norms import call_norm
 
 _Self = TypeVar("_Self", bound="SyncBatchNorm")
@@ -103,11 +104,11 @@ def batch_norm(check: Checker, norm: _BatchNorm, x: Tensor, stock: Callable[[Ten
     # cuDNN leaves these to a kernel of torch's whose backward rounds each product to bfloat16.
     widen = x.is_cuda and x.dtype == torch.bfloat16 and x.dim() > 2
     dtype = torch.float32 if widen else x.dtype
-    dtypes_suit = state is None or state.dtype in (dtype, sum_dtype(dtype))
+    dtypes_suit = state is None or state.dtype in (dtype, acc_dtype(dtype))
     stock_works = dtypes_suit and not pooling and not torch.compiler.is_compiling() and x.numel() > x.shape[1]
     if stock_works and not _would_drift(norm, x, stock):
         return call_norm(stock, x.float()).to(x.dtype) if widen else call_norm(stock, x)
-    return _normalise(norm, x.to(sum_dtype(x.dtype)).movedim(1, -1), pooling).movedim(-1, 1).to(x.dtype)
+    return _normalise(norm, x.to(acc_dtype(x.dtype)).movedim(1, -1), pooling).movedim(-1, 1).to(x.dtype)
 
 
 def _normalise(norm: _BatchNorm, x: Tensor, pooling: bool) -> Tensor:

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..ops._checks import FLOATS, sum_dtype
-from ..ops._torch import is_eager
+from .._core.dtypes import FLOATS, acc_dtype
+from .._core.torch_internals import is_eager
 from ..ops.norm import NOT_TRACKED, Epilogue, Recipe, Running, batch_norm, normalise
 
 
@@ -26,7 +26,7 @@ def can_fuse(norm: Any, x: Tensor, channels: int | None = None) -> bool:
     if not is_eager() or x.dim() != 2 or x.dtype not in FLOATS or not (x.is_cuda or x.is_cpu):
         return False
     rows, width = x.shape if channels is None else (x.shape[0], channels)
-    frozen, device, wide = uses_running_statistics(norm), x.device, sum_dtype(x.dtype)
+    frozen, device, wide = uses_running_statistics(norm), x.device, acc_dtype(x.dtype)
     for tensor in _state(norm):
         if tensor is not None and not (tensor.device == device and (frozen or tensor.dtype == wide)):
             return False
@@ -39,7 +39,7 @@ def can_fuse(norm: Any, x: Tensor, channels: int | None = None) -> bool:
 
 def frozen_epilogue(norm: Any, dtype: torch.dtype, residual: Tensor | None, relu: bool) -> Epilogue:
     """A norm by its running statistics, for features of `dtype`."""
-    wide = sum_dtype(dtype)
+    wide = acc_dtype(dtype)
     mean, variance, weight, bias = [t if t is None or t.dtype == wide else t.to(wide) for t in _state(norm)]
     return Epilogue(mean, variance, weight, bias, norm.eps, residual, relu)
 

@@ -12,8 +12,8 @@ from torch.autograd import forward_ad
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from ..ops._checks import sum_dtype
-from ..ops._torch import in_forward_mode, is_transformed
+from .._core.dtypes import acc_dtype
+from .._core.torch_internals import in_forward_mode, is_transformed
 
 
 def _is_affected(*tensors: Tensor | None) -> bool:
@@ -25,7 +25,7 @@ def _is_affected(*tensors: Tensor | None) -> bool:
 def _normalised(
     x: Tensor, axes: tuple[int, ...], weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> Tensor:
-    wide = x.to(sum_dtype(x.dtype))
+    wide = x.to(acc_dtype(x.dtype))
     centred = wide - wide.mean(axes, keepdim=True)
     result = centred * torch.rsqrt(centred.square().mean(axes, keepdim=True) + eps)
     result = result if weight is None else result * weight

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..ops._checks import FLOATS, POSITIONS, Checker, distance_dtype
-from ..ops.conv import autocast_dtype
+from .._core.checks import Checker
+from .._core.dtypes import FLOATS, POSITIONS, autocast_dtype, distance_dtype
 from ..ops.gather import group_rows
 from ..ops.interpolate import knn_interpolate
 from ..ops.sampling import furthest_point_sample

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from ..ops._checks import FLOATS, INDICES, MAX_ROWS, Checker
+from .._core.checks import MAX_ROWS, Checker
+from .._core.dtypes import FLOATS, INDICES
 from ..ops.gather import gather, take_rows
 from ..ops.scatter import scatter
 from ..ops.voxelize import PerAxis, voxelize

@@ -5,7 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from ._checks import POSITIONS, Checker, distance_dtype
+from .._core.checks import Checker
+from .._core.dtypes import POSITIONS, distance_dtype
 from .gather import group_rows, take_rows
 from .sampling import count_clouds
 from .scatter import scatter

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ._checks import sum_dtype
-from ._derivatives import product_rule
-from ._library import define, derivative_of, dynamic_size
-from ._torch import constant_when_compiled, is_eager
+from .._core.derivatives import product_rule
+from .._core.dtypes import acc_dtype, autocast, autocast_dtype
+from .._core.library import define, derivative_of, dynamic_size
+from .._core.torch_internals import constant_when_compiled, is_eager
 from .norm import EPILOGUE_SCHEMA, Epilogue, Recipe
 
 _PAIRS = "Tensor sources, Tensor targets, Tensor tap_starts, Tensor source_rows, Tensor target_rows"
@@ -84,7 +84,7 @@ def _conv(features: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> 
 def _weight_grad(features: Tensor, grad: Tensor, *rest: Any) -> Tensor:
     *pairs, groups, _ = rest
     shape = (KernelMap(*pairs).tap_starts.shape[0] - 1, features.shape[1] // groups, grad.shape[1])
-    return features.new_empty(shape, dtype=sum_dtype(features.dtype))
+    return features.new_empty(shape, dtype=acc_dtype(features.dtype))
 
 
 @define(
@@ -105,18 +105,6 @@ def _input_grad(grad: Tensor, weight: Tensor, pairs: KernelMap, groups: int, tf3
     return _conv(grad, transposed, None, *pairs.reversed()[:7], groups, tf32)
 
 
-def autocast_dtype(tensor: Tensor) -> torch.dtype:
-    """The active autocast dtype, if there is one, and otherwise the tensor's. float64 is left alone."""
-    device = "cuda" if tensor.is_cuda else "cpu" if tensor.is_cpu else None
-    if device is None or tensor.dtype == torch.float64 or not torch.is_autocast_enabled(device):
-        return tensor.dtype
-    return torch.get_autocast_dtype(device)
-
-
-def autocast(tensor: Tensor) -> Tensor:
-    return tensor.to(autocast_dtype(tensor))
-
-
 @constant_when_compiled  # compiled code is already guarded on that setting
 def _tf32_allowed() -> bool:
     return torch.backends.cuda.matmul.fp32_precision == "tf32"
@@ -124,7 +112,7 @@ def _tf32_allowed() -> bool:
 
 def _cast_and_convolve(features: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
     features = autocast(features)
-    wide = sum_dtype(features.dtype)
+    wide = acc_dtype(features.dtype)
     return _conv(
         features, autocast(weight).to(wide), None if bias is None else autocast(bias).to(wide), *rest
     )
@@ -142,7 +130,7 @@ def sparse_conv(
     if not is_eager():
         return _cast_and_convolve(features, weight.flatten(0, -3), bias, *pairs[:7], groups, _tf32_allowed())
     dtype, recipe = autocast_dtype(features), fusion.recipe
-    wide = sum_dtype(dtype)
+    wide = acc_dtype(dtype)
     if features.dtype != dtype:
         features, recipe = features.to(dtype), None
     cast_to = autocast_dtype(weight)
@@ -172,7 +160,7 @@ class _Settings(NamedTuple):
     def input_grad(self, grad: Tensor, weight: Tensor, pairs: KernelMap) -> Tensor:
         taps = weight.flatten(0, -3)
         if torch.is_grad_enabled() or not is_eager():  # for a higher derivative
-            taps = (taps.to(grad.dtype) if self.rounded else taps).to(sum_dtype(grad.dtype))
+            taps = (taps.to(grad.dtype) if self.rounded else taps).to(acc_dtype(grad.dtype))
             return _input_grad(grad, taps, pairs, self.groups, self.tf32)
         backwards = pairs if pairs.symmetric else pairs.reversed()
         options = self.groups, self.tf32, True, pairs.symmetric, self.rounded
@@ -207,7 +195,7 @@ class _EagerConv(torch.autograd.Function):
         if ctx.needs_input_grad[0]:
             grad_features = ctx.settings.input_grad(grad, weight, pairs)
         if ctx.needs_input_grad[2]:
-            grad_bias = grad.sum(0, dtype=sum_dtype(grad.dtype))
+            grad_bias = grad.sum(0, dtype=acc_dtype(grad.dtype))
         return grad_features, grad_weight, grad_bias, None, None, None
 
 
@@ -223,7 +211,7 @@ class SparseConv(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         features, weight, *rest = ctx.saved_tensors
-        pairs, wide, grad = KernelMap(*rest), sum_dtype(grad.dtype), grad.contiguous()
+        pairs, wide, grad = KernelMap(*rest), acc_dtype(grad.dtype), grad.contiguous()
         grads: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
         # The casts matter only after `apply`, which saves its inputs as they were before autocast.
         if ctx.needs_input_grad[0]:

@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._checks import POSITIONS, Checker
-from ._derivatives import product_rule
-from ._library import define, derivative_of
+from .._core.checks import Checker
+from .._core.derivatives import product_rule
+from .._core.dtypes import POSITIONS
+from .._core.library import define, derivative_of
 from .interpolate import check_indexed, feature_rows, spread
 
 

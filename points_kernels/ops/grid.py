@@ -5,7 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from ._checks import FLOATS, MAX_ROWS, POSITIONS, Checker, distance_dtype
+from .._core.checks import MAX_ROWS, Checker
+from .._core.dtypes import FLOATS, POSITIONS, distance_dtype
 from .gather import group_rows
 from .interpolate import spread
 

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ._checks import INTEGERS, MAX_ROWS, POSITIONS, Checker
-from ._library import define, dynamic_size
+from .._core.checks import MAX_ROWS, Checker
+from .._core.dtypes import INTEGERS, POSITIONS
+from .._core.library import define, dynamic_size
 from .gather import take_rows
 from .sampling import count_clouds
 from .search import ball_query

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._checks import FLOATS, Checker, Shape, sum_dtype
-from ._derivatives import product_rule
-from ._library import define, derivative_of
+from .._core.checks import Checker, Shape
+from .._core.derivatives import product_rule
+from .._core.dtypes import FLOATS, acc_dtype
+from .._core.library import define, derivative_of
 from .search import Clouds, check_clouds, nearest
 
 _MIN_DIST2 = 1e-16
@@ -44,7 +45,7 @@ def spread(values: Tensor, idx: Tensor, weight: Tensor | None, size: int, *, nar
 @define("neighbour_dot(Tensor features, Tensor idx, Tensor values) -> Tensor")
 def neighbour_dot(features: Tensor, idx: Tensor, values: Tensor) -> Tensor:
     """Dots each query's values with each of its neighbours' features."""
-    return features.new_empty(idx.shape, dtype=sum_dtype(features.dtype))
+    return features.new_empty(idx.shape, dtype=acc_dtype(features.dtype))
 
 
 class _SavesInputs(torch.autograd.Function):
@@ -86,7 +87,7 @@ class Spread(_SavesInputs):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         values, idx, weight = ctx.saved_tensors
         if weight is None:
-            weight = torch.ones_like(idx, dtype=sum_dtype(grad.dtype))
+            weight = torch.ones_like(idx, dtype=acc_dtype(grad.dtype))
         grad_values = interpolate(grad, idx, weight) if ctx.needs_input_grad[0] else None
         grad_weight = None if values is None else neighbour_dot(grad, idx, values)
         return grad_values, None, grad_weight, None, None, None
@@ -127,7 +128,7 @@ def check_indexed(
 def _weighted_sum(features: Tensor, idx: Tensor, weight: Tensor) -> Tensor:
     if weight.dtype == torch.float64 and features.dtype != torch.float64:  # weights never lose precision
         return interpolate(features.double(), idx, weight).to(features.dtype)
-    return interpolate(features, idx, weight.to(sum_dtype(features.dtype)))
+    return interpolate(features, idx, weight.to(acc_dtype(features.dtype)))
 
 
 def three_interpolate(features: Tensor, idx: Tensor, weight: Tensor) -> Tensor:

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ._checks import sum_dtype
-from ._library import define
-from ._torch import is_eager
+from .._core.dtypes import acc_dtype
+from .._core.library import define
+from .._core.torch_internals import is_eager
 
 EPILOGUE_SCHEMA = (
     "Tensor? mean, Tensor? variance, Tensor? norm_weight, Tensor? norm_bias, float eps, Tensor? residual,"
@@ -73,7 +73,7 @@ NOT_TRACKED = Running(None, None, None, 0.0)
 )
 def _batch_norm(x: Tensor, *rest: Any) -> tuple[Tensor, ...]:
     """The result, and the mean and biased variance of `x`."""
-    mean, variance = (x.new_empty(x.shape[1], dtype=sum_dtype(x.dtype)) for _ in range(2))
+    mean, variance = (x.new_empty(x.shape[1], dtype=acc_dtype(x.dtype)) for _ in range(2))
     return x.new_empty(x.shape), mean, variance
 
 

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._derivatives import product_rule
-from ._library import define, derivative_of
+from .._core.derivatives import product_rule
+from .._core.library import define, derivative_of
 from .conv import KernelMap
 
 _MAP = (

@@ -6,8 +6,9 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from ._checks import INDICES, POSITIONS, Checker, widen_positions
-from ._library import define, dynamic_size
+from .._core.checks import Checker
+from .._core.dtypes import INDICES, POSITIONS, widen_positions
+from .._core.library import define, dynamic_size
 
 
 @define("batch_offsets(Tensor batch, SymInt? batch_size, str caller) -> Tensor")

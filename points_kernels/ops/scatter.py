@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ._checks import FLOATS, Checker, sum_dtype
-from ._library import define, derivative_of
+from .._core.checks import Checker
+from .._core.dtypes import FLOATS, acc_dtype
+from .._core.library import define, derivative_of
 from .gather import take_rows
 
 REDUCTIONS = ("sum", "mean", "max", "min")
@@ -39,7 +40,7 @@ class Scatter(torch.autograd.Function):
             rows = grad.new_zeros(index.shape[0] + 1, grad.shape[1]).scatter(0, trace + 1, grad)
             return rows[1:], None, None, None
         if ctx.reduce == "mean":  # counts need more digits than half has
-            grad = (grad / trace.clamp(min=1).to(sum_dtype(grad.dtype))).to(grad.dtype)
+            grad = (grad / trace.clamp(min=1).to(acc_dtype(grad.dtype))).to(grad.dtype)
         return take_rows(grad, index, "scatter"), None, None, None
 
     @staticmethod

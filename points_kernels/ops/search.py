@@ -6,8 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ._checks import POSITIONS, Checker, widen_positions
-from ._library import declare_searches, define, dynamic_size
+from .._core.checks import Checker
+from .._core.dtypes import POSITIONS, widen_positions
+from .._core.library import declare_searches, define, dynamic_size
 
 
 class Neighbours(NamedTuple):

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._library import define, dynamic_size
+from .._core.library import define, dynamic_size
 
 MAX_WINDOW_TAPS = 31
 

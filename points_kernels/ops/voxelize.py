@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ._checks import POSITIONS, Checker, widen_positions
-from ._library import define, dynamic_size
+from .._core.checks import Checker
+from .._core.dtypes import POSITIONS, widen_positions
+from .._core.library import define, dynamic_size
 
 PerAxis = float | Sequence[float] | Tensor
 

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from ..ops._checks import Triple
-from ..ops._torch import is_eager, is_transformed
+from .._core.checks import Triple
+from .._core.torch_internals import is_eager, is_transformed
 from ._sites import Sites
 
 Ancestors = dict[Triple, Sites]  # the latest set at each finer stride

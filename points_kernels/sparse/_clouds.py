@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from ..ops._checks import Checker, sum_dtype
+from .._core.checks import Checker
+from .._core.dtypes import acc_dtype
 from ..ops.gather import take_rows
 from ..ops.scatter import scatter
 from ._tensor import SparseTensor, cloud_ids
@@ -28,7 +29,7 @@ class CloudSums:
 
     def sum(self, feats: Tensor) -> Tensor:
         """float64 `[B, C]`."""
-        partial = scatter(feats.to(sum_dtype(feats.dtype)), self._blocks, self._owners.shape[0], "sum")
+        partial = scatter(feats.to(acc_dtype(feats.dtype)), self._blocks, self._owners.shape[0], "sum")
         return scatter(partial.double(), self._owners, self._clouds, "sum")
 
     def mean(self, feats: Tensor) -> Tensor:

@@ -5,7 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from ..ops._checks import FLOATS, MAX_ROWS, Checker, Triple
+from .._core.checks import MAX_ROWS, Checker, Triple
+from .._core.dtypes import FLOATS
 from ..ops.conv import NO_FUSION, Fusion, KernelMap, sparse_conv
 from ._geometry import ONES, Geometry, Size
 from ._tensor import SparseTensor, assemble, check_sparse

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import nn
 
-from ..ops._checks import Checker
+from .._core.checks import Checker
 from ..ops.conv import NO_FUSION, Fusion
 from ._conv import convolve, convolve_transposed
 from ._geometry import Geometry, Size

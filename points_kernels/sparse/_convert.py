@@ -5,7 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from ..ops._checks import MAX_ROWS, POSITIONS, Checker, sum_dtype
+from .._core.checks import MAX_ROWS, Checker
+from .._core.dtypes import POSITIONS, acc_dtype
 from ..ops.grid import trilinear_weights
 from ..ops.interpolate import interpolate
 from ..ops.voxelize import PerAxis, grid_tensors, voxelize
@@ -97,4 +98,4 @@ def devoxelize(
     rows = _corner_rows(x._sites, cells.coords)[cells.inverse]
     weights = trilinear_weights(u).masked_fill(rows < 0, 0)
     total = weights.sum(1, keepdim=True)
-    return interpolate(x.feats, rows, (weights / total.masked_fill(total == 0, 1)).to(sum_dtype(x.dtype)))
+    return interpolate(x.feats, rows, (weights / total.masked_fill(total == 0, 1)).to(acc_dtype(x.dtype)))

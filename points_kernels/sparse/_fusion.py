@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from .._core.dtypes import autocast_dtype
+from .._core.torch_internals import can_bypass, is_eager
 from ..nn._fused_norm import can_fuse, frozen_epilogue, fused_norm, uses_running_statistics
-from ..ops._torch import can_bypass, is_eager
-from ..ops.conv import Fusion, autocast_dtype
+from ..ops.conv import Fusion
 from ..ops.norm import Recipe
 from ._conv_modules import Conv3d, ConvTranspose3d
 from ._geometry import ONES

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..ops._checks import MAX_ROWS, Checker, Triple
-from ..ops._torch import is_eager
+from .._core.checks import MAX_ROWS, Checker, Triple
+from .._core.torch_internals import is_eager
 
 Size = int | Sequence[int]
 ONES = (1, 1, 1)

@@ -3,11 +3,12 @@
 import torch
 from torch import Tensor, nn
 
+from .._core.checks import Checker
+from .._core.dtypes import acc_dtype
+from .._core.torch_internals import can_bypass
 from ..nn._batch_norm import batch_norm, check_channels
 from ..nn._fused_norm import can_fuse, fused_norm
 from ..nn._plain_norms import call_norm
-from ..ops._checks import Checker, sum_dtype
-from ..ops._torch import can_bypass
 from ._clouds import CloudSums
 from ._tensor import SparseTensor, check_sparse
 
@@ -44,7 +45,7 @@ class BatchNorm(nn.Module):
 
 def _widened(check: Checker, x: SparseTensor, channels: int, state: Tensor | None) -> Tensor:
     check_channels(check, check_sparse(check, "x", x).feats, channels, state)
-    return x.feats.to(sum_dtype(x.dtype))
+    return x.feats.to(acc_dtype(x.dtype))
 
 
 def _affine(x: SparseTensor, normalised: Tensor, weight: Tensor | None, bias: Tensor | None) -> SparseTensor:

@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from ..ops._checks import Checker
+from .._core.checks import Checker
 from ..ops.pool import pool
 from ..ops.scatter import REDUCTIONS, scatter
 from ._clouds import CloudSums

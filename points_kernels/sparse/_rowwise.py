@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import nn
 
+from .._core.checks import Checker
 from ..nn._batch_norm import check_channels
-from ..ops._checks import Checker
 from ._conv import conv3d
 from ._tensor import SparseTensor, check_sparse
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import default_collate
 
-from ..ops._checks import Checker
+from .._core.checks import Checker
 from ..ops.gather import take_rows
 from ._ancestors import joined
 from ._sites import Sites

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from ..ops._checks import MAX_ROWS, Triple
-from ..ops._torch import is_eager, is_transformed, outside_transforms, unwrapped
+from .._core.checks import MAX_ROWS, Triple
+from .._core.torch_internals import is_eager, is_transformed, outside_transforms, unwrapped
 from ..ops.conv import KernelMap
 from ..ops.sites import MAX_WINDOW_TAPS, kernel_map, reach_sites, site_box, sort_sites, window_map
 from ._geometry import ONES, Geometry

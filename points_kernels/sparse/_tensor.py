@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from ..ops._checks import FLOATS, INTEGERS, POSITIONS, Checker, Triple
+from .._core.checks import Checker, Triple
+from .._core.dtypes import FLOATS, INTEGERS, POSITIONS
 from ..ops.sampling import count_clouds
 from ..ops.scatter import REDUCTIONS, scatter
 from ..ops.voxelize import PerAxis, voxelize

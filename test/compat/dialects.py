@@ -6,8 +6,8 @@ import math
 import pytest
 import torch
 
-from clouds import voxel_coords
 from points_kernels.compat import torchsparse, torchsparse_legacy
+from support.clouds import voxel_coords
 
 both_dialects = pytest.mark.parametrize("ts", [torchsparse, torchsparse_legacy], ids=["2.1", "legacy"])
 

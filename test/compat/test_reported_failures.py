@@ -6,12 +6,12 @@ import pytest
 import torch
 from torch import nn
 
-from clouds import assert_equal, assert_rounded, voxel_coords
 from compat.dialects import both_dialects, floored, random_tensor, sites_of, taps_of, written
-from oracles import DenseGrid
 from points_kernels.compat import torchsparse
 from points_kernels.compat import torchsparse_legacy as legacy
 from points_kernels.nn import DynamicScatter, SyncBatchNorm, Voxelization
+from support.clouds import assert_equal, assert_rounded, voxel_coords
+from support.oracles import DenseGrid
 
 HALVES = [torch.float16, torch.bfloat16]
 

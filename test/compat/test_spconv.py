@@ -9,11 +9,11 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from clouds import assert_equal
 from points_kernels.compat.spconv import pytorch as spconv
 from points_kernels.compat.spconv.utils import VoxelGeneratorV2
 from points_kernels.nn import SyncBatchNorm
-from routes import plain_paths
+from support.clouds import assert_equal
+from support.routes import plain_paths
 
 # Kernel size, stride, padding and dilation, per axis; 2-D layers take the first two.
 WINDOWS = [

@@ -3,12 +3,12 @@
 import pytest
 import torch
 
-import oracles
 import points_kernels
-from clouds import assert_equal, batch_of
 from points_kernels.compat import torch_points_kernels as tp
 from points_kernels.compat.torch_points_kernels import points_cpu
 from points_kernels.compat.torch_points_kernels.cubic_feature_sampling import CubicFeatureSamplingFunction
+from support import oracles
+from support.clouds import assert_equal, batch_of
 
 RADIUS = 0.25
 

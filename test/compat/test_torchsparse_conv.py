@@ -12,12 +12,12 @@ import numpy as np
 import pytest
 import torch
 
-from clouds import assert_equal, assert_rounded, voxel_coords
 from compat.dialects import both_dialects, floored, random_tensor, reached, sites_of, taps_of, triple, written
-from oracles import DenseGrid
 from points_kernels.compat import torchsparse, torchsparse_legacy
 from points_kernels.compat._level import Layout, Level
 from points_kernels.compat.torchsparse.nn import functional
+from support.clouds import assert_equal, assert_rounded, voxel_coords
+from support.oracles import DenseGrid
 
 HASHMAP = {"kmap_mode": "hashmap"}
 MINKOWSKI = {"kmap_mode": "hashmap", "downsample_mode": "minkowski"}

@@ -7,11 +7,11 @@ import pytest
 import torch
 from torch import nn
 
-from clouds import assert_equal
 from compat.dialects import both_dialects, random_tensor, sites_of, written
 from points_kernels.compat import torchsparse, torchsparse_legacy
 from points_kernels.nn import SyncBatchNorm, convert_sync_batchnorm
-from routes import plain_paths
+from support.clouds import assert_equal
+from support.routes import plain_paths
 
 
 def kmaps(x):

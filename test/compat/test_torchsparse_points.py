@@ -6,10 +6,10 @@ import pytest
 import torch
 from torch import nn
 
-from clouds import assert_equal, voxel_coords
 from compat.dialects import both_dialects, sites_of, written
 from points_kernels.compat import torchsparse, torchsparse_legacy
 from points_kernels.compat.torchsparse.nn import functional
+from support.clouds import assert_equal, voxel_coords
 
 
 def fnv(ts, row):

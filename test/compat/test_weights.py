@@ -5,11 +5,11 @@ import itertools
 import pytest
 import torch
 
-from clouds import assert_equal, voxel_coords
 from compat.dialects import random_tensor, sites_of
 from points_kernels import compat
 from points_kernels.compat.spconv import pytorch as spconv
 from points_kernels.sparse import SparseTensor, conv3d
+from support.clouds import assert_equal, voxel_coords
 
 
 @pytest.mark.parametrize(

@@ -11,9 +11,9 @@ import pytest
 
 import points_kernels
 from emulator import all_kernels, short_names
-from native_build import ROOT
 from points_kernels import _C
-from toolkit import program, require
+from support.native_build import ROOT
+from support.toolkit import program, require
 
 
 def architectures():

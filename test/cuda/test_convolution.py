@@ -4,14 +4,14 @@ import pytest
 import torch
 from torch.nn.functional import cross_entropy
 
-from clouds import FLOATS, voxel_coords
-from dense_reference import assert_matches_dense
 from emulator import ORDERS, emulated
 from points_kernels.compat import torchsparse
 from points_kernels.models import SparseUNet
 from points_kernels.ops.conv import sparse_conv
 from points_kernels.sparse import Conv3d, ConvTranspose3d, SparseTensor, conv3d
 from points_kernels.sparse._geometry import Geometry
+from support.clouds import FLOATS, voxel_coords
+from support.dense_reference import assert_matches_dense
 
 CUBE, CPU = (3, 1, 1, 1), torch.device("cpu")
 TENSOR_CORES = r"Tiling<.*, true> >"

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import points_kernels as pk
-from clouds import voxel_coords
 from emulator import emulated
 from points_kernels.sparse import Conv3d, ConvTranspose3d, SparseTensor
+from support.clouds import voxel_coords
 
 HUGE = 2**31 - 2
 TOO_LARGE = {

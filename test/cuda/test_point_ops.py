@@ -4,11 +4,11 @@ import pytest
 import torch
 from torch.utils._pytree import tree_map
 
-import oracles
 import points_kernels as pk
-from clouds import KINDS, assert_equal, batch_of
 from emulator import ORDERS, emulated
 from points_kernels.sparse import Conv3d, SparseTensor
+from support import oracles
+from support.clouds import KINDS, assert_equal, batch_of
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -9,13 +9,13 @@ import pytest
 import torch
 
 import points_kernels as pk
-from clouds import voxel_coords
 from emulator import short_names
-from hardware import real_gpu
-from native_build import ROOT
 from points_kernels import _C
 from points_kernels.cli import main
 from points_kernels.sparse import Conv3d, SparseTensor
+from support.clouds import voxel_coords
+from support.hardware import real_gpu
+from support.native_build import ROOT
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 

@@ -2,7 +2,7 @@
 
 import os
 
-from native_build import ROOT, SANITIZERS, build_library
+from support.native_build import ROOT, SANITIZERS, build_library
 
 HERE = ROOT / "test" / "emulator"
 

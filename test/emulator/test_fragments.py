@@ -3,7 +3,7 @@
 import subprocess
 from pathlib import Path
 
-from toolkit import packaged_file, program, require
+from support.toolkit import packaged_file, program, require
 
 
 def test_mma_and_ldmatrix_layouts_equal_cutes(tmp_path):

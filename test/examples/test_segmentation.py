@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import points_kernels
-from toolkit import package
+from support.toolkit import package
 
 ROOT = Path(__file__).parents[2]
 SHORT = "--device", "cpu", "--spacing", "0.5", "--points", "1024"

@@ -20,7 +20,7 @@ import numpy as np
 import pytest
 
 from points_kernels.io import read_points, write_points
-from toolkit import package
+from support.toolkit import package
 
 SPARE_MEMORY = 512 << 20
 SECONDS_AN_INPUT = 20

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from points_kernels.io import read_points, write_points
-from toolkit import package
+from support.toolkit import package
 
 XYZ = [[1.5, -2.25, 0.5], [3, 4.5, -1], [-7.25, 0.125, 2], [8.5, 6, 0.75]]
 ROWS = "".join(f"{x} {y} {z}\n" for x, y, z in XYZ)

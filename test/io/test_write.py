@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from points_kernels.io import read_points, write_points
-from toolkit import package
+from support.toolkit import package
 
 TEXT = [".txt", ".csv", ".tsv", ".pts", ".xyz"]
 LAS = [".las", ".laz"]

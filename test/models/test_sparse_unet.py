@@ -2,9 +2,9 @@ import pytest
 import torch
 from torch.nn.functional import cross_entropy
 
-from clouds import voxel_coords
 from points_kernels.models import SparseUNet
 from points_kernels.sparse import SparseTensor
+from support.clouds import voxel_coords
 
 
 @pytest.mark.parametrize("autocast", [False, True])

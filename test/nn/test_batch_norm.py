@@ -6,9 +6,9 @@ import pytest
 import torch
 from torch import nn
 
-from clouds import FLOATS, assert_rounded
 from points_kernels import sparse
 from points_kernels.nn import SyncBatchNorm, convert_sync_batchnorm
+from support.clouds import FLOATS, assert_rounded
 
 
 @pytest.mark.parametrize("dtype", FLOATS)

@@ -3,9 +3,9 @@ import math
 import pytest
 import torch
 
-import oracles
-from clouds import FLOATS, assert_equal
 from points_kernels.nn import FeaturePropagation, SetAbstraction
+from support import oracles
+from support.clouds import FLOATS, assert_equal
 
 
 def by_hand(mlp, rows):

@@ -4,8 +4,8 @@ from collections import defaultdict
 import pytest
 import torch
 
-from clouds import FLOATS, assert_equal, assert_rounded
 from points_kernels.nn import DynamicScatter, SyncBatchNorm, Voxelization
+from support.clouds import FLOATS, assert_equal, assert_rounded
 
 SIZE, RANGE = [0.5, 0.25, 1.0], [-1, 0, -2, 1, 1, 1]
 

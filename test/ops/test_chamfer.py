@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import points_kernels as pk
-from clouds import FLOATS, assert_equal, batch_of
+from support.clouds import FLOATS, assert_equal, batch_of
 
 
 def chamfer(a, b):

@@ -5,9 +5,9 @@ import math
 import pytest
 import torch
 
-import oracles
-from clouds import FLOATS, assert_equal, assert_rounded, batch_of
 from points_kernels import gather_operation, grouping_operation, knn_interpolate, three_interpolate
+from support import oracles
+from support.clouds import FLOATS, assert_equal, assert_rounded, batch_of
 
 LAYOUTS = pytest.mark.parametrize("dense", [True, False], ids=["dense", "packed"])
 SIZES = pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import points_kernels as pk
-from clouds import FLOATS, assert_equal, assert_rounded
+from support.clouds import FLOATS, assert_equal, assert_rounded
 
 AWKWARD = torch.tensor(
     [[0, 0, 0], [0.5, -0.5, 0], [-1, -1, -1], [1, 1, 1], [1e30, 0, 0], [0, math.nan, 0], [0, 0, -math.inf]]

@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-import oracles
 import points_kernels as pk
-from clouds import KINDS, assert_equal, batch_of
+from support import oracles
+from support.clouds import KINDS, assert_equal, batch_of
 
 
 def grow(pos, batch, nsample, radius):

@@ -7,10 +7,10 @@ from fractions import Fraction
 import numpy as np
 import torch
 
-import oracles
 import points_kernels as pk
-from clouds import assert_equal, assert_rounded
-from strategies import cloud_sizes, floats, for_all, sizes, st
+from support import oracles
+from support.clouds import assert_equal, assert_rounded
+from support.strategies import cloud_sizes, floats, for_all, sizes, st
 
 RADII = 0.0, 0.1, 0.3, 2.0, 1e30, math.inf
 

@@ -3,9 +3,9 @@ import math
 import pytest
 import torch
 
-import oracles
 import points_kernels as pk
-from clouds import FLOATS, KINDS, assert_equal, batch_of
+from support import oracles
+from support.clouds import FLOATS, KINDS, assert_equal, batch_of
 
 
 def assert_finds_every_hit(device, x, y, radius, dtype=None, **batches):

@@ -3,10 +3,10 @@ import math
 import pytest
 import torch
 
-import oracles
-from clouds import KINDS, assert_equal, batch_of
 from points_kernels import furthest_point_sample
-from toolkit import package
+from support import oracles
+from support.clouds import KINDS, assert_equal, batch_of
+from support.toolkit import package
 
 
 @pytest.mark.parametrize("kind", KINDS)

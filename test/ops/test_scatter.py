@@ -3,9 +3,9 @@ import math
 import pytest
 import torch
 
-import oracles
-from clouds import FLOATS, assert_equal, assert_rounded
 from points_kernels import scatter
+from support import oracles
+from support.clouds import FLOATS, assert_equal, assert_rounded
 
 REDUCTIONS = pytest.mark.parametrize("reduce", ["sum", "mean", "max", "min"])
 

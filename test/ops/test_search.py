@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import torch
 
-import oracles
-from clouds import KINDS, assert_equal, batch_of
 from points_kernels import ball_query, knn, three_nn
-from toolkit import package
+from support import oracles
+from support.clouds import KINDS, assert_equal, batch_of
+from support.toolkit import package
 
 # Points, centres and slots on both sides of each switch between scan and tree, and list and selection.
 SIZES = [(1, 3, 2), (37, 17, 5), (300, 130, 16), (4500, 150, 33), (4500, 110, 140), (600, 9, 200)]

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from clouds import KINDS, assert_equal, batch_of
 from points_kernels import voxelize
+from support.clouds import KINDS, assert_equal, batch_of
 
 
 def assert_matches_numpy(device, points, size, batch=None, origin=None):

@@ -5,9 +5,9 @@ import operator
 import pytest
 import torch
 
-from clouds import assert_equal, voxel_coords
 from points_kernels import sparse
 from points_kernels.sparse import SparseTensor
+from support.clouds import assert_equal, voxel_coords
 
 WEIGHT = torch.ones(2, 2, 2, 1, 1)
 JOINS = {

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from clouds import FLOATS, assert_equal, voxel_coords
-from dense_reference import assert_matches_dense
-from oracles import DenseGrid
 from points_kernels.sparse import Conv3d, ConvTranspose3d, SparseTensor, conv3d, conv_transpose3d
+from support.clouds import FLOATS, assert_equal, voxel_coords
+from support.dense_reference import assert_matches_dense
+from support.oracles import DenseGrid
 
 # Kernel size, stride, padding and dilation.
 GEOMETRIES = [

@@ -3,8 +3,8 @@ import math
 import pytest
 import torch
 
-from clouds import FLOATS, assert_equal, assert_rounded, batch_of, voxel_coords
 from points_kernels.sparse import SparseTensor, devoxelize, to_dense
+from support.clouds import FLOATS, assert_equal, assert_rounded, batch_of, voxel_coords
 
 
 @pytest.mark.parametrize("dtype", FLOATS)

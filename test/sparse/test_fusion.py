@@ -9,13 +9,13 @@ from torch.nn.functional import batch_norm
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
-from clouds import FLOATS, voxel_coords
 from points_kernels.compat import torchsparse
 from points_kernels.compat.spconv import pytorch as spconv
 from points_kernels.models import SparseUNet
 from points_kernels.sparse import BatchNorm, Conv3d, ConvTranspose3d, ReLU, Sequential, SparseTensor
 from points_kernels.sparse._fusion import Shortcut, run_layers
-from routes import plain_paths
+from support.clouds import FLOATS, voxel_coords
+from support.routes import plain_paths
 
 
 class Calls(TorchDispatchMode):

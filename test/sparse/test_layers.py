@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch import nn
 
-from clouds import FLOATS, assert_equal, assert_rounded, voxel_coords
 from points_kernels import sparse
 from points_kernels.sparse import SparseTensor
+from support.clouds import FLOATS, assert_equal, assert_rounded, voxel_coords
 
 
 def row_by_row(layer, feats, batch):

@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-import oracles
-from clouds import FLOATS, assert_equal, assert_rounded, voxel_coords
 from points_kernels.sparse import AvgPool3d, Conv3d, ConvTranspose3d, MaxPool3d, SparseTensor, global_pool
+from support import oracles
+from support.clouds import FLOATS, assert_equal, assert_rounded, voxel_coords
 
 POOLS = {"max": MaxPool3d, "mean": AvgPool3d}
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch import nn
 
-from clouds import FLOATS, assert_equal, voxel_coords
 from points_kernels.sparse import BatchNorm, ReLU, SparseTensor
+from support.clouds import FLOATS, assert_equal, voxel_coords
 
 
 def sparse(feats):

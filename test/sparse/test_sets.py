@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from clouds import assert_equal, voxel_coords
 from points_kernels.sparse import Conv3d, ConvTranspose3d, MaxPool3d, SparseTensor, collate, prune, union
+from support.clouds import assert_equal, voxel_coords
 
 
 def sample(rows, channels=2, clouds=1, stride=1):

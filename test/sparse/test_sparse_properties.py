@@ -10,11 +10,11 @@ import pytest
 import torch
 from torch.nn import functional
 
-import oracles
-from clouds import assert_equal, assert_rounded, voxel_coords
 from points_kernels import sparse
 from points_kernels.sparse import SparseTensor, conv3d, conv_transpose3d
-from strategies import floats, for_all, per_axis, sizes, st
+from support import oracles
+from support.clouds import assert_equal, assert_rounded, voxel_coords
+from support.strategies import floats, for_all, per_axis, sizes, st
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*duplicate coordinates")
 

@@ -10,9 +10,9 @@ import torch
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-import oracles
-from clouds import assert_equal, voxel_coords
 from points_kernels.sparse import Conv3d, ConvTranspose3d, SparseTensor, cat
+from support import oracles
+from support.clouds import assert_equal, voxel_coords
 
 
 @pytest.fixture

@@ -5,8 +5,8 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from clouds import assert_equal
 from points_kernels import models, sparse
+from support.clouds import assert_equal
 
 
 def load(name):

@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 
 from torch import nn
 
+from ..._core.torch_internals import can_bypass, is_eager
 from ...nn._fused_norm import can_fuse, fused_norm
-from ...ops._torch import can_bypass, is_eager
 from ...sparse._geometry import ONES, Size
 from .layers import BatchNorm, ReLU
 from .tensor import SparseBase, cat, make_ntuple

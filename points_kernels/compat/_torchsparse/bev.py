@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from ... import sparse
-from ...ops._checks import FLOATS, Checker
+from ..._core.checks import Checker
+from ..._core.dtypes import FLOATS
 from ...ops.conv import KernelMap, sparse_conv
 from .._level import times
 from .tensor import SparseBase, as_native

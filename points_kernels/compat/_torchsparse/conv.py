@@ -7,7 +7,8 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
-from ...ops._checks import FLOATS, INTEGERS, Checker, Triple
+from ..._core.checks import Checker, Triple
+from ..._core.dtypes import FLOATS, INTEGERS
 from ...ops.conv import sparse_conv
 from ...sparse._geometry import ONES, Geometry, Size
 from .._level import Level, times

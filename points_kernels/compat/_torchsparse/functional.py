@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ...ops._checks import Checker
+from ..._core.checks import Checker
 from ...sparse import global_pool
 from .points import spcount, spdevoxelize, sphashquery, spvoxelize
 from .tensor import SparseBase, as_native, check_rows, fapply

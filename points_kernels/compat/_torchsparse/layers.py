@@ -6,10 +6,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from ... import sparse
+from ..._core.checks import Checker
+from ..._core.dtypes import FLOATS
 from ...nn import SyncBatchNorm
 from ...nn._batch_norm import batch_norm
 from ...nn._fused_norm import can_fuse, fused_norm
-from ...ops._checks import FLOATS, Checker
 from .bev import ToBEVConvolution, ToBEVHeightCompression, ToBEVReduction, ToDenseBEVConvolution
 from .functional import global_avg_pool, global_max_pool, spcrop
 from .tensor import SparseBase, as_native, check_sparse, fapply

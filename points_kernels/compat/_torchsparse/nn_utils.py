@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ...ops._checks import Checker
+from ..._core.checks import Checker
 from ...sparse._geometry import Geometry, Size
 from .._weights import torchsparse_taps
 from .conv import centre

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from ...ops._checks import FLOATS, INDICES, POSITIONS, Checker, sum_dtype
+from ..._core.checks import Checker
+from ..._core.dtypes import FLOATS, INDICES, POSITIONS, acc_dtype
 from ...ops.grid import trilinear_weights
 from ...ops.interpolate import three_interpolate
 from ...ops.scatter import scatter
@@ -50,7 +51,7 @@ def spvoxelize(feats: Tensor, idx: Tensor, counts: Tensor) -> Tensor:
     check.tensor("feats", feats, FLOATS, ("N", "C"))
     idx = check.indices("idx", idx, feats.shape[:1]).clamp(min=-1)
     counts = check.tensor("counts", counts, INDICES, ("V",))[:, None]
-    sums = scatter(feats.to(sum_dtype(feats.dtype)), idx, len(counts), "sum")  # a half sum could overflow
+    sums = scatter(feats.to(acc_dtype(feats.dtype)), idx, len(counts), "sum")  # a half sum could overflow
     return (sums / counts.clamp(min=1)).masked_fill(counts == 0, 0).to(feats.dtype)
 
 
@@ -64,6 +65,6 @@ def corner_weights(coords: Tensor, idx_query: Tensor, scale: float, *, corner_di
     check = Checker("calc_ti_weights")
     points = check.tensor("coords", coords, POSITIONS, ("N", 3), ("N", 4))[:, :3].detach()
     idx_query = check.indices("idx_query", idx_query, (len(points), 8) if corner_dim else (8, len(points)))
-    weights = trilinear_weights(points.to(sum_dtype(points.dtype)) / check.lengths("scale", scale)[0])
+    weights = trilinear_weights(points.to(acc_dtype(points.dtype)) / check.lengths("scale", scale)[0])
     weights = weights.movedim(1, corner_dim).masked_fill(idx_query == -1, 0)
     return (weights / (weights.sum(corner_dim, keepdim=True) + 1e-8)).contiguous()

@@ -6,7 +6,8 @@ from typing import Any, ClassVar, TypeVar
 import torch
 from torch import Tensor
 
-from ...ops._checks import FLOATS, INTEGERS, Checker, Triple
+from ..._core.checks import Checker, Triple
+from ..._core.dtypes import FLOATS, INTEGERS
 from ...sparse._geometry import Size
 from ...sparse._tensor import SparseTensor, assemble
 from .._level import Layout, Level

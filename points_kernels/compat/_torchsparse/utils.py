@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ...ops._checks import Checker
+from ..._core.checks import Checker
 from ...ops.voxelize import PerAxis, voxelize
 from .tensor import SparseBase, check_sparse, make_ntuple
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from ..._core.checks import Checker
 from ...nn import Voxelization
-from ...ops._checks import Checker
 
 __all__ = ["VoxelGeneratorV2"]
 

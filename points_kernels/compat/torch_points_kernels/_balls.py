@@ -6,7 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...ops._checks import POSITIONS, Checker
+from ..._core.checks import Checker
+from ..._core.dtypes import POSITIONS
 from ...ops.search import radius_search
 
 _MIN_HITS_AT_ONCE = 2**19

@@ -1,7 +1,8 @@
 from torch import Tensor
 
+from ..._core.checks import Checker
+from ..._core.dtypes import POSITIONS
 from ...ops import chamfer
-from ...ops._checks import POSITIONS, Checker
 from ...ops.search import Clouds
 from .._install import make_callable
 

@@ -1,6 +1,7 @@
 from torch import Tensor
 
-from ...ops._checks import Checker, distance_dtype
+from ..._core.checks import Checker
+from ..._core.dtypes import distance_dtype
 from ...ops.grid import check_cubes, cubic_feature_sampling, sample_cubes
 
 __all__ = ["CubicFeatureSamplingFunction", "cubic_feature_sampling"]

@@ -1,6 +1,7 @@
 from torch import Tensor
 
-from ...ops._checks import POSITIONS, Checker, distance_dtype
+from ..._core.checks import Checker
+from ..._core.dtypes import POSITIONS, distance_dtype
 from ...ops.grid import check_scale, gridding, spread_on_grid
 from .._install import make_callable
 

@@ -1,7 +1,8 @@
 from torch import Tensor
 
+from ..._core.checks import Checker
+from ..._core.dtypes import POSITIONS
 from ...ops import search
-from ...ops._checks import POSITIONS, Checker
 
 __all__ = ["knn"]
 

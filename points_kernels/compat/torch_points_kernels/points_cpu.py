@@ -6,7 +6,8 @@ Unless sorted, a ball over its cap keeps a random subset, drawn from torch's gen
 import torch
 from torch import Tensor
 
-from ...ops._checks import FLOATS, POSITIONS, Checker, sum_dtype
+from ..._core.checks import Checker
+from ..._core.dtypes import FLOATS, POSITIONS, acc_dtype
 from ...ops.interpolate import spread
 from ...ops.sampling import furthest_point_sample
 from ._balls import Hits, find_hits
@@ -125,5 +126,5 @@ def knn_interpolate_grad(grad_out: Tensor, idx: Tensor, weights: Tensor, m: int)
     check = Checker("knn_interpolate_grad")
     clouds, _, queries = check.tensor("grad_out", grad_out, FLOATS, ("B", "C", "n")).shape
     idx = check.indices("idx", idx, (clouds, queries, "k"))
-    weights = check.tensor("weights", weights, FLOATS, idx.shape).to(sum_dtype(grad_out.dtype))
+    weights = check.tensor("weights", weights, FLOATS, idx.shape).to(acc_dtype(grad_out.dtype))
     return spread(grad_out, idx, weights, check.integer("m", m, 0))

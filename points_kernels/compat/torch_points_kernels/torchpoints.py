@@ -2,9 +2,10 @@
 
 from torch import Tensor
 
+from ..._core.checks import Checker
+from ..._core.dtypes import INDICES, POSITIONS
+from ..._core.torch_internals import assert_all
 from ...ops import gather, interpolate, sampling, search
-from ...ops._checks import INDICES, POSITIONS, Checker
-from ...ops._torch import assert_all
 from ._balls import find_hits
 
 __all__ = [

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from ...ops._checks import Checker
+from ..._core.checks import Checker
 from .._torchsparse.nn_utils import get_kernel_offsets
 from .._torchsparse.points import hash_sites, sphashquery
 

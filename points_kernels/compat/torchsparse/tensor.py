@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from ... import sparse
-from ...ops._checks import Checker, Triple
+from ..._core.checks import Checker, Triple
 from ...sparse._geometry import Size
 from .._level import Layout
 from .._torchsparse.tensor import PointTensor, SparseBase, as_native, check_sparse, make_ntuple

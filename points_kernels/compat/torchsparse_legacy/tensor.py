@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ...ops._checks import Triple
+from ..._core.checks import Triple
 from ...sparse._geometry import Size
 from .._level import Layout
 from .._torchsparse.tensor import PointTensor, SparseBase

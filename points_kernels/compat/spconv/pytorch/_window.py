@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ....ops._checks import Checker
+from ...._core.checks import Checker
 from ....ops.conv import KernelMap
 from ....sparse._geometry import ONES, Geometry, Size
 from ..._level import Level, output_shape

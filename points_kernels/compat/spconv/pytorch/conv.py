@@ -6,7 +6,8 @@ from typing import ClassVar
 import torch
 from torch import nn
 
-from ....ops._checks import FLOATS, Checker
+from ...._core.checks import Checker
+from ...._core.dtypes import FLOATS
 from ....ops.conv import sparse_conv
 from ....sparse._geometry import Size
 from ..._pointwise import multiply_rows

@@ -7,7 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from .... import sparse
-from ....ops._checks import FLOATS, INDICES, Checker
+from ...._core.checks import Checker
+from ...._core.dtypes import FLOATS, INDICES
 from ....sparse._geometry import ONES
 from ....sparse._tensor import assemble
 from ..._level import Layout, Level

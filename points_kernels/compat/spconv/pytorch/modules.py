@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ...._core.torch_internals import can_bypass
 from ....nn import SyncBatchNorm
 from ....nn._fused_norm import can_fuse, fused_norm
 from ....nn._plain_norms import call_norm
-from ....ops._torch import can_bypass
 from .core import SparseConvTensor
 
 __all__ = ["Identity", "SparseModule", "SparseSequential", "ToDense", "is_spconv_module"]

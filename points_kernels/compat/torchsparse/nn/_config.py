@@ -4,7 +4,7 @@ import enum
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from ....ops._checks import Checker
+from ...._core.checks import Checker
 
 __all__ = [
     "ConvMode",

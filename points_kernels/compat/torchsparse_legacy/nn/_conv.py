@@ -4,7 +4,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ....ops._checks import INTEGERS, Checker
+from ...._core.checks import Checker
+from ...._core.dtypes import INTEGERS
 from ....sparse._geometry import Geometry, Size
 from ..._level import Level
 from ..._torchsparse.conv import Conv3dBase, centre, checked_geometry, convolve, tiles

@@ -12,7 +12,13 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from ._torch import apply_at_this_level, default_arguments, forward_mode_on, never_compiled, redispatch
+from .torch_internals import (
+    apply_at_this_level,
+    default_arguments,
+    forward_mode_on,
+    never_compiled,
+    redispatch,
+)
 
 FORMULAS: dict[str, Any] = {}
 """The class that `derivative_of` decorated, by the name of its op."""

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-ROOT = Path(__file__).resolve().parents[1]
+ROOT = Path(__file__).resolve().parents[2]
 TORCH = Path(torch.__file__).parent
 JOBS = int(os.environ.get("MAX_JOBS") or os.cpu_count())
 

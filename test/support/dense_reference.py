@@ -2,9 +2,9 @@
 
 import torch
 
-from clouds import assert_equal, assert_rounded, voxel_coords
-from oracles import DenseGrid
 from points_kernels.sparse import SparseTensor, conv3d, conv_transpose3d
+from support.clouds import assert_equal, assert_rounded, voxel_coords
+from support.oracles import DenseGrid
 
 
 def triple(value):

@@ -11,7 +11,6 @@ from torch.func import functional_call
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import points_kernels as pk
-from clouds import batch_of, voxel_coords
 from points_kernels import sparse
 from points_kernels.compat import torch_points_kernels as tpk
 from points_kernels.compat import torchsparse, torchsparse_legacy
@@ -21,6 +20,7 @@ from points_kernels.compat.torch_points_kernels.cubic_feature_sampling import Cu
 from points_kernels.compat.torch_points_kernels.gridding import GriddingFunction
 from points_kernels.models import PointNet2Segmenter, SparseUNet
 from points_kernels.sparse import SparseTensor, conv3d, conv_transpose3d
+from support.clouds import batch_of, voxel_coords
 
 
 def through(conv, feats, coords, weight, bias, **options):

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._torch import never_compiled
+from .torch_internals import never_compiled
 
 
 def _sample(argument: Any, dim: object, index: int) -> Any:

@@ -4,8 +4,8 @@ import os
 
 import torch
 
-from clouds import FLOATS, KINDS, batch_of
-from toolkit import package
+from support.clouds import FLOATS, KINDS, batch_of
+from support.toolkit import package
 
 hypothesis, st = package("hypothesis"), package("hypothesis.strategies")
 

@@ -6,9 +6,9 @@ from typing import Any, NoReturn
 
 import torch
 
-from ._derivatives import FORMULAS, SEARCHES, autograd_kernel
-from ._torch import any_requires_grad, below_autograd, changes_its_inputs, is_eager
-from ._vmap import sample_by_sample
+from .derivatives import FORMULAS, SEARCHES, autograd_kernel
+from .torch_internals import any_requires_grad, below_autograd, changes_its_inputs, is_eager
+from .vmap import sample_by_sample
 
 try:
     extension = import_module("points_kernels._C")

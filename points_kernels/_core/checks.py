@@ -9,34 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ._torch import assert_all, follows_traced_inputs
+from .dtypes import INDICES, INTEGERS, POSITIONS
+from .torch_internals import assert_all, follows_traced_inputs
 
 MAX_ROWS = 2**31 - 2
 MAX_ELEMENTS = 2**40  # beyond any memory, yet far from overflowing an offset
-FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-INDICES = (torch.int32, torch.int64)
-INTEGERS = (torch.uint8, torch.int8, torch.int16, *INDICES)
-POSITIONS = FLOATS + INTEGERS
 
 Shape = tuple[int | str, ...]  # a name stands for any size
 Triple = tuple[int, int, int]
-
-
-def sum_dtype(dtype: torch.dtype) -> torch.dtype:
-    """The dtype in which values of `dtype` are added."""
-    return torch.float64 if dtype == torch.float64 else torch.float32
-
-
-def distance_dtype(*points: Tensor) -> torch.dtype:
-    """The dtype in which distances between these positions are measured."""
-    narrow = all(p.dtype.is_floating_point and p.dtype != torch.float64 for p in points)
-    return torch.float32 if narrow else torch.float64
-
-
-def widen_positions(*points: Tensor) -> list[Tensor]:
-    """Detached positions, all in their `distance_dtype`."""
-    dtype = distance_dtype(*points)
-    return [p.detach().to(dtype) for p in points]
 
 
 def _fits(sizes: torch.Size, shapes: tuple[Shape, ...]) -> bool:

@@ -6,12 +6,12 @@ import torch
 from torch import distributed, func, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from clouds import voxel_coords
 from points_kernels.compat.spconv import pytorch as spconv
 from points_kernels.models import PointNet2Segmenter, SparseUNet
 from points_kernels.nn import SyncBatchNorm, convert_sync_batchnorm
 from points_kernels.sparse import SparseTensor, collate
-from routes import ROUTES
+from support.clouds import voxel_coords
+from support.routes import ROUTES
 
 
 def sparse_unet(*sizes):

@@ -1,0 +1,1 @@
+"""Internal: argument checks, the dtype policy, op definition, and every use of a private torch name."""
