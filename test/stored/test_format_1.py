@@ -1,16 +1,20 @@
 """Files that format version 1 wrote. Every later release must read them, so they are never regenerated."""
 
+import subprocess
+import sys
 from pathlib import Path
 
+import pytest
 import torch
 from torch import nn
 
 from points_kernels import models, sparse
+from stored import samples
 from support.clouds import assert_equal
 
 
-def load(name):
-    return torch.load(Path(__file__).with_name(f"{name}.v1.pt"), weights_only=True)
+def load(name, weights_only=True):
+    return torch.load(Path(__file__).with_name(f"{name}.v1.pt"), weights_only=weights_only)
 
 
 def networks():
@@ -46,3 +50,32 @@ def test_a_state_dict_gives_the_stored_outputs(device):
     assert_equal(upsampled.coords, expected["finest_coords"])
     outputs = {"layers": upsampled.feats, "unet": nets.unet(x), "pointnet": nets.pointnet(xyz, xyz.mT[:, 2:])}
     torch.testing.assert_close(outputs, expected["outputs"], check_device=False)
+
+
+@pytest.mark.parametrize("name", sorted(load("results")["outputs"].keys() - {"program"}))
+def test_a_whole_model_gives_the_stored_output_and_trains(device, name):
+    model, results = load("models", weights_only=False)[name].to(device), load("results")
+    inputs = {key: tensor.to(device) for key, tensor in results["inputs"].items()}
+    torch.testing.assert_close(samples.run(name, model, **inputs).cpu(), results["outputs"][name])
+    if parameters := list(model.parameters()):
+        grads = torch.autograd.grad(samples.run(name, model.train(), **inputs).square().sum(), parameters)
+        assert all(grad.isfinite().all() for grad in grads)
+
+
+@pytest.mark.parametrize("name", ["spconv", "torchsparse", "torchsparse_legacy"])
+def test_a_compatibility_layers_tensor_upsamples_through_its_stored_caches(name):
+    coarse, up, expected = load("compat_tensors", weights_only=False)[name]
+    torch.testing.assert_close(samples.feats_of(up(coarse)), expected)
+
+
+@pytest.mark.parametrize("name", ["models", "compat_tensors"])
+def test_a_pickle_imports_all_that_it_needs(name):
+    path = Path(__file__).with_name(f"{name}.v1.pt")
+    script = f"import torch; assert torch.load({str(path)!r}, weights_only=False)"
+    subprocess.run([sys.executable, "-c", script], check=True, cwd=Path(sparse.__file__).parents[2])
+
+
+def test_an_exported_program_gives_the_stored_outputs():
+    program, results = torch.export.load(Path(__file__).with_name("program.v1.pt2")), load("results")
+    outputs = program.module()(results["inputs"]["feats"], results["inputs"]["xyz"])
+    torch.testing.assert_close(outputs, results["outputs"]["program"])
