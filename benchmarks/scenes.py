@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from points_kernels import voxelize
-from points_kernels.cli._street import street_scene
-from points_kernels.io import read_points
+from points_kernels.io import read_points, street_scene
 
 # A scan's kind goes by its extent, in metres.
 KINDS = {"sweep": (30, 300), "room": (1, 30), "object": (0, 1)}

@@ -5,9 +5,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from points_kernels.ops.conv import KernelMap
+from points_kernels.ops.kernel_map import KernelMap
 from points_kernels.sparse import SparseTensor, conv3d
-from points_kernels.sparse._geometry import ONES, Geometry
+from points_kernels.topology.kernel import ONES, BoxKernel
+from points_kernels.topology.sites import Sites
 
 from . import plain_torch, spconv_peer
 from .harness import Job, Jobs, Run, agree_within_rounding, with_backward
@@ -18,8 +19,8 @@ WIDTHS = (32, 64, 128)
 
 def submanifold_map(coords: Tensor) -> KernelMap:
     """From unchecked coordinates, so validating and sorting count too."""
-    sites = SparseTensor(torch.empty(len(coords), 1, device=coords.device), coords)._sites
-    return sites.convolve(Geometry((3, 3, 3), ONES, ONES, ONES), transposed=False, grow=False)[1]
+    sites = Sites.copy_of(coords)
+    return sites.kernel_map(sites, BoxKernel((3, 3, 3), ONES, ONES, ONES))
 
 
 def _kernel_map(scenes: Scenes, scene: str) -> Job:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 import points_kernels as pk
-from points_kernels.cli._street import CLASSES, street_scene
+from points_kernels.io import street_scene
 
 UNLABELLED = -1
 
@@ -40,8 +40,9 @@ def _scan(xyz: Tensor, fields: Sequence[Tensor], labels: Tensor) -> Scan:
 
 def generated(count: int) -> tuple[list[Scan], dict[int, str]]:
     """Street scenes, and the names of their classes by id."""
-    streets = map(street_scene, range(count))
-    return [_scan(street.xyz, [], street.labels) for street in streets], dict(enumerate(CLASSES))
+    streets = [street_scene(seed) for seed in range(count)]
+    scans = [_scan(street.xyz, [], street.labels) for street in streets]
+    return scans, dict(enumerate(streets[0].classes))
 
 
 def _read_labels(source: str, fields: dict[str, Tensor]) -> Tensor:

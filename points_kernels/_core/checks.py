@@ -1,5 +1,6 @@
 """Argument checks, shared by every op and device. The kernels check what tensors contain."""
 
+import inspect
 import math
 import numbers
 from collections.abc import Callable, Sequence
@@ -17,6 +18,14 @@ MAX_ELEMENTS = 2**40  # beyond any memory, yet far from overflowing an offset
 
 Shape = tuple[int | str, ...]  # a name stands for any size
 Triple = tuple[int, int, int]
+
+
+def frames_to_caller() -> int:
+    """The `stacklevel` at which a warning names the first frame outside this package and torch."""
+    level, frame = 0, inspect.currentframe()
+    while frame and frame.f_globals.get("__name__", "").startswith(("points_kernels.", "torch.")):
+        level, frame = level + 1, frame.f_back
+    return level
 
 
 def _fits(sizes: torch.Size, shapes: tuple[Shape, ...]) -> bool:

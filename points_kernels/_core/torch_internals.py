@@ -1,4 +1,4 @@
-"""What the eager fast paths and the derivatives need from torch, which has only private names for it."""
+"""Everything that we need from torch, and for which it has only a private name."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -8,7 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.autograd import forward_ad
+from torch.nn.modules import batchnorm
 from torch.nn.modules import module as _modules
+from torch.utils import _pytree
+
+pytree = _pytree
+AnyBatchNorm = batchnorm._BatchNorm
 
 # Inside it, an op goes straight to its kernel, and records no derivative.
 below_autograd = torch._C._AutoDispatchBelowAutograd
@@ -66,6 +71,16 @@ def can_bypass(module: nn.Module) -> bool:
         or module._compiled_call_impl
         or "forward" in module.__dict__
     )
+
+
+def children_of(module: nn.Module) -> dict[str, nn.Module | None]:
+    """Its own table, which unlike `named_children` repeats a shared layer."""
+    return module._modules
+
+
+def edit_count(tensor: Tensor) -> int | None:
+    """How often torch has written to it in place. An inference tensor keeps no count."""
+    return None if tensor.is_inference() else tensor._version
 
 
 def default_arguments(op: Any) -> tuple[Any, ...]:

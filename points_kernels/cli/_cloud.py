@@ -10,8 +10,8 @@ from torch import Tensor
 
 from .. import furthest_point_sample, knn, voxelize
 from ..io import read_points
+from ..io._street import street_scene
 from ._errors import UserError
-from ._street import street_scene
 
 MIN_POINTS = 256
 MAX_POINTS = 500_000

@@ -1,16 +1,24 @@
 """Other libraries' names and conventions over the native ops, for their model files and checkpoints."""
 
-from . import spconv, torch_points_kernels, torchsparse, torchsparse_legacy
+from importlib import import_module
+from types import ModuleType
+
+from .._core import moved as _moved
 from ._install import install
+from ._registry import LAYERS as _LAYERS
 from ._weights import weight_from_minkowski, weight_from_spconv, weight_from_torchsparse
 
-__all__ = [
-    "install",
-    "spconv",
-    "torch_points_kernels",
-    "torchsparse",
-    "torchsparse_legacy",
-    "weight_from_minkowski",
-    "weight_from_spconv",
-    "weight_from_torchsparse",
-]
+__all__ = ["install", "weight_from_minkowski", "weight_from_spconv", "weight_from_torchsparse"]
+__all__ += _LAYERS
+
+_moved.keep_old_paths(__name__)
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name in _LAYERS:  # loaded on first use, so that one layer never pays for another
+        return import_module(_LAYERS[name].package)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_LAYERS})

@@ -1,17 +1,11 @@
-"""Makes modules importable under other names."""
+"""Puts layers in the place of their originals."""
 
 import sys
-from types import ModuleType
-from typing import Any
+from importlib import import_module
 
 from .._core.checks import Checker
-
-_ORIGINAL_NAMES = {
-    "spconv": "spconv",
-    "torch_points_kernels": "torch_points_kernels",
-    "torchsparse": "torchsparse",
-    "torchsparse_legacy": "torchsparse",
-}
+from ._finder import FINDER
+from ._registry import LAYERS, Layer
 
 
 def install(*layers: str) -> None:
@@ -28,38 +22,27 @@ def install(*layers: str) -> None:
     """
     check = Checker("install")
     if not layers:
-        raise check.error(f"name at least one of {', '.join(map(repr, _ORIGINAL_NAMES))}")
-    packages = {
-        f"{__package__}.{layer}": _ORIGINAL_NAMES[check.choice("layer", layer, tuple(_ORIGINAL_NAMES))]
-        for layer in layers
-    }
-    if len(set(packages.values())) < len(packages):
-        raise check.error("both torchsparse dialects import as 'torchsparse'; name only one")
-    for package, original in packages.items():
-        if (found := sys.modules.get(original)) not in (None, sys.modules[package]):
-            raise ImportError(
-                f"install: {original!r} is already imported, as {found!r}. Install one layer for it, before"
-                " anything imports it"
-            )
-    for name, module in list(sys.modules.items()):
-        for package, original in packages.items():
-            if name == package or name.startswith(f"{package}."):
-                sys.modules[original + name.removeprefix(package)] = module
+        raise check.error(f"name at least one of {', '.join(map(repr, LAYERS))}")
+    chosen: dict[str, Layer] = {}
+    for name in layers:
+        layer = LAYERS[check.choice("layer", name, tuple(LAYERS))]
+        rival = chosen.setdefault(layer.replaces, layer)
+        if rival is not layer:
+            raise check.error(f"both {rival.name} and {name} import as {layer.replaces!r}; name only one")
+    for layer in chosen.values():
+        _check_name_is_free(layer)
+    for layer in chosen.values():
+        FINDER.add(layer)
+        if "." not in layer.replaces:  # a child waits for its parent, whose import may be slow
+            import_module(layer.replaces)
 
 
-def alias_submodules(name: str, paths: str) -> None:
-    """Lets module `name` answer for submodules of itself, over which the original spread its contents."""
-    module = sys.modules[name]
-    for path in paths.split():
-        sys.modules[f"{name}.{path}"] = module
-        vars(module).setdefault(path.rpartition(".")[2], module)
-
-
-class _CallableModule(ModuleType):
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return getattr(self, self.__name__.rpartition(".")[2])(*args, **kwargs)
-
-
-def make_callable(name: str) -> None:
-    """Makes calling module `name` call its function of the same name."""
-    sys.modules[name].__class__ = _CallableModule
+def _check_name_is_free(layer: Layer) -> None:
+    found = sys.modules.get(layer.replaces)
+    if found is None:
+        sys.modules.pop(layer.replaces, None)  # an entry of None would block the import
+    elif found is not sys.modules.get(layer.package):
+        raise ImportError(
+            f"install: {layer.replaces!r} is already imported, as {found!r}. Install one layer for it, before"
+            " anything imports it"
+        )

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from .._core.checks import Checker, Triple
 from .._core.dtypes import FLOATS
-from ..sparse._geometry import ONES, Size
+from ..topology.kernel import ONES, Size
 
 
 def stacked_taps(check: Checker, name: str, kernel: Tensor, size: Triple) -> Tensor:

@@ -1,150 +1,17 @@
-"""Batch normalisation for any dtype, any number of rows and any number of processes."""
+"""Batch normalisation whose statistics are pooled over processes."""
 
-import math
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any
 
 import torch
-from torch import Tensor, distributed, nn
-from torch.nn.modules.batchnorm import _BatchNorm
+from torch import Tensor, nn
 
 from .._core.checks import Checker
-from .._core.dtypes import FLOATS, acc_dtype
-from .._core.torch_internals import can_bypass
-from ._plain_norms import call_norm
-
-_Self = TypeVar("_Self", bound="SyncBatchNorm")
-
-_MAX_STOCK_ROWS = 2**17  # on the CPU, torch keeps one running float32 sum over the rows, which drifts
+from .._core.dtypes import FLOATS
+from .._core.torch_internals import AnyBatchNorm, children_of
+from ..ops.norm_plain import Synchronised, batch_norm, synchronised_copy
 
 
-class _Moments(NamedTuple):
-    rows: Tensor
-    mean: Tensor
-    squares: Tensor
-    """The sum of squared deviations from the mean."""
-
-
-class _SumOverRanks(torch.autograd.Function):
-    @staticmethod
-    def forward(values: Tensor, group: Any) -> Tensor:
-        total = values.clone(memory_format=torch.contiguous_format)
-        distributed.all_reduce(total, group=group)
-        return total
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Tensor, Any], output: Tensor) -> None:
-        ctx.group = inputs[1]
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return _sum_over_ranks(grad, ctx.group), None
-
-
-class _TransformableSum(_SumOverRanks):
-    """A class of its own, since the compiler refuses a Function that has a `jvp`."""
-
-    @staticmethod
-    def jvp(ctx: Any, tangent: Tensor, _: None) -> Tensor:
-        return _sum_over_ranks(tangent, ctx.group)
-
-    @staticmethod
-    def vmap(info: Any, dims: tuple[int, None], values: Tensor, group: Any) -> tuple[Tensor, int]:
-        return _sum_over_ranks(values.movedim(dims[0], 0), group), 0
-
-
-def _sum_over_ranks(values: Tensor, group: Any) -> Tensor:
-    return (_SumOverRanks if torch.compiler.is_compiling() else _TransformableSum).apply(values, group)
-
-
-def _pooled(own: _Moments, group: Any) -> _Moments:
-    """Merges every rank's moments. Each fills its own row of a table, so one sum gathers them all."""
-    rank, ranks = distributed.get_rank(group), distributed.get_world_size(group)
-    row = torch.stack(torch.broadcast_tensors(*own))[None]
-    table = _sum_over_ranks(nn.functional.pad(row, (0, 0, 0, 0, rank, ranks - 1 - rank)), group)
-    rows, means, squares = table.unbind(1)
-    rows = rows.detach()
-    total = rows[:, 0].sum()
-    mean = (rows * means).sum(0) / total.clamp(min=1)
-    return _Moments(total, mean, (squares + rows * (means - mean).square()).sum(0))
-
-
-def _spans_processes(norm: nn.Module) -> bool:
-    """Whether `norm`, ours or torch's, is about to pool its statistics with other ranks."""
-    return (
-        isinstance(norm, SyncBatchNorm | nn.SyncBatchNorm)
-        and norm.training
-        and distributed.is_available()
-        and distributed.is_initialized()
-        and distributed.get_world_size(norm.process_group) > 1
-    )
-
-
-def check_channels(check: Checker, x: Tensor, channels: int, state: Tensor | None) -> None:
-    """Checks that `x` suits a layer of that width, which holds the parameter or buffer `state`."""
-    if x.shape[1] != channels:
-        raise check.error(f"x must have {channels} channels, got {x.shape[1]}")
-    if state is not None and state.device != x.device:
-        raise check.error(f"x must be on the layer's device, {state.device}, got {x.device}")
-
-
-def _would_drift(norm: _BatchNorm, x: Tensor, stock: Callable[[Tensor], Tensor]) -> bool:
-    """A child that has hooks or a class of its own is called all the same."""
-    if not (x.is_cpu and x.dim() == 2 and x.shape[0] > _MAX_STOCK_ROWS):
-        return False
-    plain = stock is not norm or (type(norm) is nn.BatchNorm1d and can_bypass(norm))
-    return plain and (norm.training or norm.running_mean is None)
-
-
-def batch_norm(check: Checker, norm: _BatchNorm, x: Tensor, stock: Callable[[Tensor], Tensor]) -> Tensor:
-    """Applies `norm` to `[N, C, ...]`, through torch's faster `stock` forward where that is known to work."""
-    state = norm.weight if norm.weight is not None else norm.running_mean
-    check_channels(check, x, norm.num_features, state)
-    pooling = _spans_processes(norm)
-    # cuDNN leaves these to a kernel of torch's whose backward rounds each product to bfloat16.
-    widen = x.is_cuda and x.dtype == torch.bfloat16 and x.dim() > 2
-    dtype = torch.float32 if widen else x.dtype
-    dtypes_suit = state is None or state.dtype in (dtype, acc_dtype(dtype))
-    stock_works = dtypes_suit and not pooling and not torch.compiler.is_compiling() and x.numel() > x.shape[1]
-    if stock_works and not _would_drift(norm, x, stock):
-        return call_norm(stock, x.float()).to(x.dtype) if widen else call_norm(stock, x)
-    return _normalise(norm, x.to(acc_dtype(x.dtype)).movedim(1, -1), pooling).movedim(-1, 1).to(x.dtype)
-
-
-def _normalise(norm: _BatchNorm, x: Tensor, pooling: bool) -> Tensor:
-    """Channels last. It never branches on the row count, which tracing may not know."""
-    mean, variance = x.new_zeros(()), x.new_ones(())
-    if norm.running_mean is not None and norm.running_var is not None:
-        mean, variance = norm.running_mean.to(x.dtype), norm.running_var.to(x.dtype)
-    if norm.training or norm.running_mean is None:
-        axes, rows = tuple(range(x.dim() - 1)), x.new_full((), math.prod(x.shape[:-1]))
-        centre = x.sum(axes) / rows.clamp(min=1)
-        x = x - centre  # the only large tensor that backward keeps
-        batch = _Moments(rows, centre, x.square().sum(axes))
-        if pooling:
-            batch = _pooled(batch, norm.process_group)
-        mean = torch.where(batch.rows > 1, batch.mean, mean) - centre
-        variance = torch.where(batch.rows > 1, batch.squares / batch.rows.clamp(min=1), variance)
-        _track(norm, _Moments(batch.rows, batch.mean.detach(), batch.squares.detach()))
-    scale = torch.rsqrt(variance + norm.eps)
-    if norm.weight is not None:
-        scale = scale * norm.weight.to(x.dtype)
-    shift = -mean * scale if norm.bias is None else norm.bias.to(x.dtype) - mean * scale
-    return x * scale + shift
-
-
-def _track(norm: _BatchNorm, batch: _Moments) -> None:
-    batches, mean, variance = norm.num_batches_tracked, norm.running_mean, norm.running_var
-    if not norm.track_running_stats or batches is None or mean is None or variance is None:
-        return
-    enough = batch.rows > 1
-    batches.add_(enough)
-    momentum = 1 / batches.clamp(min=1).to(batch.mean.dtype) if norm.momentum is None else norm.momentum
-    for running, latest in ((mean, batch.mean), (variance, batch.squares / (batch.rows - 1).clamp(min=1))):
-        running.copy_(torch.where(enough, running + momentum * (latest - running), running))
-
-
-class SyncBatchNorm(nn.BatchNorm1d):
+class SyncBatchNorm(nn.BatchNorm1d, Synchronised):
     """Batch normalisation of `[N, C, ...]` whose statistics are pooled over a process group in training.
 
     It works on any back end of `torch.distributed`, and without one. Ranks count by their rows and may have
@@ -176,15 +43,6 @@ class SyncBatchNorm(nn.BatchNorm1d):
         super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype)
         self.process_group = process_group
 
-    @classmethod
-    def _replacing(cls: type[_Self], norm: _BatchNorm, process_group: Any) -> _Self:
-        """A layer that shares the settings, parameters and buffers of `norm`."""
-        settings = norm.num_features, norm.eps, norm.momentum, norm.affine, norm.track_running_stats
-        synced = cls(*settings, process_group=process_group).train(norm.training)
-        for name in ("weight", "bias", "running_mean", "running_var", "num_batches_tracked"):
-            setattr(synced, name, getattr(norm, name))
-        return synced
-
     def _check_input_dim(self, input: Tensor) -> None:
         """`forward` allows more ranks, so that this layer can also stand in for `BatchNorm2d` and `3d`."""
 
@@ -212,9 +70,10 @@ def convert_sync_batchnorm(module: nn.Module, process_group: Any = None) -> nn.M
     # A norm that takes something other than plain tensors supplies its own replacement.
     if (convert := getattr(module, "_to_sync_batchnorm", None)) is not None:
         return convert(process_group)
-    if isinstance(module, _BatchNorm):
-        return SyncBatchNorm._replacing(module, process_group)
-    for name, child in module._modules.items():  # unlike named_children, this repeats a shared layer
+    if isinstance(module, AnyBatchNorm):
+        return synchronised_copy(SyncBatchNorm, module, process_group)
+    children = children_of(module)
+    for name, child in children.items():
         if child is not None:
-            module._modules[name] = convert_sync_batchnorm(child, process_group)
+            children[name] = convert_sync_batchnorm(child, process_group)
     return module

@@ -15,10 +15,10 @@ from .._core.checks import Checker
 from .._core.dtypes import FLOATS, POSITIONS, autocast_dtype, distance_dtype
 from ..ops.gather import group_rows
 from ..ops.interpolate import knn_interpolate
+from ..ops.norm_plain import batch_norm
+from ..ops.norm_stock import call_norm
 from ..ops.sampling import furthest_point_sample
 from ..ops.search import ball_query
-from ._batch_norm import batch_norm
-from ._plain_norms import call_norm
 
 
 def _is_one(rows: Tensor) -> bool:

@@ -41,6 +41,9 @@ class Recipe(NamedTuple):
     eps: float
     relu: bool
 
+    def tensors(self) -> tuple[Tensor | None, ...]:
+        return self.x, self.weight, self.bias, self.mean, self.variance
+
     def make(self) -> Tensor:
         x, weight, bias, mean, variance, eps, relu = self
         if not torch.is_grad_enabled():
@@ -140,7 +143,7 @@ class _BatchNorm(torch.autograd.Function):
         *_, residual, (recipe, result) = arguments
         ctx.eps, ctx.relu = recipe.eps, recipe.relu
         # Without a residual, backward can tell from `x` what the ReLU dropped.
-        ctx.save_for_backward(*recipe[:5], result if ctx.relu and residual is not None else None)
+        ctx.save_for_backward(*recipe.tensors(), result if ctx.relu and residual is not None else None)
         return result
 
     @staticmethod

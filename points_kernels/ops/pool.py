@@ -1,4 +1,4 @@
-"""Pooling over a kernel map. `sparse` builds the map and checks the arguments."""
+"""Pooling over a kernel map. The layers check the arguments."""
 
 from typing import Any
 
@@ -7,15 +7,10 @@ from torch import Tensor
 
 from .._core.derivatives import product_rule
 from .._core.library import define, derivative_of
-from .conv import KernelMap
-
-_MAP = (
-    "Tensor sources, Tensor targets, Tensor tap_starts, Tensor source_rows, Tensor target_rows,"
-    " Tensor? plan, Tensor? reversed_plan"
-)
+from .kernel_map import OPERANDS_SCHEMA, KernelMap
 
 
-@define(f"pool(Tensor features, {_MAP}, bool maximum) -> (Tensor, Tensor)")
+@define(f"pool(Tensor features, {OPERANDS_SCHEMA}, bool maximum) -> (Tensor, Tensor)")
 def _pool(features: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     """The result, and a trace: the row of each maximum, or how many rows met in each mean."""
     *pairs, maximum = rest
@@ -24,7 +19,9 @@ def _pool(features: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     return features.new_empty(windows, channels), trace
 
 
-@define(f"pool_by_trace(Tensor values, Tensor trace, {_MAP}, bool maximum, bool adjoint) -> Tensor")
+@define(
+    f"pool_by_trace(Tensor values, Tensor trace, {OPERANDS_SCHEMA}, bool maximum, bool adjoint) -> Tensor"
+)
 def _pool_by_trace(values: Tensor, trace: Tensor, *rest: Any) -> Tensor:
     """The linear map that a trace describes or, over the reversed pairs, its `adjoint`."""
     *pairs, _, _ = rest
@@ -33,7 +30,7 @@ def _pool_by_trace(values: Tensor, trace: Tensor, *rest: Any) -> Tensor:
 
 def _backward(ctx: Any, grad: Tensor, *_: None) -> tuple[Tensor | None, ...]:
     trace, *pairs = ctx.saved_tensors
-    backwards = KernelMap(*pairs).reversed()[:7]
+    backwards = KernelMap(*pairs).reversed().operands()
     grads: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
     grads[0] = _pool_by_trace(grad, trace, *backwards, ctx.maximum, not ctx.adjoint)
     return tuple(grads)
@@ -80,4 +77,4 @@ def pool(features: Tensor, pairs: KernelMap, *, maximum: bool) -> Tensor:
     """The maximum or the mean of the inputs that a kernel map pairs with each output, or zeros if none."""
     if pairs.symmetric:  # the order of its taps does not matter to the gradient
         pairs = pairs._replace(reversed_plan=pairs.plan)
-    return _pool(features, *pairs[:7], maximum)[0]
+    return _pool(features, *pairs.operands(), maximum)[0]

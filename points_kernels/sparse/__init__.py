@@ -1,5 +1,6 @@
 """Sparse voxel tensors, and the layers that work on them."""
 
+from .._core import moved as _moved
 from ._conv import conv3d, conv_transpose3d
 from ._conv_modules import Conv3d, ConvTranspose3d
 from ._convert import devoxelize, to_dense
@@ -40,3 +41,5 @@ __all__ = [
     "to_dense",
     "union",
 ]
+
+_moved.keep_old_paths(__name__)

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from .._core.checks import Triple
 from .._core.torch_internals import is_eager, is_transformed
-from ._sites import Sites
+from ..topology.sites import Sites
 
 Ancestors = dict[Triple, Sites]  # the latest set at each finer stride
 

@@ -7,8 +7,9 @@ from torch import Tensor, nn
 
 from .._core.checks import MAX_ROWS, Checker, Triple
 from .._core.dtypes import FLOATS
-from ..ops.conv import NO_FUSION, Fusion, KernelMap, sparse_conv
-from ._geometry import ONES, Geometry, Size
+from ..ops.conv import NO_FUSION, Fusion, check_groups, check_in_channels, sparse_conv
+from ..ops.kernel_map import KernelMap
+from ..topology.kernel import ONES, BoxKernel, Size
 from ._tensor import SparseTensor, assemble, check_sparse
 
 _PLAIN_TENSORS = Tensor, nn.Parameter
@@ -43,13 +44,9 @@ def _check_parameters(
     channels = check_sparse(check, "x", x).feats.shape[1]
     check.tensor("weight", weight, FLOATS, ("kx", "ky", "kz", "Cin/groups", "Cout"))
     groups = check.integer("groups", groups, 1)
-    if weight.shape[3] * groups != channels:
-        raise check.error(
-            f"weight of shape {list(weight.shape)} with groups={groups} expects {weight.shape[3] * groups}"
-            f" input channels, but x has {channels}"
-        )
-    if weight.shape[4] % groups:
-        raise check.error(f"groups must divide the weight's {weight.shape[4]} output channels, got {groups}")
+    owner = f"weight of shape {list(weight.shape)} with groups={groups}"
+    check_in_channels(check, owner, weight.shape[3] * groups, "x", channels)
+    check_groups(check, groups, f"the weight's {weight.shape[4]} output", weight.shape[4])
     if bias is not None:
         check.tensor("bias", bias, FLOATS, weight.shape[4:])
     return groups
@@ -60,15 +57,18 @@ def _is_finer(stride: Triple, than: Triple) -> bool:
 
 
 def output_of(
-    check: Checker, x: SparseTensor, geometry: Geometry, *, grow: bool
+    check: Checker, x: SparseTensor, kernel: BoxKernel, *, expand: bool
 ) -> tuple[KernelMap, Callable[[Tensor], SparseTensor]]:
     """The map of a window that slides over `x`, and a function that makes the output from its features."""
     sites, stride, ancestors = x._sites, x._stride, x._ancestors
-    if geometry.stride != ONES:
-        product = tuple(a * b for a, b in zip(stride, geometry.stride, strict=True))
+    if kernel.stride != ONES:
+        product = tuple(a * b for a, b in zip(stride, kernel.stride, strict=True))
         stride, ancestors = check.integers("x.stride * stride", product, 1), {**ancestors, stride: sites}
-    sites, pairs = sites.convolve(geometry, transposed=False, grow=grow)
-    return pairs, lambda feats: assemble(feats, sites, stride, ancestors)
+    if expand:
+        sites = sites.expanded(kernel)
+    elif kernel.stride != ONES:
+        sites = sites.downsampled(kernel.stride)
+    return x._sites.kernel_map(sites, kernel), lambda feats: assemble(feats, sites, stride, ancestors)
 
 
 def conv3d(
@@ -120,8 +120,8 @@ def convolve(
 ) -> SparseTensor:
     check = Checker("conv3d")
     groups = _check_parameters(check, x, weight, bias, groups)
-    geometry = Geometry.checked(check, tuple(map(int, weight.shape[:3])), stride, padding, dilation)
-    pairs, with_feats = output_of(check, x, geometry, grow=bool(expand))
+    kernel = BoxKernel.checked(check, tuple(map(int, weight.shape[:3])), stride, padding, dilation)
+    pairs, with_feats = output_of(check, x, kernel, expand=bool(expand))
     return with_feats(sparse_conv(x._feats, weight, bias, pairs, groups, fusion))
 
 
@@ -171,11 +171,11 @@ def convolve_transposed(
 ) -> SparseTensor:
     check = Checker("conv_transpose3d")
     groups = _check_parameters(check, x, weight, bias, groups)
-    geometry = Geometry.checked(check, tuple(map(int, weight.shape[:3])), stride, padding, dilation)
-    steps = list(zip(x.stride, geometry.stride, strict=True))
+    kernel = BoxKernel.checked(check, tuple(map(int, weight.shape[:3])), stride, padding, dilation)
+    steps = list(zip(x.stride, kernel.stride, strict=True))
     if any(own % step for own, step in steps):
         raise check.error(
-            f"stride must divide x.stride, {x.stride}, got {geometry.stride}. To upsample a new tensor,"
+            f"stride must divide x.stride, {x.stride}, got {kernel.stride}. To upsample a new tensor,"
             f" give it a stride, then {_NO_SITES}"
         )
     out_stride = check.integers("stride", tuple(own // step for own, step in steps), 1)
@@ -187,13 +187,14 @@ def convolve_transposed(
         if check_sparse(check, "target", target).stride != out_stride:
             raise check.error(f"target must have stride x.stride / stride, {out_stride}, got {target.stride}")
         sites = target._sites
-        pairs = x._sites.map_onto(sites, geometry, transposed=True)
-    elif generative or geometry.stride == ONES:
-        sites, pairs = x._sites.convolve(geometry, transposed=True, grow=bool(generative))
+    elif generative:
+        sites = x._sites.expanded(kernel, transposed=True)
+    elif kernel.stride == ONES:
+        sites = x._sites
     elif out_stride in x._ancestors:
         sites = x._ancestors[out_stride]
-        pairs = x._sites.map_onto(sites, geometry, transposed=True)
     else:
         raise check.error(f"x has no ancestor at stride {out_stride}; {_NO_SITES}")
+    pairs = x._sites.kernel_map(sites, kernel, transposed=True)
     ancestors = {finer: found for finer, found in x._ancestors.items() if _is_finer(finer, out_stride)}
     return assemble(sparse_conv(x.feats, weight, bias, pairs, groups, fusion), sites, out_stride, ancestors)

@@ -6,9 +6,9 @@ import torch
 from torch import nn
 
 from .._core.checks import Checker
-from ..ops.conv import NO_FUSION, Fusion
+from ..ops.conv import NO_FUSION, Fusion, check_groups
+from ..topology.kernel import BoxKernel, Size
 from ._conv import convolve, convolve_transposed
-from ._geometry import Geometry, Size
 from ._tensor import SparseTensor
 
 
@@ -31,10 +31,9 @@ class _Convolution(nn.Module):
         self.in_channels = check.integer("in_channels", in_channels, 1)
         self.out_channels = check.integer("out_channels", out_channels, 1)
         self.groups = check.integer("groups", groups, 1)
-        if in_channels % groups or out_channels % groups:
-            raise check.error(f"groups must divide {in_channels} and {out_channels} channels, got {groups}")
-        geometry = Geometry.checked(check, kernel_size, stride, padding, dilation)
-        self.kernel_size, self.stride, self.padding, self.dilation = geometry
+        check_groups(check, groups, f"{in_channels} and {out_channels}", in_channels, out_channels)
+        kernel = BoxKernel.checked(check, kernel_size, stride, padding, dilation)
+        self.kernel_size, self.stride, self.padding, self.dilation = kernel
         shape = (*self.kernel_size, in_channels // groups, out_channels)
         self.weight = nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
         self.register_parameter("bias", nn.Parameter(self.weight.new_empty(out_channels)) if bias else None)

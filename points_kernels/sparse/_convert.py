@@ -10,11 +10,11 @@ from .._core.dtypes import POSITIONS, acc_dtype
 from ..ops.grid import trilinear_weights
 from ..ops.interpolate import interpolate
 from ..ops.voxelize import PerAxis, grid_tensors, voxelize
-from ._geometry import ONES, Geometry, Size
-from ._sites import Sites
+from ..topology.kernel import ONES, BoxKernel, Size
+from ..topology.sites import Sites
 from ._tensor import SparseTensor, check_sparse, cloud_ids
 
-_CORNERS = Geometry(size=(2, 2, 2), stride=ONES, padding=(0, 0, 0), dilation=ONES)
+_CORNERS = BoxKernel(size=(2, 2, 2), stride=ONES, padding=(0, 0, 0), dilation=ONES)
 
 
 def to_dense(x: SparseTensor, shape: Size, origin: Size = (0, 0, 0), batch_size: int | None = None) -> Tensor:
@@ -39,9 +39,8 @@ def to_dense(x: SparseTensor, shape: Size, origin: Size = (0, 0, 0), batch_size:
     coords, channels, volume = x._sites.coords, x.feats.shape[1], math.prod(shape)
     check.result_fits("shape", clouds, channels, *shape)
     i, j, k = cells = [coords[:, 1 + axis].long() - origin[axis] for axis in range(3)]
-    inside = torch.stack([(cell >= 0) & (cell < size) for cell, size in zip(cells, shape, strict=True)]).all(
-        0
-    )
+    on_each_axis = [(cell >= 0) & (cell < size) for cell, size in zip(cells, shape, strict=True)]
+    inside = torch.stack(on_each_axis).all(0)
     check.contents(inside, "every voxel must lie within shape of origin", lambda: coords[~inside][0].tolist())
 
     planes = batch[:, None] * channels + torch.arange(channels, device=x.device)
@@ -53,7 +52,7 @@ def to_dense(x: SparseTensor, shape: Size, origin: Size = (0, 0, 0), batch_size:
 
 def _corner_rows(sites: Sites, cells: Tensor) -> Tensor:
     """The row at each corner of each sorted cell, or -1. A last, empty cell serves for index -1."""
-    pairs = sites.pair_with(Sites(cells, sorted_and_distinct=True), _CORNERS, transposed=False)
+    pairs = sites.kernel_map(Sites(cells, sorted_and_distinct=True), _CORNERS, planned=False)
     numbers = torch.arange(pairs.sources.shape[0], device=cells.device)
     corners = torch.searchsorted(pairs.tap_starts, numbers, right=True) - 1
     table = corners.new_full((cells.shape[0] + 1, 8), -1)

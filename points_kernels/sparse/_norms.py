@@ -6,9 +6,9 @@ from torch import Tensor, nn
 from .._core.checks import Checker
 from .._core.dtypes import acc_dtype
 from .._core.torch_internals import can_bypass
-from ..nn._batch_norm import batch_norm, check_channels
-from ..nn._fused_norm import can_fuse, fused_norm
-from ..nn._plain_norms import call_norm
+from ..ops.norm_fused import can_fuse, fused_norm
+from ..ops.norm_plain import batch_norm, check_channels
+from ..ops.norm_stock import call_norm
 from ._clouds import CloudSums
 from ._tensor import SparseTensor, check_sparse
 

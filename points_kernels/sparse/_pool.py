@@ -5,9 +5,9 @@ from torch import Tensor, nn
 from .._core.checks import Checker
 from ..ops.pool import pool
 from ..ops.scatter import REDUCTIONS, scatter
+from ..topology.kernel import BoxKernel, Size
 from ._clouds import CloudSums
 from ._conv import output_of
-from ._geometry import Geometry, Size
 from ._tensor import SparseTensor, check_sparse, cloud_ids
 
 
@@ -17,13 +17,13 @@ class _Pool(nn.Module):
     def __init__(self, kernel_size: Size, stride: Size | None = None, padding: Size | None = None) -> None:
         super().__init__()
         stride = kernel_size if stride is None else stride
-        geometry = Geometry.checked(Checker(type(self).__name__), kernel_size, stride, padding, 1)
-        self.kernel_size, self.stride, self.padding, _ = geometry
+        kernel = BoxKernel.checked(Checker(type(self).__name__), kernel_size, stride, padding, 1)
+        self.kernel_size, self.stride, self.padding, _ = kernel
 
     def forward(self, x: SparseTensor) -> SparseTensor:
         check = Checker(type(self).__name__)
-        geometry = Geometry.checked(check, self.kernel_size, self.stride, self.padding, 1)
-        pairs, with_feats = output_of(check, check_sparse(check, "x", x), geometry, grow=False)
+        kernel = BoxKernel.checked(check, self.kernel_size, self.stride, self.padding, 1)
+        pairs, with_feats = output_of(check, check_sparse(check, "x", x), kernel, expand=False)
         return with_feats(pool(x.feats, pairs, maximum=self._maximum))
 
     def extra_repr(self) -> str:

@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 
 from .._core.checks import Checker
-from ..nn._batch_norm import check_channels
+from ..ops.norm_plain import check_channels
 from ._conv import conv3d
 from ._tensor import SparseTensor, check_sparse
 

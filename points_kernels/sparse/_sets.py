@@ -10,8 +10,8 @@ from torch.utils.data import default_collate
 
 from .._core.checks import Checker
 from ..ops.gather import take_rows
+from ..topology.sites import Sites
 from ._ancestors import joined
-from ._sites import Sites
 from ._tensor import SparseTensor, assemble, check_sparse
 
 

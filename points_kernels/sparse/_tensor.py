@@ -6,25 +6,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from .._core.checks import Checker, Triple
 from .._core.dtypes import FLOATS, INTEGERS, POSITIONS
+from .._core.torch_internals import assert_all, pytree
 from ..ops.sampling import count_clouds
 from ..ops.scatter import REDUCTIONS, scatter
 from ..ops.voxelize import PerAxis, voxelize
+from ..topology.kernel import Size
+from ..topology.sites import Sites
 from ._ancestors import Ancestors, joined
-from ._geometry import Size
-from ._sites import Sites
 
 _FORMAT_VERSION = 1
-
-
-def _check_fits_int32(check: Checker, coords: Tensor) -> None:
-    if coords.dtype != torch.int64:
-        return
-    fits = coords.int() == coords
-    check.contents(fits, "coords must fit int32", lambda: int(coords[~fits][0]))
 
 
 class SparseTensor:
@@ -48,14 +41,14 @@ class SparseTensor:
     _stride: Triple
     _ancestors: Ancestors
 
-    def __init__(self, feats: Tensor, coords: Tensor, stride: Size = 1) -> None:
+    def __init__(self, feats: Tensor, coords: Tensor | Sites, stride: Size = 1) -> None:
         check = Checker("SparseTensor")
         self._feats = check.tensor("feats", feats, FLOATS, ("N", "C"))
-        check.tensor("coords", coords, INTEGERS, (feats.shape[0], 4))
+        # The compatibility layers pass the sites that they have, and so share their maps.
+        given = coords.coords if isinstance(coords, Sites) else coords
+        check.tensor("coords", given, INTEGERS, (feats.shape[0], 4))
         self._stride = check.integers("stride", stride, 1)
-        _check_fits_int32(check, coords)
-        self._sites = Sites.copy_of(coords)
-        self._sites.order()
+        self._sites = coords if isinstance(coords, Sites) else Sites.from_coords(check, given)
         self._ancestors = {}
 
     @staticmethod
@@ -227,7 +220,7 @@ def _check_same_sites(check: Checker, first: SparseTensor, other: SparseTensor) 
     if ours.device != theirs.device:
         raise check.error(f"the tensors must be on one device, got {ours.device} and {theirs.device}")
     if torch.compiler.is_compiling():
-        torch._assert_async((ours == theirs).all(), f"{check.op}: {message}")
+        assert_all(ours == theirs, f"{check.op}: {message}")
     elif not torch.equal(ours, theirs):
         raise check.error(f"{message}; got different ones, of {ours.shape[0]} and {theirs.shape[0]} rows")
 

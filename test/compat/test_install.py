@@ -2,14 +2,17 @@
 
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
 
 import pytest
 
 from points_kernels import compat
+from points_kernels.compat._finder import FINDER
+from points_kernels.compat._registry import LAYERS
 
-ORIGINALS = ("spconv", "torch_points_kernels", "torchsparse")
+ORIGINALS = {layer.replaces.partition(".")[0] for layer in LAYERS.values()} | {"host"}
 TORCHSPARSE = """
 import torchsparse, torchsparse.backends, torchsparse.nn as spnn, torchsparse.nn.functional as F
 from torchsparse import SparseTensor, cat, nn, tune
@@ -58,16 +61,17 @@ assert tp.knn is knn and tp.gridding.gridding is gridding and callable(tp.griddi
 @pytest.fixture(autouse=True)
 def uninstalled():
     yield
+    FINDER.layers.clear()
     for name in [name for name in sys.modules if name.partition(".")[0] in ORIGINALS]:
         del sys.modules[name]
 
 
-@pytest.mark.parametrize("layer", IMPORTS)
+@pytest.mark.parametrize("layer", LAYERS)
 def test_imports(layer):
     compat.install(layer)
     compat.install(layer)
     exec(IMPORTS[layer], {})
-    assert sys.modules[layer.removesuffix("_legacy")] is getattr(compat, layer)
+    assert sys.modules[LAYERS[layer].replaces] is getattr(compat, layer)
 
 
 def test_it_refuses_to_replace_anything():
@@ -92,3 +96,37 @@ import points_kernels.compat.torchsparse.nn.functional.devoxelize
 assert "torchsparse" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True, cwd=Path(compat.__file__).parents[2])
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_one_layer_loads_no_other(layer):
+    script = f"""
+import sys, points_kernels.compat
+def loaded():
+    return [name for name in {list(LAYERS)} if f"points_kernels.compat.{{name}}" in sys.modules]
+assert loaded() == []
+points_kernels.compat.install({layer!r})
+assert loaded() == [{layer!r}]
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, cwd=Path(compat.__file__).parents[2])
+
+
+@pytest.mark.parametrize("has_parent", [True, False])
+def test_a_layer_stands_in_for_a_child_of_a_real_package(monkeypatch, tmp_path, has_parent):
+    if has_parent:
+        (tmp_path / "host" / "ops").mkdir(parents=True)
+        (tmp_path / "host" / "__init__.py").write_text("from . import ops, other")
+        (tmp_path / "host" / "other.py").write_text("REAL = True")
+        (tmp_path / "host" / "ops" / "__init__.py").write_text("raise ImportError('not compiled')")
+    monkeypatch.syspath_prepend(tmp_path)
+    name = "torch_points_kernels"
+    monkeypatch.setitem(LAYERS, name, replace(LAYERS[name], replaces="host.ops"))
+    compat.install(name)
+    assert "host" not in sys.modules
+
+    import host.ops.knn
+
+    assert host.ops is compat.torch_points_kernels
+    assert host.ops.knn is sys.modules["host.ops.knn"].knn
+    assert host.ops.__name__ == host.ops.__spec__.name == f"points_kernels.compat.{name}"
+    assert hasattr(host, "other") == has_parent

@@ -144,7 +144,7 @@ def test_layers_that_share_a_key_share_a_map_until_the_indices_change():
     rebuilt = spconv.SparseConvTensor(
         out.features, out.indices, out.spatial_shape, 3, indice_dict=out.indice_dict
     )
-    assert second(rebuilt)._level is out._level
+    assert second(rebuilt)._binding is out._binding
     assert_equal(second(copy.deepcopy(out.replace_feature(x.features))).features, second(x).features)
     out.indices[:, 1:] *= 2  # no voxel has a neighbour now
     torch.testing.assert_close(second(out).features, out.features @ second.weight[:, 1, 1, 1].T + second.bias)

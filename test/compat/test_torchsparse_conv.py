@@ -14,8 +14,9 @@ import torch
 
 from compat.dialects import both_dialects, floored, random_tensor, reached, sites_of, taps_of, triple, written
 from points_kernels.compat import torchsparse, torchsparse_legacy
-from points_kernels.compat._level import Layout, Level
+from points_kernels.compat._common.coords import CoordsBinding, CoordsFormat
 from points_kernels.compat.torchsparse.nn import functional
+from points_kernels.topology.sites import Sites
 from support.clouds import assert_equal, assert_rounded, voxel_coords
 from support.oracles import DenseGrid
 
@@ -275,13 +276,12 @@ def test_one_global_cache_serves_one_cloud_after_another():
 @both_dialects
 def test_maps_are_built_once_and_freed_without_the_collector(ts, monkeypatch):
     x, net = random_tensor(ts), ts.backbones.SparseResUNet(2, [2, 2], [2, 2], in_channels=3)
-    sites_type, built = type(Level(x.C * 0, Layout()).sites), []
-    build = sites_type._build_map
-    monkeypatch.setattr(sites_type, "_build_map", lambda s, *a: built.append(weakref.ref(s)) or build(s, *a))
+    built, build = [], Sites._build_map
+    monkeypatch.setattr(Sites, "_build_map", lambda s, *a: built.append(weakref.ref(s)) or build(s, *a))
     gc.disable()
     try:
         out = net(x)
-        assert len(built) == 3 + 2  # within each level, and down; the way up is the same map reversed
+        assert len(built) == 3 + 2  # within each binding, and down; the way up is the same map reversed
         del x, out
         assert not any(sites() for sites in built)
     finally:
@@ -291,16 +291,16 @@ def test_maps_are_built_once_and_freed_without_the_collector(ts, monkeypatch):
 def test_the_version_counter_vouches_only_for_an_untouched_tensor():
     """Accelerators rely on it, to reuse a map without comparing coordinates."""
     coords = voxel_coords(9)
-    level = Level(coords, Layout())
-    assert level._is_untouched(coords)
-    assert not level._is_untouched(coords.clone())
+    binding = CoordsBinding(coords, CoordsFormat())
+    assert binding._is_untouched(coords)
+    assert not binding._is_untouched(coords.clone())
     coords[:, 1:] *= 2
-    assert not level._is_untouched(coords)
+    assert not binding._is_untouched(coords)
     with torch.inference_mode():
         uncounted = voxel_coords(9)
-        level = Level(uncounted, Layout())
-        assert not level._is_untouched(uncounted)
-        coarse = level.floored((2, 2, 2))
+        binding = CoordsBinding(uncounted, CoordsFormat())
+        assert not binding._is_untouched(uncounted)
+        coarse = binding.after_stride((2, 2, 2), binding.sites.downsampled((2, 2, 2)))
         assert coarse._is_untouched(coarse.coords())
 
 

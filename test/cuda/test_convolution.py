@@ -9,7 +9,8 @@ from points_kernels.compat import torchsparse
 from points_kernels.models import SparseUNet
 from points_kernels.ops.conv import sparse_conv
 from points_kernels.sparse import Conv3d, ConvTranspose3d, SparseTensor, conv3d
-from points_kernels.sparse._geometry import Geometry
+from points_kernels.topology.kernel import BoxKernel
+from points_kernels.topology.sites import Sites
 from support.clouds import FLOATS, voxel_coords
 from support.dense_reference import assert_matches_dense
 
@@ -25,9 +26,13 @@ def tf32():
 
 
 def pairs_of(coords, size=3, stride=1, transposed=False):
-    geometry = Geometry((size,) * 3, (stride,) * 3, ((size - 1) // 2,) * 3, (1, 1, 1))
-    sites = SparseTensor(torch.empty(len(coords), 1, device=coords.device), coords)._sites
-    return sites.convolve(geometry, transposed=transposed, grow=transposed)[1]
+    kernel = BoxKernel((size,) * 3, (stride,) * 3, ((size - 1) // 2,) * 3, (1, 1, 1))
+    sites = target = Sites.copy_of(coords)
+    if transposed:
+        target = sites.expanded(kernel, transposed=True)
+    elif stride > 1:
+        target = sites.downsampled(kernel.stride)
+    return sites.kernel_map(target, kernel, transposed=transposed)
 
 
 @pytest.mark.filterwarnings("ignore:.*duplicate coordinates")

@@ -8,14 +8,12 @@ from typing import Any, ClassVar
 from torch import nn
 
 from ..._core.torch_internals import can_bypass, is_eager
-from ...nn._fused_norm import can_fuse, fused_norm
-from ...sparse._geometry import ONES, Size
+from ...ops.norm_fused import can_fuse, fused_norm
+from ...topology.kernel import ONES, Size
 from .layers import BatchNorm, ReLU
-from .tensor import SparseBase, cat, make_ntuple
+from .tensor import SparseBase, cat, make_ntuple, with_feats
 
 Part = Callable[..., nn.Module]
-
-SUBMODULES = "modules modules.blocks resnet unet"
 
 
 def _run(layers: Iterable[nn.Module], x: Any, shortcut: Callable[[], Any] | None = None) -> Any:
@@ -26,9 +24,8 @@ def _run(layers: Iterable[nn.Module], x: Any, shortcut: Callable[[], Any] | None
         residual = shortcut() if shortcut is not None and len(pending) == 1 else None
         if pending and _fuses(layer, pending[0], x, residual):
             pending.popleft()
-            x = x._like(
-                fused_norm(layer, x.feats, None if residual is None else residual.feats, relu=True)[0]
-            )
+            feats, _ = fused_norm(layer, x.feats, None if residual is None else residual.feats, relu=True)
+            x = with_feats(x, feats)
         else:
             x = layer(x) if residual is None else layer(x) + residual
     return x
@@ -46,13 +43,13 @@ def _fuses(norm: nn.Module, relu: nn.Module, x: Any, residual: Any) -> bool:
 
 
 class SparseConvBlock(nn.Sequential):
-    _conv: ClassVar[Part]
+    _conv: ClassVar[type[nn.Module]]
     _transposed = False
 
     def __init__(
         self, in_channels: int, out_channels: int, kernel_size: Size, stride: Size = 1, dilation: Size = 1
     ) -> None:
-        conv = type(self)._conv(
+        conv = self._conv(
             in_channels, out_channels, kernel_size, stride, dilation=dilation, transposed=self._transposed
         )
         super().__init__(conv, BatchNorm(out_channels), ReLU(True))
@@ -62,13 +59,13 @@ class SparseConvBlock(nn.Sequential):
 
 
 class SparseResBlock(nn.Module):
-    _conv: ClassVar[Part]
+    _conv: ClassVar[type[nn.Module]]
 
     def __init__(
         self, in_channels: int, out_channels: int, kernel_size: Size, stride: Size = 1, dilation: Size = 1
     ) -> None:
         super().__init__()
-        conv = type(self)._conv
+        conv = self._conv
         self.main = nn.Sequential(
             conv(in_channels, out_channels, kernel_size, stride, dilation=dilation),
             BatchNorm(out_channels),
@@ -81,7 +78,7 @@ class SparseResBlock(nn.Module):
             self.shortcut = nn.Sequential(conv(in_channels, out_channels, 1, stride), BatchNorm(out_channels))
         self.relu = ReLU(True)
 
-    def forward(self, x: SparseBase) -> Any:
+    def forward(self, x: SparseBase) -> SparseBase:
         opened = is_eager() and type(self.main) is nn.Sequential and len(self.main) and can_bypass(self.main)
         return _run([*(self.main if opened else [self.main]), self.relu], x, lambda: self.shortcut(x))
 
@@ -107,7 +104,7 @@ class SparseResNet(nn.ModuleList):
             self.append(nn.Sequential(first, *(res_block(width, width, size) for _ in range(count - 1))))
             in_channels = width
 
-    def forward(self, x: SparseBase) -> list[Any]:
+    def forward(self, x: SparseBase) -> list[SparseBase]:
         return [x := stage(x) for stage in self]
 
 
@@ -172,7 +169,7 @@ class SparseResUNet(nn.Module):
             for (before, after), skip in zip(pairwise(up), down[-2::-1], strict=True)
         )
 
-    def forward(self, x: SparseBase) -> list[Any]:
+    def forward(self, x: SparseBase) -> list[SparseBase]:
         outputs = [x := stage(x) for stage in (self.stem, *self.encoders)]
         decoder: Any
         for decoder, skip in zip(self.decoders, outputs[-2::-1], strict=True):

@@ -10,8 +10,10 @@ from torch import Tensor, nn
 from ... import sparse
 from ..._core.checks import Checker
 from ..._core.dtypes import FLOATS
-from ...ops.conv import KernelMap, sparse_conv
-from .._level import times
+from ...ops.conv import sparse_conv
+from ...ops.kernel_map import KernelMap
+from .._common.coords import times
+from .dialect import dialect_of
 from .tensor import SparseBase, as_native
 
 
@@ -80,8 +82,11 @@ class _OnGrid(_Flattening):
         return sparse.to_dense(voxels, shape).movedim(2 + self.dim, 1).flatten(1, 2).contiguous()
 
 
-def _in_dialect_of(x: SparseBase, voxels: sparse.SparseTensor, stride: Any) -> Any:
-    return x._new(voxels.feats, x._layout(stride).from_native(voxels.coords), stride)
+def _in_dialect_of(x: SparseBase, voxels: sparse.SparseTensor, stride: Any) -> SparseBase:
+    dialect = dialect_of(x)
+    return dialect.tensor_class(
+        voxels.feats, dialect.coords_format(stride).from_native(voxels.coords), stride
+    )
 
 
 class ToBEVReduction(_Flattening):
@@ -90,7 +95,7 @@ class ToBEVReduction(_Flattening):
     def __init__(self, dim: int = 1) -> None:
         super().__init__(dim)
 
-    def forward(self, input: SparseBase) -> Any:
+    def forward(self, input: SparseBase) -> SparseBase:
         coords = as_native(Checker("ToBEVReduction"), input).coords
         return _in_dialect_of(input, self._flattened(input.feats, coords, "mean"), input.stride)
 
@@ -111,7 +116,7 @@ class ToBEVConvolution(_Multiplying):
         self.stride = Checker("ToBEVConvolution").integer("stride", stride, 1)
         self._add_parameters(in_channels, out_channels, n_kernels, bias)
 
-    def forward(self, input: SparseBase) -> Any:
+    def forward(self, input: SparseBase) -> SparseBase:
         check, step = Checker("ToBEVConvolution"), (self.stride, self.stride, self.stride)
         coords = as_native(check, input).coords
         feats = self._multiply(check, input.feats, coords)

@@ -1,7 +1,6 @@
 """The part of `nn.functional` that is the same in both dialects."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,34 +8,19 @@ from torch.nn import functional
 
 from ..._core.checks import Checker
 from ...sparse import global_pool
-from .points import spcount, spdevoxelize, sphashquery, spvoxelize
+from .dialect import dialect_of
 from .tensor import SparseBase, as_native, check_rows, fapply
 
-__all__ = [
-    "global_avg_pool",
-    "global_max_pool",
-    "leaky_relu",
-    "relu",
-    "silu",
-    "spcount",
-    "spcrop",
-    "spdevoxelize",
-    "sphashquery",
-    "spvoxelize",
-]
 
-SUBMODULES = "activation conv count crop devoxelize downsample hash pooling query voxelize"
-
-
-def relu(input: SparseBase, inplace: bool = True) -> Any:
+def relu(input: SparseBase, inplace: bool = True) -> SparseBase:
     return fapply(input, functional.relu, inplace)
 
 
-def silu(input: SparseBase, inplace: bool = True) -> Any:
+def silu(input: SparseBase, inplace: bool = True) -> SparseBase:
     return fapply(input, functional.silu, inplace)
 
 
-def leaky_relu(input: SparseBase, negative_slope: float = 0.1, inplace: bool = True) -> Any:
+def leaky_relu(input: SparseBase, negative_slope: float = 0.1, inplace: bool = True) -> SparseBase:
     return fapply(input, functional.leaky_relu, negative_slope, inplace)
 
 
@@ -52,13 +36,14 @@ def global_max_pool(inputs: SparseBase) -> Tensor:
 
 def spcrop(
     input: SparseBase, coords_min: Sequence[int] | None = None, coords_max: Sequence[int] | None = None
-) -> Any:
+) -> SparseBase:
     """The rows with `coords_min <= (x, y, z) < coords_max`, with new caches."""
     check = Checker("spcrop")
     check_rows(check, input)
-    xyz = input.coords[:, 1:] if input._batch_first else input.coords[:, :3]
+    dialect = dialect_of(input)
+    xyz = input.coords[:, 1:] if dialect.batch_first else input.coords[:, :3]
     keep = xyz.new_ones(len(xyz), dtype=torch.bool)
     for name, corner, compare in (("coords_min", coords_min, torch.ge), ("coords_max", coords_max, torch.lt)):
         if corner is not None:
             keep &= compare(xyz, xyz.new_tensor(check.reals(name, corner), dtype=torch.float64)).all(1)
-    return input._new(input.feats[keep], input.coords[keep], input.stride)
+    return dialect.tensor_class(input.feats[keep], input.coords[keep], input.stride)

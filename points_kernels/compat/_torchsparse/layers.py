@@ -9,29 +9,10 @@ from ... import sparse
 from ..._core.checks import Checker
 from ..._core.dtypes import FLOATS
 from ...nn import SyncBatchNorm
-from ...nn._batch_norm import batch_norm
-from ...nn._fused_norm import can_fuse, fused_norm
-from .bev import ToBEVConvolution, ToBEVHeightCompression, ToBEVReduction, ToDenseBEVConvolution
+from ...ops.norm_fused import can_fuse, fused_norm
+from ...ops.norm_plain import batch_norm, synchronised_copy
 from .functional import global_avg_pool, global_max_pool, spcrop
-from .tensor import SparseBase, as_native, check_sparse, fapply
-
-__all__ = [
-    "BatchNorm",
-    "GlobalAvgPool",
-    "GlobalMaxPool",
-    "GroupNorm",
-    "InstanceNorm",
-    "LeakyReLU",
-    "ReLU",
-    "SiLU",
-    "SparseCrop",
-    "ToBEVConvolution",
-    "ToBEVHeightCompression",
-    "ToBEVReduction",
-    "ToDenseBEVConvolution",
-]
-
-SUBMODULES = "modules modules.activation modules.bev modules.conv modules.crop modules.norm modules.pooling"
+from .tensor import SparseBase, as_native, check_sparse, fapply, with_feats
 
 
 class _OnFeatures(nn.Module):
@@ -42,7 +23,7 @@ class _OnFeatures(nn.Module):
 class _OnNative(nn.Module):
     def forward(self, input: Any, *args: Any) -> Any:
         feats = super().forward(as_native(Checker(type(self).__name__), input), *args).feats
-        return input._like(feats)
+        return with_feats(input, feats)
 
 
 class ReLU(_OnFeatures, nn.ReLU): ...
@@ -62,7 +43,14 @@ class InstanceNorm(_OnNative, sparse.InstanceNorm):
     """Its statistics are per cloud and channel."""
 
 
-class BatchNorm(nn.BatchNorm1d):
+class _Convertible(nn.BatchNorm1d):
+    """What `convert_sync_batchnorm` makes of it must still take sparse tensors."""
+
+    def _to_sync_batchnorm(self, process_group: Any) -> nn.Module:
+        return synchronised_copy(_SyncBatchNorm, self, process_group)
+
+
+class BatchNorm(_Convertible):
     """To pool its statistics over processes, use `points_kernels.nn.convert_sync_batchnorm`."""
 
     def forward(self, input: Any) -> Any:
@@ -70,15 +58,11 @@ class BatchNorm(nn.BatchNorm1d):
         check_sparse(check, input)
         feats = check.tensor("feats", input.feats, FLOATS, ("N", "C"), ("N", "C", "L"))
         if can_fuse(self, feats):
-            return input._like(fused_norm(self, feats)[0])
-        return input._like(batch_norm(check, self, feats, super().forward))
-
-    def _to_sync_batchnorm(self, process_group: Any) -> nn.Module:
-        return _SyncBatchNorm._replacing(self, process_group)
+            return with_feats(input, fused_norm(self, feats)[0])
+        return with_feats(input, batch_norm(check, self, feats, super().forward))
 
 
-class _SyncBatchNorm(_OnFeatures, SyncBatchNorm):
-    _to_sync_batchnorm = BatchNorm._to_sync_batchnorm
+class _SyncBatchNorm(_OnFeatures, SyncBatchNorm, _Convertible): ...
 
 
 class GlobalAvgPool(nn.Module):
@@ -98,5 +82,5 @@ class SparseCrop(nn.Module):
         super().__init__()
         self.coords_min, self.coords_max = coords_min, coords_max
 
-    def forward(self, input: SparseBase) -> Any:
+    def forward(self, input: SparseBase) -> SparseBase:
         return spcrop(input, self.coords_min, self.coords_max)

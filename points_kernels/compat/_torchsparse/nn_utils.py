@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from ..._core.checks import Checker
-from ...sparse._geometry import Geometry, Size
+from ...topology.kernel import BoxKernel, Size
 from .._weights import torchsparse_taps
-from .conv import centre
+from .convolution import centre
 from .tensor import fapply
 
 __all__ = ["fapply", "get_kernel_offsets"]
@@ -21,7 +21,7 @@ def get_kernel_offsets(
         >>> get_kernel_offsets((3, 1, 1), stride=2).tolist()
         [[-2, 0, 0], [0, 0, 0], [2, 0, 0]]
     """
-    size, stride, _, dilation = Geometry.checked(Checker("get_kernel_offsets"), size, stride, 0, dilation)
+    size, stride, _, dilation = BoxKernel.checked(Checker("get_kernel_offsets"), size, stride, 0, dilation)
     rows = torchsparse_taps(torch.arange(size[0] * size[1] * size[2]), size).flatten()
     taps = torch.stack(torch.unravel_index(rows.argsort(), size), dim=1) - torch.tensor(centre(size))
     return (taps * torch.tensor(stride) * torch.tensor(dilation)).to(device, torch.int32)

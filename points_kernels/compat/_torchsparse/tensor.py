@@ -1,18 +1,18 @@
 """Sparse and point tensors. They hold anything and check nothing; the layers check what they read."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from ..._core.checks import Checker, Triple
 from ..._core.dtypes import FLOATS, INTEGERS
-from ...sparse._geometry import Size
-from ...sparse._tensor import SparseTensor, assemble
-from .._level import Layout, Level
+from ...sparse import SparseTensor
+from ...topology.kernel import Size
+from .caches import Caches, Range
+from .dialect import dialect_of
 
-Range = tuple[int, ...]
 _Sparse = TypeVar("_Sparse", bound="SparseBase")
 _Movable = TypeVar("_Movable", bound="_FeatsAndCoords")
 
@@ -59,7 +59,6 @@ class SparseBase(_FeatsAndCoords):
     F = _alias("feats")
     C = _alias("coords")
     spatial_range: Range | None = None
-    _batch_first: ClassVar[bool]
 
     def __init__(self, feats: Any, coords: Any, stride: Size = 1) -> None:
         self.feats, self.coords, self.s = feats, coords, stride
@@ -76,28 +75,8 @@ class SparseBase(_FeatsAndCoords):
         self.feats = self.feats.half()
         return self
 
-    def __add__(self, other: "SparseBase") -> Any:
-        return self._like(self.feats + other.feats)
-
-    @staticmethod
-    def _new(feats: Any, coords: Any, stride: Size) -> Any:
-        """A tensor of this dialect. Never of a subclass, whose constructor could take anything."""
-        raise NotImplementedError
-
-    def _like(self, feats: Any) -> Any:
-        """Other features, with these coordinates and caches."""
-        raise NotImplementedError
-
-    @staticmethod
-    def _layout(stride: Triple) -> Layout:
-        raise NotImplementedError
-
-    def _maps(self) -> tuple[dict[Any, Any], dict[Any, Any]]:
-        """`cmaps` and `kmaps`. Callers graft them onto new tensors, so they carry all upsampling state."""
-        raise NotImplementedError
-
-    def _cmaps_entry(self) -> Any:
-        raise NotImplementedError
+    def __add__(self, other: "SparseBase") -> "SparseBase":
+        return with_feats(self, self.feats + other.feats)
 
 
 class PointTensor(_FeatsAndCoords):
@@ -121,9 +100,9 @@ class PointTensor(_FeatsAndCoords):
         return total
 
 
-def check_sparse(check: Checker, x: object, dialect: type[SparseBase] = SparseBase) -> None:
-    if not isinstance(x, dialect):
-        expected = "a torchsparse SparseTensor" if dialect is SparseBase else f"from {dialect.__module__}"
+def check_sparse(check: Checker, x: object, kind: type[SparseBase] = SparseBase) -> None:
+    if not isinstance(x, kind):
+        expected = "a torchsparse SparseTensor" if kind is SparseBase else f"from {kind.__module__}"
         raise TypeError(f"{check.op}: input must be {expected}, got {type(x).__module__}.{type(x).__name__}")
 
 
@@ -135,24 +114,22 @@ def check_rows(check: Checker, x: SparseBase) -> Triple:
     return check.integers("the tensor's stride", x.stride, 1)
 
 
-def locate(x: SparseBase, coords: Tensor, stride: Triple) -> Level:
-    """The level of `coords`: the one that `x` has cached for that stride, unless they have changed."""
-    _, kmaps = x._maps()
-    kmaps[stride] = Level.of(coords, x._layout(stride), kmaps.get(stride))
-    return kmaps[stride]
+def with_feats(x: _Sparse, feats: Any) -> _Sparse:
+    """Other features, with the coordinates and caches of `x`."""
+    return dialect_of(x).with_feats(x, feats)
 
 
 def as_native(check: Checker, x: SparseBase) -> SparseTensor:
     stride = check_rows(check, x)
-    return assemble(x.feats, locate(x, x.coords, stride).sites, stride, {})
+    return SparseTensor(x.feats, Caches(x).bind(x.coords, stride).sites, stride)
 
 
-def fapply(input: SparseBase, fn: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Any:
+def fapply(input: SparseBase, fn: Callable[..., Tensor], *args: Any, **kwargs: Any) -> SparseBase:
     """A tensor of `fn(input.feats, ...)` that shares the coordinates and caches."""
     check_sparse(Checker(getattr(fn, "__qualname__", "fapply")), input)
-    return input._like(fn(input.feats, *args, **kwargs))
+    return with_feats(input, fn(input.feats, *args, **kwargs))
 
 
-def cat(inputs: Sequence[SparseBase]) -> Any:
+def cat(inputs: Sequence[SparseBase]) -> SparseBase:
     """Joins the channels row by row, on the first tensor's coordinates and caches."""
-    return inputs[0]._like(torch.cat([x.feats for x in inputs], dim=1))
+    return with_feats(inputs[0], torch.cat([x.feats for x in inputs], dim=1))

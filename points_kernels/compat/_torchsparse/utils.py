@@ -9,19 +9,8 @@ from torch import Tensor, nn
 
 from ..._core.checks import Checker
 from ...ops.voxelize import PerAxis, voxelize
-from .tensor import SparseBase, check_sparse, make_ntuple
-
-__all__ = [
-    "make_divisible",
-    "make_ntuple",
-    "make_tensor",
-    "sparse_collate",
-    "sparse_collate_fn",
-    "sparse_quantize",
-    "tune",
-]
-
-SUBMODULES = "collate quantize tune utils"
+from .dialect import dialect_of
+from .tensor import SparseBase, check_sparse
 
 
 def make_tensor(x: Sequence[float], dtype: torch.dtype, device: torch.device | str) -> Tensor:
@@ -50,7 +39,7 @@ def _as_tensor(value: Tensor | np.ndarray) -> Tensor:
     return torch.from_numpy(value.copy()) if isinstance(value, np.ndarray) else value
 
 
-def sparse_collate(inputs: Sequence[SparseBase]) -> Any:
+def sparse_collate(inputs: Sequence[SparseBase]) -> SparseBase:
     """One tensor from single clouds, whose coordinates gain a batch column."""
     check = Checker("sparse_collate")
     if not inputs:
@@ -62,13 +51,13 @@ def sparse_collate(inputs: Sequence[SparseBase]) -> Any:
             raise AssertionError(
                 f"{check.op}: the strides must be equal, got {inputs[0].stride} and {x.stride}"
             )
-        columns = (1, 0) if x._batch_first else (0, 1)
+        columns = (1, 0) if dialect_of(x).batch_first else (0, 1)
         xyz = _as_tensor(x.coords)
         coords.append(
             nn.functional.pad(xyz.to(torch.promote_types(xyz.dtype, torch.int32)), columns, value=cloud)
         )
     feats = torch.cat([_as_tensor(x.feats) for x in inputs])
-    return inputs[0]._new(feats, torch.cat(coords), inputs[0].stride)
+    return dialect_of(inputs[0]).tensor_class(feats, torch.cat(coords), inputs[0].stride)
 
 
 def _collate_values(values: list[Any]) -> Any:

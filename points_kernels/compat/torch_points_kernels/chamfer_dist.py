@@ -4,7 +4,7 @@ from ..._core.checks import Checker
 from ..._core.dtypes import POSITIONS
 from ...ops import chamfer
 from ...ops.search import Clouds
-from .._install import make_callable
+from .._aliases import make_callable
 
 __all__ = ["ChamferFunction", "chamfer_dist"]
 

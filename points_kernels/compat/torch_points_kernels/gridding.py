@@ -3,7 +3,7 @@ from torch import Tensor
 from ..._core.checks import Checker
 from ..._core.dtypes import POSITIONS, distance_dtype
 from ...ops.grid import check_scale, gridding, spread_on_grid
-from .._install import make_callable
+from .._aliases import make_callable
 
 __all__ = ["GriddingFunction", "gridding"]
 

@@ -10,7 +10,7 @@ from ..._core.checks import Checker
 from ..._core.dtypes import FLOATS, POSITIONS, acc_dtype
 from ...ops.interpolate import spread
 from ...ops.sampling import furthest_point_sample
-from ._balls import Hits, find_hits
+from .._common.neighbours import Hits, find_hits
 from .knn import knn
 from .torchpoints import three_interpolate
 

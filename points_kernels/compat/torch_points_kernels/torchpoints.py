@@ -6,7 +6,7 @@ from ..._core.checks import Checker
 from ..._core.dtypes import INDICES, POSITIONS
 from ..._core.torch_internals import assert_all
 from ...ops import gather, interpolate, sampling, search
-from ._balls import find_hits
+from .._common.neighbours import find_hits
 
 __all__ = [
     "ThreeInterpolate",

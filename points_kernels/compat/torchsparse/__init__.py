@@ -1,6 +1,6 @@
 """torchsparse 2.1: coordinates are (batch, x, y, z), and are divided on striding."""
 
-from .._install import alias_submodules
+from .._aliases import bind_aliases
 from .._torchsparse.tensor import cat
 from . import backbones, backend, backends, nn, tensor, utils
 from .tensor import SparseTensor, generative_add
@@ -21,4 +21,4 @@ __all__ = [
     "utils",
 ]
 
-alias_submodules(__name__, "operators version")
+bind_aliases("torchsparse")

@@ -1,6 +1,5 @@
 """The reference networks, on this dialect's convolution."""
 
-from .._install import alias_submodules
 from .._torchsparse import backbones as _shared
 from .nn import Conv3d
 
@@ -39,6 +38,3 @@ class SparseResNet21D(_shared.SparseResNet21D, SparseResNet): ...
 
 
 class SparseResUNet42(_shared.SparseResUNet42, SparseResUNet): ...
-
-
-alias_submodules(__name__, _shared.SUBMODULES)

@@ -6,11 +6,12 @@ from typing import Any
 from torch import Tensor
 
 from ... import sparse
-from ..._core.checks import Checker, Triple
-from ...sparse._geometry import Size
-from .._level import Layout
+from ..._core.checks import Checker
+from ...topology.kernel import Size
+from .._torchsparse.dialect import Dialect, register
 from .._torchsparse.tensor import PointTensor, SparseBase, as_native, check_sparse, make_ntuple
-from .utils import tensor_cache, to_dense
+from .utils import to_dense
+from .utils.tensor_cache import cache_for_new_tensor
 
 __all__ = [
     "PointTensor",
@@ -36,37 +37,35 @@ def set_allow_negative_coordinates(allow_negative_coordinates: bool) -> None:
 class SparseTensor(SparseBase):
     """`[N, C]` features at `[N, 4]` coordinates: batch, x, y, z. `spatial_range` is (batch, X, Y, Z)."""
 
-    _batch_first = True
-
     def __init__(
         self, feats: Any, coords: Any, stride: Size = 1, spatial_range: Sequence[int] | None = None
     ) -> None:
         super().__init__(feats, coords, stride)
         self.spatial_range = None if spatial_range is None else make_ntuple(spatial_range, len(spatial_range))
-        self._caches = tensor_cache._cache_for_new_tensor()
+        self._caches = cache_for_new_tensor()
 
     def dense(self) -> Tensor:
         """`[B, X, Y, Z, C]`."""
         return to_dense(self.feats, self.coords, self.spatial_range)
 
-    @staticmethod
-    def _new(feats: Any, coords: Any, stride: Size) -> "SparseTensor":
-        return SparseTensor(feats, coords, stride)
 
-    def _like(self, feats: Any) -> "SparseTensor":
-        out = SparseTensor(feats, self.coords, self.stride, self.spatial_range)
-        out._caches = self._caches
-        return out
+def _with_feats(x: SparseTensor, feats: Any) -> SparseTensor:
+    out = SparseTensor(feats, x.coords, x.stride, x.spatial_range)
+    out._caches = x._caches
+    return out
 
-    @staticmethod
-    def _layout(stride: Triple) -> Layout:
-        return Layout()
 
-    def _maps(self) -> tuple[dict[Any, Any], dict[Any, Any]]:
-        return self._caches.cmaps, self._caches.kmaps
-
-    def _cmaps_entry(self) -> Any:
-        return self.coords, self.spatial_range
+DIALECT = register(
+    Dialect(
+        SparseTensor,
+        batch_first=True,
+        divides_coords=True,
+        ranges_in_cmaps=True,
+        flat_strided_kernel=False,
+        caches=lambda x: (x._caches.cmaps, x._caches.kmaps),
+        with_feats=_with_feats,
+    )
+)
 
 
 def generative_add(a: SparseTensor, b: SparseTensor) -> SparseTensor:
@@ -74,6 +73,6 @@ def generative_add(a: SparseTensor, b: SparseTensor) -> SparseTensor:
     check = Checker("generative_add")
     check_sparse(check, a, SparseTensor)
     total = sparse.union(as_native(check, a), as_native(check, b))
-    out = a._like(total.feats)
+    out = _with_feats(a, total.feats)
     out.coords = total.coords
     return out

@@ -1,6 +1,6 @@
 """torchsparse 1.4 and 2.0: coordinates are (x, y, z, batch), and stay multiples of the stride."""
 
-from .._install import alias_submodules
+from .._aliases import bind_aliases
 from .._torchsparse.tensor import cat
 from . import backbones, backends, nn, tensor, utils
 from .tensor import PointTensor, SparseTensor
@@ -10,4 +10,4 @@ __version__ = "1.4.0"
 
 __all__ = ["PointTensor", "SparseTensor", "backbones", "backends", "cat", "nn", "tensor", "tune", "utils"]
 
-alias_submodules(__name__, "operators version")
+bind_aliases("torchsparse_legacy")

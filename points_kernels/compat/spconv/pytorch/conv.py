@@ -8,12 +8,12 @@ from torch import nn
 
 from ...._core.checks import Checker
 from ...._core.dtypes import FLOATS
-from ....ops.conv import sparse_conv
-from ....sparse._geometry import Size
-from ..._pointwise import multiply_rows
+from ....ops.conv import check_in_channels, sparse_conv
+from ....topology.kernel import Size
+from ..._common.pointwise import multiply_rows
 from ..._weights import spconv_matrix
 from ..core import ConvAlgo
-from ._window import Window, per_axis
+from ._sliding import Window, per_axis
 from .core import SparseConvTensor
 
 __all__ = [
@@ -90,11 +90,9 @@ class SparseConvolution(Window):
     def forward(self, input: SparseConvTensor) -> SparseConvTensor:
         check = self._checker_for(input)
         features = check.tensor("features", input.features, FLOATS, ("N", "C"))
-        if features.shape[1] != self.in_channels:
-            raise AssertionError(
-                f"{check.op}: the layer expects {self.in_channels} input channels, but the input has"
-                f" {features.shape[1]}"
-            )
+        check_in_channels(
+            check, "the layer", self.in_channels, "the input", features.shape[1], AssertionError
+        )
         weight = check.tensor(
             "weight", self.weight, FLOATS, (self.out_channels, *self.kernel_size, self.in_channels)
         )
@@ -109,7 +107,7 @@ class SparseConvolution(Window):
         else:
             route = self._route_regular(check, input)
         taps = weight.movedim(0, -1).flatten(0, -3)
-        return route.deliver(input, sparse_conv(features, taps, self.bias, route.pairs, 1))
+        return route.output(input, sparse_conv(features, taps, self.bias, route.pairs, 1))
 
 
 class _Forward(SparseConvolution):

@@ -9,9 +9,7 @@ from torch import Tensor
 from .... import sparse
 from ...._core.checks import Checker
 from ...._core.dtypes import FLOATS, INDICES
-from ....sparse._geometry import ONES
-from ....sparse._tensor import assemble
-from ..._level import Layout, Level
+from ..._common.coords import CoordsBinding, CoordsFormat
 
 __all__ = ["SparseConvTensor"]
 
@@ -21,6 +19,8 @@ class SparseConvTensor:
 
     `grid` and `voxel_num` are scratch space in spconv, and unused.
     """
+
+    _binding: CoordsBinding | None = None
 
     def __init__(
         self,
@@ -43,7 +43,6 @@ class SparseConvTensor:
         self.batch_size = check.integer("batch_size", batch_size, 1)
         self.grid, self.voxel_num = grid, voxel_num
         self.indice_dict = {} if indice_dict is None else indice_dict
-        self._level: Level | None = None
 
     def replace_feature(self, feature: Tensor) -> "SparseConvTensor":
         """A new tensor that shares the indices and their maps."""
@@ -54,7 +53,7 @@ class SparseConvTensor:
     def dense(self, channels_first: bool = True) -> Tensor:
         """Contiguous `[B, C, *spatial_shape]`, or `[B, *spatial_shape, C]`."""
         ndim = len(self.spatial_shape)
-        native = assemble(self.features, self._locate(Checker("dense"), ndim).sites, ONES, {})
+        native = sparse.SparseTensor(self.features, bind(Checker("dense"), self, ndim).sites)
         dense = sparse.to_dense(native, [*self.spatial_shape, 1][:3], batch_size=self.batch_size)
         dense = dense.flatten(1 + ndim)  # drops the padded axis
         return (dense if channels_first else dense.movedim(1, -1)).contiguous()
@@ -67,8 +66,18 @@ class SparseConvTensor:
     def __repr__(self) -> str:
         return f"SparseConvTensor(features={list(self.features.shape)}, spatial_shape={self.spatial_shape})"
 
-    def _locate(self, check: Checker, ndim: int, known: Level | None = None) -> Level:
-        check.tensor("features", self.features, FLOATS, ("N", "C"))
-        check.tensor("indices", self.indices, INDICES, (self.features.shape[0], 1 + ndim))
-        self._level = Level.of(self.indices, Layout(ndim=ndim), self._level, known)
-        return self._level
+
+def bind(check: Checker, x: SparseConvTensor, ndim: int, known: CoordsBinding | None = None) -> CoordsBinding:
+    """The binding of `x.indices`: its own or a `known` one, unless they have changed."""
+    check.tensor("features", x.features, FLOATS, ("N", "C"))
+    check.tensor("indices", x.indices, INDICES, (x.features.shape[0], 1 + ndim))
+    x._binding = CoordsBinding.of(x.indices, CoordsFormat(ndim=ndim), x._binding, known)
+    return x._binding
+
+
+def on_binding(x: SparseConvTensor, features: Tensor, binding: CoordsBinding) -> SparseConvTensor:
+    """As `x.replace_feature`, on sites that may be others."""
+    out = x.replace_feature(features)
+    if binding is not x._binding:
+        out.indices, out._binding = binding.coords(), binding
+    return out

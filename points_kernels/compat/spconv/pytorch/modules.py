@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from ...._core.torch_internals import can_bypass
 from ....nn import SyncBatchNorm
-from ....nn._fused_norm import can_fuse, fused_norm
-from ....nn._plain_norms import call_norm
+from ....ops.norm_fused import can_fuse, fused_norm
+from ....ops.norm_stock import call_norm
 from .core import SparseConvTensor
 
 __all__ = ["Identity", "SparseModule", "SparseSequential", "ToDense", "is_spconv_module"]

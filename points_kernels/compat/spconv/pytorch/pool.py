@@ -3,9 +3,9 @@
 from typing import ClassVar
 
 from ....ops.pool import pool
-from ....sparse._geometry import Size
+from ....topology.kernel import Size
 from ..core import ConvAlgo
-from ._window import Window
+from ._sliding import Window
 from .core import SparseConvTensor
 
 __all__ = ["SparseMaxPool2d", "SparseMaxPool3d"]
@@ -31,7 +31,7 @@ class _MaxPool(Window):
 
     def forward(self, input: SparseConvTensor) -> SparseConvTensor:
         route = self._route_regular(self._checker_for(input), input)
-        return route.deliver(input, pool(input.features, route.pairs, maximum=True))
+        return route.output(input, pool(input.features, route.pairs, maximum=True))
 
 
 class SparseMaxPool3d(_MaxPool):

@@ -1,10 +1,38 @@
-from ..._install import alias_submodules
-from ..._torchsparse import layers as _shared
-from ..._torchsparse.layers import *  # noqa: F403
+from ..._torchsparse.bev import (
+    ToBEVConvolution,
+    ToBEVHeightCompression,
+    ToBEVReduction,
+    ToDenseBEVConvolution,
+)
+from ..._torchsparse.layers import (
+    BatchNorm,
+    GlobalAvgPool,
+    GlobalMaxPool,
+    GroupNorm,
+    InstanceNorm,
+    LeakyReLU,
+    ReLU,
+    SiLU,
+    SparseCrop,
+)
 from . import functional, utils
 from ._conv import Conv3d
 
-__all__ = ["Conv3d", "functional", "utils"]
-__all__ += _shared.__all__
-
-alias_submodules(__name__, _shared.SUBMODULES)
+__all__ = [
+    "BatchNorm",
+    "Conv3d",
+    "GlobalAvgPool",
+    "GlobalMaxPool",
+    "GroupNorm",
+    "InstanceNorm",
+    "LeakyReLU",
+    "ReLU",
+    "SiLU",
+    "SparseCrop",
+    "ToBEVConvolution",
+    "ToBEVHeightCompression",
+    "ToBEVReduction",
+    "ToDenseBEVConvolution",
+    "functional",
+    "utils",
+]

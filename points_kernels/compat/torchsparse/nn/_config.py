@@ -6,21 +6,6 @@ from typing import Any, NamedTuple
 
 from ...._core.checks import Checker
 
-__all__ = [
-    "ConvMode",
-    "Dataflow",
-    "clear_global_conv_config",
-    "get_conv_mode",
-    "get_default_conv_config",
-    "get_downsample_mode",
-    "get_global_conv_config",
-    "get_kmap_mode",
-    "set_conv_mode",
-    "set_downsample_mode",
-    "set_global_conv_config",
-    "set_kmap_mode",
-]
-
 KMAP_MODES = ("hashmap_on_the_fly", "hashmap")
 DOWNSAMPLE_MODES = ("spconv", "minkowski")
 

@@ -9,25 +9,26 @@ from torch import Tensor
 
 from ...._core.checks import Checker
 from ...._core.dtypes import INTEGERS
-from ....sparse._geometry import ONES, Geometry, Size
-from ..._level import Layout, Level, output_shape, times
-from ..._torchsparse.conv import Conv3dBase, centre, checked_geometry, convolve, tiles
-from ..._torchsparse.tensor import Range, check_sparse
-from ..tensor import SparseTensor, get_allow_negative_coordinates
+from ....topology.kernel import ONES, BoxKernel, Size
+from ..._common.coords import CoordsBinding, output_shape, times
+from ..._torchsparse.caches import Range
+from ..._torchsparse.convolution import Conv3dBase, centre, checked_kernel, convolve, steps_by_size
+from ..._torchsparse.tensor import check_sparse
+from ..tensor import DIALECT, SparseTensor, get_allow_negative_coordinates
 from ._config import DOWNSAMPLE_MODES, Modes, get_downsample_mode, get_global_conv_config, get_kmap_mode
 
 
 class _Rule(NamedTuple):
-    geometry: Geometry
-    declared: Geometry
+    kernel: BoxKernel
+    declared: BoxKernel
     """With the caller's padding, which sets the sites and the range even where it is not the anchor."""
     floors: bool
 
     @staticmethod
-    def of(declared: Geometry, modes: Modes) -> "_Rule":
+    def of(declared: BoxKernel, modes: Modes) -> "_Rule":
         size, strided = declared.size, declared.stride != ONES
         if modes.kmap_mode == "hashmap":
-            floors = strided and (tiles(declared) or modes.downsample_mode == "minkowski")
+            floors = strided and (steps_by_size(declared) or modes.downsample_mode == "minkowski")
             return _Rule(declared._replace(padding=centre(size)), declared, floors)
         if strided:
             return _Rule(declared, declared, False)
@@ -35,7 +36,9 @@ class _Rule(NamedTuple):
             declared._replace(padding=centre(size) if math.prod(size) % 2 else (0, 0, 0)), declared, False
         )
 
-    def resample(self, level: Level, spatial_range: Range | None) -> tuple[Level, Range | None]:
+    def resample(
+        self, source: CoordsBinding, spatial_range: Range | None
+    ) -> tuple[CoordsBinding, Range | None]:
         if spatial_range is not None:
             shape = output_shape(spatial_range[1:], self.declared)
             if min(shape) < 1:
@@ -43,28 +46,32 @@ class _Rule(NamedTuple):
                     f"conv3d: spatial_range {spatial_range} is too small; the output's is {shape}"
                 )
             spatial_range = (spatial_range[0], *shape)
-        return self.sites(level, spatial_range), spatial_range
+        return self.sites(source, spatial_range), spatial_range
 
-    def sites(self, level: Level, out_range: Range | None) -> Level:
+    def sites(self, source: CoordsBinding, out_range: Range | None) -> CoordsBinding:
         if self.floors:
-            return level.floored(self.declared.stride)
-        return _reached(level, self.declared, out_range, transposed=False)
+            return source.after_stride(self.declared.stride, source.sites.downsampled(self.declared.stride))
+        return _reached(source, self.declared, out_range, transposed=False)
 
 
 class _GenerativeRule(NamedTuple):
-    geometry: Geometry
+    kernel: BoxKernel
 
-    def resample(self, level: Level, spatial_range: Range | None) -> tuple[Level, Range]:
+    def resample(self, source: CoordsBinding, spatial_range: Range | None) -> tuple[CoordsBinding, Range]:
         if spatial_range is None:
             raise AssertionError("conv3d: a generative layer needs an input with a spatial_range")
         clouds, x, y, z = spatial_range
-        spatial_range = (clouds, *times((x, y, z), self.geometry.stride))
-        return _reached(level, self.geometry, spatial_range, transposed=True), spatial_range
+        spatial_range = (clouds, *times((x, y, z), self.kernel.stride))
+        return _reached(source, self.kernel, spatial_range, transposed=True), spatial_range
 
 
-def _reached(level: Level, geometry: Geometry, out_range: Range | None, *, transposed: bool) -> Level:
+def _reached(
+    source: CoordsBinding, kernel: BoxKernel, out_range: Range | None, *, transposed: bool
+) -> CoordsBinding:
     low = None if out_range is None or get_allow_negative_coordinates() else (0, 0, 0)
-    return level.reached(geometry, low, None if out_range is None else out_range[1:], transposed=transposed)
+    end = None if out_range is None else tuple(out_range[1:])
+    sites = source.sites.expanded(kernel, transposed=transposed).cropped(low, end)
+    return source.after_stride(kernel.stride, sites)
 
 
 def _check_range(check: Checker, spatial_range: Sequence[int] | None) -> None:
@@ -72,11 +79,11 @@ def _check_range(check: Checker, spatial_range: Sequence[int] | None) -> None:
         raise check.error(f"spatial_range must be (batch, X, Y, Z), got {spatial_range}")
 
 
-def _warn_of_stored_modes(declared: Geometry) -> None:
+def _warn_of_stored_modes(declared: BoxKernel) -> None:
     stored = _Rule.of(declared, Modes(get_kmap_mode(), get_downsample_mode()))
     used = _Rule.of(declared, Modes())
     same_sites = stored.floors == used.floors or declared.size == declared.stride
-    if stored.geometry != used.geometry or not same_sites:
+    if stored.kernel != used.kernel or not same_sites:
         warnings.warn(
             "conv3d: set_kmap_mode and set_downsample_mode have no effect, as in torchsparse's source, but"
             f" would change this layer of size {declared.size} and stride {declared.stride}. To apply them,"
@@ -102,20 +109,22 @@ def conv3d(
     check = Checker("conv3d")
     check_sparse(check, input, SparseTensor)
     _check_range(check, input.spatial_range)
-    declared = checked_geometry(check, kernel_size, stride, padding, dilation)
+    declared = checked_kernel(check, kernel_size, stride, padding, dilation)
     config = get_global_conv_config() if config is None else config
     modes = Modes() if config is None else Modes.of(check, config)
     rule = _Rule.of(declared, modes)
     if not generative:
         if config is None:
             _warn_of_stored_modes(declared)
-        return convolve(check, input, weight, bias, rule, transposed)
+        return convolve(check, input, weight, bias, rule, transposed=transposed)
     if not transposed or modes.kmap_mode != "hashmap":
         raise check.error(
             "generative=True needs transposed=True and a config with kmap_mode='hashmap', got"
             f" transposed={transposed} and kmap_mode={modes.kmap_mode!r}"
         )
-    return convolve(check, input, weight, bias, _GenerativeRule(rule.geometry), True, True)
+    return convolve(
+        check, input, weight, bias, _GenerativeRule(rule.kernel), transposed=True, generative=True
+    )
 
 
 def spdownsample(
@@ -130,9 +139,9 @@ def spdownsample(
     check = Checker("spdownsample")
     _check_range(check, spatial_range)
     modes = Modes("hashmap", check.choice("downsample_mode", downsample_mode, DOWNSAMPLE_MODES))
-    rule = _Rule.of(checked_geometry(check, kernel_size, stride, padding), modes)
-    level = Level(check.tensor("coords", coords, INTEGERS, ("N", 4)), Layout())
-    return rule.sites(level, None if spatial_range is None else tuple(spatial_range)).coords()
+    rule = _Rule.of(checked_kernel(check, kernel_size, stride, padding), modes)
+    source = CoordsBinding(check.tensor("coords", coords, INTEGERS, ("N", 4)), DIALECT.coords_format(ONES))
+    return rule.sites(source, None if spatial_range is None else tuple(spatial_range)).coords()
 
 
 class Conv3d(Conv3dBase):
@@ -151,9 +160,7 @@ class Conv3d(Conv3dBase):
         generative: bool = False,
         config: Mapping[str, Any] | None = None,
     ) -> None:
-        super().__init__(
-            in_channels, out_channels, kernel_size, stride, dilation, bias, transposed, flat_if_strided=False
-        )
+        super().__init__(in_channels, out_channels, kernel_size, stride, dilation, bias, transposed, DIALECT)
         axes = zip(
             self.kernel_size, self.stride, Checker("Conv3d").integers("padding", padding, 0), strict=True
         )

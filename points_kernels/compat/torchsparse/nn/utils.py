@@ -1,6 +1,3 @@
-from ..._install import alias_submodules
 from ..._torchsparse.nn_utils import fapply, get_kernel_offsets
 
 __all__ = ["fapply", "get_kernel_offsets"]
-
-alias_submodules(__name__, "apply kernel")

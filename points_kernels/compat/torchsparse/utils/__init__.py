@@ -1,10 +1,23 @@
-from ..._install import alias_submodules
-from ..._torchsparse import utils as _shared
-from ..._torchsparse.utils import *  # noqa: F403
+from ..._torchsparse.tensor import make_ntuple
+from ..._torchsparse.utils import (
+    make_divisible,
+    make_tensor,
+    sparse_collate,
+    sparse_collate_fn,
+    sparse_quantize,
+    tune,
+)
 from . import tensor_cache
 from ._dense import to_dense
 
-__all__ = ["tensor_cache", "to_dense"]
-__all__ += _shared.__all__
-
-alias_submodules(__name__, f"{_shared.SUBMODULES} to_dense")
+__all__ = [
+    "make_divisible",
+    "make_ntuple",
+    "make_tensor",
+    "sparse_collate",
+    "sparse_collate_fn",
+    "sparse_quantize",
+    "tensor_cache",
+    "to_dense",
+    "tune",
+]

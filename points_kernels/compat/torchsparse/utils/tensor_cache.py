@@ -45,5 +45,5 @@ def clear_global_tensor_cache() -> None:
     _global_cache = TensorCache()
 
 
-def _cache_for_new_tensor() -> TensorCache:
+def cache_for_new_tensor() -> TensorCache:
     return _global_cache if _mode is TensorCacheMode.GLOBAL_TENSOR_CACHE else TensorCache()

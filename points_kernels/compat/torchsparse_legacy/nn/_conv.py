@@ -6,27 +6,26 @@ from torch import Tensor
 
 from ...._core.checks import Checker
 from ...._core.dtypes import INTEGERS
-from ....sparse._geometry import Geometry, Size
-from ..._level import Level
-from ..._torchsparse.conv import Conv3dBase, centre, checked_geometry, convolve, tiles
-from ..._torchsparse.tensor import Range, check_sparse
-from ..tensor import SparseTensor
+from ....topology.kernel import BoxKernel, Size
+from ..._common.coords import CoordsBinding
+from ..._torchsparse.caches import Range
+from ..._torchsparse.convolution import Conv3dBase, centre, checked_kernel, convolve, steps_by_size
+from ..._torchsparse.tensor import check_sparse
+from ..tensor import DIALECT, SparseTensor
 
 
 class _Rule(NamedTuple):
-    geometry: Geometry
+    kernel: BoxKernel
 
-    def resample(self, level: Level, spatial_range: Range | None) -> tuple[Level, None]:
-        size, stride, _, _ = geometry = self.geometry
-        sites = level.sites.coords
-        if tiles(geometry) or not len(sites):
-            return level.floored(stride), None
+    def resample(self, source: CoordsBinding, spatial_range: Range | None) -> tuple[CoordsBinding, None]:
+        size, stride, sites = self.kernel.size, self.kernel.stride, source.sites
+        if steps_by_size(self.kernel) or not len(sites.coords):
+            return source.after_stride(stride, sites.downsampled(stride)), None
         # Candidates are site + offset, which mirrors an even kernel, and none lies below the whole batch.
-        mirrored = geometry._replace(padding=(size[0] // 2, size[1] // 2, size[2] // 2))
-        low = tuple(
-            -(-least // step) for least, step in zip(sites[:, 1:].amin(0).tolist(), stride, strict=True)
-        )
-        return level.reached(mirrored, low, None), None
+        mirrored = self.kernel._replace(padding=(size[0] // 2, size[1] // 2, size[2] // 2))
+        lowest = sites.coords[:, 1:].amin(0).tolist()
+        low = tuple(-(-least // step) for least, step in zip(lowest, stride, strict=True))
+        return source.after_stride(stride, sites.expanded(mirrored).cropped(low, None)), None
 
 
 def conv3d(
@@ -44,17 +43,17 @@ def conv3d(
     """Convolves with a `[K, Cin, Cout]` weight. The last three arguments are speed settings, and unused."""
     check = Checker("conv3d")
     check_sparse(check, input, SparseTensor)
-    geometry = checked_geometry(check, kernel_size, stride, dilation=dilation)
-    rule = _Rule(geometry._replace(padding=centre(geometry.size)))
-    return convolve(check, input, weight, bias, rule, transposed)
+    kernel = checked_kernel(check, kernel_size, stride, dilation=dilation)
+    rule = _Rule(kernel._replace(padding=centre(kernel.size)))
+    return convolve(check, input, weight, bias, rule, transposed=transposed)
 
 
 def spdownsample(coords: Tensor, stride: Size = 2, kernel_size: Size = 2, tensor_stride: Size = 1) -> Tensor:
     """The output coordinates of a strided convolution."""
     check = Checker("spdownsample")
-    layout = SparseTensor._layout(check.integers("tensor_stride", tensor_stride, 1))
-    level = Level(check.tensor("coords", coords, INTEGERS, ("N", 4)), layout)
-    return _Rule(checked_geometry(check, kernel_size, stride)).resample(level, None)[0].coords()
+    coords_format = DIALECT.coords_format(check.integers("tensor_stride", tensor_stride, 1))
+    source = CoordsBinding(check.tensor("coords", coords, INTEGERS, ("N", 4)), coords_format)
+    return _Rule(checked_kernel(check, kernel_size, stride)).resample(source, None)[0].coords()
 
 
 class Conv3d(Conv3dBase):
@@ -71,9 +70,7 @@ class Conv3d(Conv3dBase):
         transposed: bool = False,
         config: dict[str, Any] | None = None,
     ) -> None:
-        super().__init__(
-            in_channels, out_channels, kernel_size, stride, dilation, bias, transposed, flat_if_strided=True
-        )
+        super().__init__(in_channels, out_channels, kernel_size, stride, dilation, bias, transposed, DIALECT)
         self.config = config
 
     def forward(self, input: SparseTensor) -> SparseTensor:

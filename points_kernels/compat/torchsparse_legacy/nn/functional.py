@@ -1,13 +1,25 @@
 from torch import Tensor
 
-from ..._install import alias_submodules
-from ..._torchsparse import functional as _shared
-from ..._torchsparse.functional import *  # noqa: F403
-from ..._torchsparse.points import corner_weights, hash_sites
+from ..._torchsparse.functional import global_avg_pool, global_max_pool, leaky_relu, relu, silu, spcrop
+from ..._torchsparse.points import corner_weights, hash_sites, spcount, spdevoxelize, sphashquery, spvoxelize
 from ._conv import conv3d, spdownsample
 
-__all__ = ["calc_ti_weights", "conv3d", "spdownsample", "sphash"]
-__all__ += _shared.__all__
+__all__ = [
+    "calc_ti_weights",
+    "conv3d",
+    "global_avg_pool",
+    "global_max_pool",
+    "leaky_relu",
+    "relu",
+    "silu",
+    "spcount",
+    "spcrop",
+    "spdevoxelize",
+    "spdownsample",
+    "sphash",
+    "sphashquery",
+    "spvoxelize",
+]
 
 
 def sphash(coords: Tensor, offsets: Tensor | None = None) -> Tensor:
@@ -25,6 +37,3 @@ def sphash(coords: Tensor, offsets: Tensor | None = None) -> Tensor:
 def calc_ti_weights(coords: Tensor, idx_query: Tensor, scale: float = 1) -> Tensor:
     """Trilinear weights `[8, N]` of the corners that `idx_query`, also `[8, N]`, has found."""
     return corner_weights(coords, idx_query, scale, corner_dim=0)
-
-
-alias_submodules(__name__, _shared.SUBMODULES)

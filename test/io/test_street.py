@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from points_kernels.cli._street import CAR, CLASSES, ROAD, SENSOR, street_scene
+from points_kernels.io._street import CAR, CLASSES, ROAD, SENSOR, street_scene
 
 
 @pytest.fixture(scope="module")

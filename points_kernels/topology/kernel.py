@@ -1,4 +1,4 @@
-"""The shape of a kernel and how it moves."""
+"""Kernels: where each tap lies, and how far the kernel moves. They are hashable, to serve as cache keys."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -16,8 +16,11 @@ ONES = (1, 1, 1)
 MAX_TAPS = 2**18  # 64 x 64 x 64
 
 
-class Geometry(NamedTuple):
-    """Tap `t` joins coarse site `c` to fine site `stride * c + dilation * t - padding`."""
+class BoxKernel(NamedTuple):
+    """A full box of taps, which has faster ways to its sites and its map than a list of offsets.
+
+    Tap `t` joins coarse site `c` to fine site `stride * c + dilation * t - padding`.
+    """
 
     size: Triple
     stride: Triple
@@ -25,7 +28,9 @@ class Geometry(NamedTuple):
     dilation: Triple
 
     @staticmethod
-    def checked(check: Checker, size: Size, stride: Size, padding: Size | None, dilation: Size) -> "Geometry":
+    def checked(
+        check: Checker, size: Size, stride: Size, padding: Size | None, dilation: Size
+    ) -> "BoxKernel":
         # Layers pass the same tuples on every call. Only ints may be looked up, since 1.0 and True equal 1.
         if (
             type(size) is type(stride) is type(padding) is type(dilation) is tuple
@@ -33,10 +38,12 @@ class Geometry(NamedTuple):
             and set(map(type, (*size, *stride, *padding, *dilation))) == {int}
         ):
             return _checked_once(check.op, size, stride, padding, dilation)
-        return Geometry._parsed(check, size, stride, padding, dilation)
+        return BoxKernel._parsed(check, size, stride, padding, dilation)
 
     @staticmethod
-    def _parsed(check: Checker, size: Size, stride: Size, padding: Size | None, dilation: Size) -> "Geometry":
+    def _parsed(
+        check: Checker, size: Size, stride: Size, padding: Size | None, dilation: Size
+    ) -> "BoxKernel":
         size = check.integers("kernel_size", size, 1)
         stride = check.integers("stride", stride, 1)
         dilation = check.integers("dilation", dilation, 1)
@@ -49,7 +56,7 @@ class Geometry(NamedTuple):
             padding = tuple(
                 min(span // 2, max(0, span + 1 - step)) for span, step in zip(spans, stride, strict=True)
             )
-        return Geometry(size, stride, check.integers("padding", padding, 0), dilation)
+        return BoxKernel(size, stride, check.integers("padding", padding, 0), dilation)
 
     def taps(self) -> int:
         return self.size[0] * self.size[1] * self.size[2]
@@ -62,14 +69,21 @@ class Geometry(NamedTuple):
     def is_pointwise(self) -> bool:
         return self.size == ONES and self.stride == ONES and self.padding == (0, 0, 0)
 
-    def along(self, axis: int) -> "Geometry":
-        """The kernel's factor along one axis."""
+    def is_partition(self) -> bool:
+        """Whether each fine site lies under exactly one tap, of the coarse site `floor(site / stride)`."""
+        return self.size == self.stride and self.padding == (0, 0, 0) and self.dilation == ONES
 
-        def keep(values: Triple, neutral: int) -> Triple:
-            x, y, z = (value if index == axis else neutral for index, value in enumerate(values))
-            return x, y, z
-
-        return Geometry(keep(self.size, 1), keep(self.stride, 1), keep(self.padding, 0), self.dilation)
+    def factors(self) -> tuple["BoxKernel", ...]:
+        """One kernel for each axis. Applied in turn, they reach the same sites from far fewer candidates."""
+        return tuple(
+            BoxKernel(
+                _only(axis, self.size, 1),
+                _only(axis, self.stride, 1),
+                _only(axis, self.padding, 0),
+                self.dilation,
+            )
+            for axis in range(3)
+        )
 
     def offsets(self, device: torch.device) -> Tensor:
         """int32 `[taps, 3]`, z fastest, as the weights are stored."""
@@ -83,6 +97,40 @@ class Geometry(NamedTuple):
         return torch.stack(torch.meshgrid(axes, indexing="ij"), dim=-1).view(-1, 3)
 
 
+class OffsetKernel(NamedTuple):
+    """Any list of distinct offsets, such as a cross.
+
+    Tap `t` joins coarse site `c` to fine site `stride * c + tap_offsets[t]`.
+    """
+
+    tap_offsets: tuple[Triple, ...]
+    stride: Triple = ONES
+
+    def taps(self) -> int:
+        return len(self.tap_offsets)
+
+    def is_centred(self) -> bool:
+        mirrored = tuple((-x, -y, -z) for x, y, z in reversed(self.tap_offsets))
+        return self.stride == ONES and self.tap_offsets == mirrored
+
+    def is_pointwise(self) -> bool:
+        return self.stride == ONES and self.tap_offsets == ((0, 0, 0),)
+
+    def factors(self) -> tuple["OffsetKernel", ...]:
+        return (self,)
+
+    def offsets(self, device: torch.device) -> Tensor:
+        return torch.tensor(self.tap_offsets, dtype=torch.int32, device=device)
+
+
+Kernel = BoxKernel | OffsetKernel
+
+
+def _only(axis: int, values: Triple, neutral: int) -> Triple:
+    x, y, z = (value if index == axis else neutral for index, value in enumerate(values))
+    return x, y, z
+
+
 @lru_cache(maxsize=256)
-def _checked_once(op: str, size: Size, stride: Size, padding: Size, dilation: Size) -> Geometry:
-    return Geometry._parsed(Checker(op), size, stride, padding, dilation)
+def _checked_once(op: str, size: Size, stride: Size, padding: Size, dilation: Size) -> BoxKernel:
+    return BoxKernel._parsed(Checker(op), size, stride, padding, dilation)

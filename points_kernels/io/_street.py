@@ -32,7 +32,11 @@ class Street(NamedTuple):
     intensity: Tensor
     """float32 `[N]`, from 0 to 1."""
     labels: Tensor
-    """int64 `[N]`, indices into `CLASSES`."""
+    """int64 `[N]`, indices into `classes`."""
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        return CLASSES
 
 
 class Solid(NamedTuple):

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._core.dtypes import FLOATS, acc_dtype
 from .._core.torch_internals import is_eager
-from ..ops.norm import NOT_TRACKED, Epilogue, Recipe, Running, batch_norm, normalise
+from .norm import NOT_TRACKED, Epilogue, Recipe, Running, batch_norm, normalise
 
 
 def uses_running_statistics(norm: Any) -> bool:

@@ -57,7 +57,7 @@ def _layer_norm(
     return _normalised(x, tuple(range(-len(normalized_shape), 0)), weight, bias, eps)
 
 
-class _PlainNorms(TorchFunctionMode):
+class _ComposedNorms(TorchFunctionMode):
     """Swaps the functions and not the layers, whose hooks and subclasses must still run."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -72,5 +72,5 @@ def call_norm(norm: Callable[..., Tensor], *arguments: Any) -> Tensor:
     """`norm(*arguments)`, for a layer or function that is built on one of torch's norms."""
     if not (in_forward_mode() or is_transformed()):
         return norm(*arguments)
-    with _PlainNorms():
+    with _ComposedNorms():
         return norm(*arguments)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .._core.dtypes import autocast
+from ..._core.dtypes import autocast
 
 
 def multiply_rows(feats: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -1,4 +1,4 @@
-"""Balls of unknown size, as a list of hits."""
+"""Balls of unknown size as a list of hits, and the tables and edge lists that libraries make of it."""
 
 from collections.abc import Callable
 from typing import NamedTuple

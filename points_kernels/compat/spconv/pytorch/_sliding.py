@@ -6,19 +6,19 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ...._core.checks import Checker
-from ....ops.conv import KernelMap
-from ....sparse._geometry import ONES, Geometry, Size
-from ..._level import Level, output_shape
-from .core import SparseConvTensor
+from ....ops.kernel_map import KernelMap
+from ....topology.kernel import ONES, BoxKernel, Size
+from ..._common.coords import CoordsBinding, output_shape
+from .core import SparseConvTensor, bind, on_binding
 from .modules import SparseModule
 
 
-class Keyed(NamedTuple):
+class IndiceData(NamedTuple):
     """What a layer leaves in `indice_dict`: its input's sites and shape, and its window."""
 
-    level: Level
+    binding: CoordsBinding
     spatial_shape: list[int]
-    geometry: Geometry
+    kernel: BoxKernel
     subm: bool = False
     transposed: bool = False
 
@@ -27,18 +27,13 @@ class Route(NamedTuple):
     """Where a layer sends features."""
 
     pairs: KernelMap
-    level: Level
+    binding: CoordsBinding
     spatial_shape: list[int]
     indice_dict: dict[Any, Any]
 
-    def deliver(self, x: SparseConvTensor, features: Tensor) -> SparseConvTensor:
-        out = x.replace_feature(features)
-        out.indices = x.indices if self.level is x._level else self.level.coords()
-        out._level, out.spatial_shape, out.indice_dict = (
-            self.level,
-            list(self.spatial_shape),
-            self.indice_dict,
-        )
+    def output(self, x: SparseConvTensor, features: Tensor) -> SparseConvTensor:
+        out = on_binding(x, features, self.binding)
+        out.spatial_shape, out.indice_dict = list(self.spatial_shape), self.indice_dict
         return out
 
 
@@ -74,7 +69,7 @@ class Window(SparseModule):
         self.stride = per_axis(check, "stride", stride, ndim, 1)
         self.padding = per_axis(check, "padding", padding, ndim, 0)
         self.dilation = per_axis(check, "dilation", dilation, ndim, 1)
-        self._geometry(check)  # refuses an absurd kernel before its weights are allocated
+        self._kernel(check)  # refuses an absurd kernel before its weights are allocated
 
     def extra_repr(self) -> str:
         return (
@@ -88,49 +83,51 @@ class Window(SparseModule):
             raise check.type_error("input", "a SparseConvTensor", x)
         return check
 
-    def _geometry(self, check: Checker) -> Geometry:
+    def _kernel(self, check: Checker) -> BoxKernel:
         size, stride, dilation = (_in_3d(v, 1) for v in (self.kernel_size, self.stride, self.dilation))
-        return Geometry.checked(check, size, stride, _in_3d(self.padding, 0), dilation)
+        return BoxKernel.checked(check, size, stride, _in_3d(self.padding, 0), dilation)
 
-    def _keyed(self, x: SparseConvTensor, entry: Keyed) -> dict[Any, Any]:
+    def _with_entry(self, x: SparseConvTensor, entry: IndiceData) -> dict[Any, Any]:
         """The input's dictionary is left alone, so that it can be sent through the layer again."""
         return x.indice_dict if self.indice_key is None else {**x.indice_dict, self.indice_key: entry}
 
     def _route_regular(self, check: Checker, x: SparseConvTensor) -> Route:
         """To every site that the window reaches."""
-        shape = output_shape(_in_3d(x.spatial_shape, 1), self._geometry(check))
+        shape = output_shape(_in_3d(x.spatial_shape, 1), self._kernel(check))
         return self._route_within(check, x, list(shape[: self.ndim]), transposed=False)
 
     def _route_transposed(self, check: Checker, x: SparseConvTensor, output_padding: list[int]) -> Route:
-        axes = zip(x.spatial_shape, output_padding, *self._geometry(check), strict=False)
+        axes = zip(x.spatial_shape, output_padding, *self._kernel(check), strict=False)
         shape = [(length - 1) * s - 2 * p + d * (k - 1) + 1 + extra for length, extra, k, s, p, d in axes]
         return self._route_within(check, x, shape, transposed=True)
 
     def _route_within(
         self, check: Checker, x: SparseConvTensor, shape: list[int], *, transposed: bool
     ) -> Route:
-        level, geometry = x._locate(check, self.ndim), self._geometry(check)
+        binding, kernel = bind(check, x, self.ndim), self._kernel(check)
         if self.indice_key in x.indice_dict:
             raise check.error(f"indice_key {self.indice_key!r} is taken; only submanifold layers share a key")
         if min(shape) < 1:
             raise check.error(f"spatial_shape {x.spatial_shape} is too small; the output's would be {shape}")
-        target = level.reached(geometry, (0, 0, 0), _in_3d(shape, 1), transposed=transposed)
-        keys = self._keyed(x, Keyed(level, list(x.spatial_shape), geometry, transposed=transposed))
-        return Route(level.pairs(target, geometry, transposed=transposed), target, shape, keys)
+        sites = binding.sites.expanded(kernel, transposed=transposed).cropped((0, 0, 0), _in_3d(shape, 1))
+        keys = self._with_entry(x, IndiceData(binding, list(x.spatial_shape), kernel, transposed=transposed))
+        pairs = binding.sites.kernel_map(sites, kernel, transposed=transposed)
+        return Route(pairs, binding.after_stride(kernel.stride, sites), shape, keys)
 
     def _route_subm(self, check: Checker, x: SparseConvTensor) -> Route:
         """To the input's own rows."""
-        size, _, _, dilation = self._geometry(check)
-        geometry = Geometry.checked(check, size, ONES, None, dilation)
+        size, _, _, dilation = self._kernel(check)
+        kernel = BoxKernel.checked(check, size, ONES, None, dilation)
         shared = x.indice_dict.get(self.indice_key)
-        if shared is not None and not (shared.subm and shared.geometry == geometry):
+        if shared is not None and not (shared.subm and shared.kernel == kernel):
             raise check.error(
                 f"layers that share indice_key {self.indice_key!r} must be submanifold, with one kernel_size"
-                f" and dilation; got {shared.geometry}, then {geometry}"
+                f" and dilation; got {shared.kernel}, then {kernel}"
             )
-        level = x._locate(check, self.ndim, shared and shared.level)
-        entry = Keyed(level, list(x.spatial_shape), geometry, subm=True)
-        return Route(level.pairs(level, geometry), level, x.spatial_shape, self._keyed(x, entry))
+        binding = bind(check, x, self.ndim, shared and shared.binding)
+        entry = IndiceData(binding, list(x.spatial_shape), kernel, subm=True)
+        pairs = binding.sites.kernel_map(binding.sites, kernel)
+        return Route(pairs, binding, x.spatial_shape, self._with_entry(x, entry))
 
     def _route_inverse(self, check: Checker, x: SparseConvTensor) -> Route:
         """Back to the input of the layer with the same key."""
@@ -140,11 +137,12 @@ class Window(SparseModule):
             raise check.error(
                 f"indice_key must name an earlier regular layer, one of {keys}; got {self.indice_key!r}"
             )
-        if undone.geometry.size != _in_3d(self.kernel_size, 1):
-            size = list(undone.geometry.size[: self.ndim])
+        if undone.kernel.size != _in_3d(self.kernel_size, 1):
+            size = list(undone.kernel.size[: self.ndim])
             raise check.error(
                 f"kernel_size must be that of layer {self.indice_key!r}, {size}, got {self.kernel_size}"
             )
-        target = undone.level.to(x.indices.device)
-        pairs = x._locate(check, self.ndim).pairs(target, undone.geometry, transposed=not undone.transposed)
+        target = undone.binding.to(x.indices.device)
+        sites = bind(check, x, self.ndim).sites
+        pairs = sites.kernel_map(target.sites, undone.kernel, transposed=not undone.transposed)
         return Route(pairs, target, undone.spatial_shape, x.indice_dict)

@@ -1,0 +1,157 @@
+"""Batch normalisation in torch's ops, for any dtype, any number of rows and any number of processes."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor, distributed, nn
+
+from .._core.checks import Checker
+from .._core.dtypes import acc_dtype
+from .._core.torch_internals import AnyBatchNorm, can_bypass
+from .norm_stock import call_norm
+
+_Norm = TypeVar("_Norm", bound=nn.Module)
+
+_MAX_STOCK_ROWS = 2**17  # on the CPU, torch keeps one running float32 sum over the rows, which drifts
+
+
+class Synchronised:
+    """Marks a norm that pools its statistics over its `process_group`."""
+
+
+def synchronised_copy(kind: Callable[..., _Norm], norm: AnyBatchNorm, process_group: Any) -> _Norm:
+    """A layer of that `kind`, which shares the settings, parameters and buffers of `norm`."""
+    settings = norm.num_features, norm.eps, norm.momentum, norm.affine, norm.track_running_stats
+    synced = kind(*settings, process_group=process_group).train(norm.training)
+    for name in ("weight", "bias", "running_mean", "running_var", "num_batches_tracked"):
+        setattr(synced, name, getattr(norm, name))
+    return synced
+
+
+class _Moments(NamedTuple):
+    rows: Tensor
+    mean: Tensor
+    squares: Tensor
+    """The sum of squared deviations from the mean."""
+
+
+class _SumOverRanks(torch.autograd.Function):
+    @staticmethod
+    def forward(values: Tensor, group: Any) -> Tensor:
+        total = values.clone(memory_format=torch.contiguous_format)
+        distributed.all_reduce(total, group=group)
+        return total
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, Any], output: Tensor) -> None:
+        ctx.group = inputs[1]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return _sum_over_ranks(grad, ctx.group), None
+
+
+class _TransformableSum(_SumOverRanks):
+    """A class of its own, since the compiler refuses a Function that has a `jvp`."""
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, _: None) -> Tensor:
+        return _sum_over_ranks(tangent, ctx.group)
+
+    @staticmethod
+    def vmap(info: Any, dims: tuple[int, None], values: Tensor, group: Any) -> tuple[Tensor, int]:
+        return _sum_over_ranks(values.movedim(dims[0], 0), group), 0
+
+
+def _sum_over_ranks(values: Tensor, group: Any) -> Tensor:
+    return (_SumOverRanks if torch.compiler.is_compiling() else _TransformableSum).apply(values, group)
+
+
+def _pooled(own: _Moments, group: Any) -> _Moments:
+    """Merges every rank's moments. Each fills its own row of a table, so one sum gathers them all."""
+    rank, ranks = distributed.get_rank(group), distributed.get_world_size(group)
+    row = torch.stack(torch.broadcast_tensors(*own))[None]
+    table = _sum_over_ranks(nn.functional.pad(row, (0, 0, 0, 0, rank, ranks - 1 - rank)), group)
+    rows, means, squares = table.unbind(1)
+    rows = rows.detach()
+    total = rows[:, 0].sum()
+    mean = (rows * means).sum(0) / total.clamp(min=1)
+    return _Moments(total, mean, (squares + rows * (means - mean).square()).sum(0))
+
+
+def _spans_processes(norm: Any) -> bool:
+    """Whether `norm`, ours or torch's, is about to pool its statistics with other ranks."""
+    synchronised = isinstance(norm, Synchronised | nn.SyncBatchNorm)
+    return (
+        synchronised
+        and norm.training
+        and distributed.is_available()
+        and distributed.is_initialized()
+        and distributed.get_world_size(norm.process_group) > 1
+    )
+
+
+def check_channels(check: Checker, x: Tensor, channels: int, state: Tensor | None) -> None:
+    """Checks that `x` suits a layer of that width, which holds the parameter or buffer `state`."""
+    if x.shape[1] != channels:
+        raise check.error(f"x must have {channels} channels, got {x.shape[1]}")
+    if state is not None and state.device != x.device:
+        raise check.error(f"x must be on the layer's device, {state.device}, got {x.device}")
+
+
+def _would_drift(norm: AnyBatchNorm, x: Tensor, stock: Callable[[Tensor], Tensor]) -> bool:
+    """A child that has hooks or a class of its own is called all the same."""
+    if not (x.is_cpu and x.dim() == 2 and x.shape[0] > _MAX_STOCK_ROWS):
+        return False
+    plain = stock is not norm or (type(norm) is nn.BatchNorm1d and can_bypass(norm))
+    return plain and (norm.training or norm.running_mean is None)
+
+
+def batch_norm(check: Checker, norm: AnyBatchNorm, x: Tensor, stock: Callable[[Tensor], Tensor]) -> Tensor:
+    """Applies `norm` to `[N, C, ...]`, through torch's faster `stock` forward where that is known to work."""
+    state = norm.weight if norm.weight is not None else norm.running_mean
+    check_channels(check, x, norm.num_features, state)
+    pooling = _spans_processes(norm)
+    # cuDNN leaves these to a kernel of torch's whose backward rounds each product to bfloat16.
+    widen = x.is_cuda and x.dtype == torch.bfloat16 and x.dim() > 2
+    dtype = torch.float32 if widen else x.dtype
+    dtypes_suit = state is None or state.dtype in (dtype, acc_dtype(dtype))
+    stock_works = dtypes_suit and not pooling and not torch.compiler.is_compiling() and x.numel() > x.shape[1]
+    if stock_works and not _would_drift(norm, x, stock):
+        return call_norm(stock, x.float()).to(x.dtype) if widen else call_norm(stock, x)
+    return _normalise(norm, x.to(acc_dtype(x.dtype)).movedim(1, -1), pooling).movedim(-1, 1).to(x.dtype)
+
+
+def _normalise(norm: AnyBatchNorm, x: Tensor, pooling: bool) -> Tensor:
+    """Channels last. It never branches on the row count, which tracing may not know."""
+    mean, variance = x.new_zeros(()), x.new_ones(())
+    if norm.running_mean is not None and norm.running_var is not None:
+        mean, variance = norm.running_mean.to(x.dtype), norm.running_var.to(x.dtype)
+    if norm.training or norm.running_mean is None:
+        axes, rows = tuple(range(x.dim() - 1)), x.new_full((), math.prod(x.shape[:-1]))
+        centre = x.sum(axes) / rows.clamp(min=1)
+        x = x - centre  # the only large tensor that backward keeps
+        batch = _Moments(rows, centre, x.square().sum(axes))
+        if pooling:
+            batch = _pooled(batch, norm.process_group)
+        mean = torch.where(batch.rows > 1, batch.mean, mean) - centre
+        variance = torch.where(batch.rows > 1, batch.squares / batch.rows.clamp(min=1), variance)
+        _track(norm, _Moments(batch.rows, batch.mean.detach(), batch.squares.detach()))
+    scale = torch.rsqrt(variance + norm.eps)
+    if norm.weight is not None:
+        scale = scale * norm.weight.to(x.dtype)
+    shift = -mean * scale if norm.bias is None else norm.bias.to(x.dtype) - mean * scale
+    return x * scale + shift
+
+
+def _track(norm: AnyBatchNorm, batch: _Moments) -> None:
+    batches, mean, variance = norm.num_batches_tracked, norm.running_mean, norm.running_var
+    if not norm.track_running_stats or batches is None or mean is None or variance is None:
+        return
+    enough = batch.rows > 1
+    batches.add_(enough)
+    momentum = 1 / batches.clamp(min=1).to(batch.mean.dtype) if norm.momentum is None else norm.momentum
+    for running, latest in ((mean, batch.mean), (variance, batch.squares / (batch.rows - 1).clamp(min=1))):
+        running.copy_(torch.where(enough, running + momentum * (latest - running), running))

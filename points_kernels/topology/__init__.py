@@ -1,0 +1,1 @@
+"""Internal: sites, kernels, the kernel maps between sites, and the one cache of those."""
