@@ -22,13 +22,17 @@ std::tuple<Tensor, Tensor> grow_clusters(Tensor neighbours, int64_t min_size) {
   std::vector<bool> visited(rows);
   std::vector<int64_t> members, sizes, pending;
   const auto visit = [&](int64_t row) {
-    if (row < 0 || visited[row]) return;
+    if (row < 0 || visited[row]) {
+      return;
+    }
     visited[row] = true;
     members.push_back(row);
     pending.push_back(row);
   };
   for (int64_t seed = 0; seed < rows && slots > 0; ++seed) {
-    if (visited[seed] || table.host()[seed * slots] < 0) continue;  // only a non-finite point finds nothing
+    if (visited[seed] || table.host()[seed * slots] < 0) {
+      continue;  // only a non-finite point finds nothing
+    }
     const int64_t begin = members.size();
     for (visit(seed); !pending.empty();) {
       const int64_t* row = table.host() + pending.back() * slots;

@@ -37,26 +37,40 @@ PK_INLINE void multiply_block(const BatchRows<T>& batch, int first, const Panel<
   constexpr int64_t kPerLine = kCacheLine / sizeof(T);
   Vec<S> block[Rows][Vectors] = {};
   const S* input[Rows];
-  PK_UNROLL for (int r = 0; r < Rows; ++r) input[r] = batch.inputs[first + r];
+  PK_UNROLL
+  for (int r = 0; r < Rows; ++r) {
+    input[r] = batch.inputs[first + r];
+  }
   const S* next_weights = panel.weights;
   const int64_t end = panel.channel + panel.depth;
   for (int64_t k = panel.channel; k < end;) {
-    PK_UNROLL for (int r = 0; r < Rows; ++r) prefetch(batch.ahead[first + r] + k);
+    PK_UNROLL
+    for (int r = 0; r < Rows; ++r) {
+      prefetch(batch.ahead[first + r] + k);
+    }
     for (const int64_t line_end = min(end, k + kPerLine); k < line_end; ++k) {
       Vec<S> weights[Vectors];
-      PK_UNROLL for (int v = 0; v < Vectors; ++v) weights[v] = load(next_weights + v * kLanes<S>);
+      PK_UNROLL
+      for (int v = 0; v < Vectors; ++v) {
+        weights[v] = load(next_weights + v * kLanes<S>);
+      }
       next_weights += Vectors * kLanes<S>;
-      PK_UNROLL for (int r = 0; r < Rows; ++r) {
+      PK_UNROLL
+      for (int r = 0; r < Rows; ++r) {
         const Vec<S> value = splat(input[r][k]);
-        PK_UNROLL for (int v = 0; v < Vectors; ++v) block[r][v] =
-            multiply_add(value, weights[v], block[r][v]);
+        PK_UNROLL
+        for (int v = 0; v < Vectors; ++v) {
+          block[r][v] = multiply_add(value, weights[v], block[r][v]);
+        }
       }
     }
   }
   // Rows are added one after another, since duplicate coordinates can send two to the same sum.
-  PK_UNROLL for (int r = 0; r < Rows; ++r) {
+  PK_UNROLL
+  for (int r = 0; r < Rows; ++r) {
     S* sum = batch.sums[first + r] + panel.column;
-    PK_UNROLL for (int v = 0; v < Vectors; ++v) {
+    PK_UNROLL
+    for (int v = 0; v < Vectors; ++v) {
       store(sum + v * kLanes<S>, load(sum + v * kLanes<S>) + block[r][v]);
     }
   }
@@ -70,7 +84,9 @@ PK_MICRO_KERNEL void multiply_panel(const BatchRows<T>& batch, const Panel<S>& p
   for (; batch.count - first > kRows / 2; first += kRows) {
     multiply_block<kRows, Vectors>(batch, first, panel);
   }
-  if (first < batch.count) multiply_block<kRows / 2, Vectors>(batch, first, panel);
+  if (first < batch.count) {
+    multiply_block<kRows / 2, Vectors>(batch, first, panel);
+  }
 }
 
 template <class T>
@@ -149,7 +165,9 @@ class Convolution {
         square[lane] = load_wide(columns + lane * pitch + first, depth - first);
       }
       transpose(square);
-      for (int k = 0; k < min<int64_t>(kLanes<S>, depth - first); ++k) put(first + k, square[k]);
+      for (int k = 0; k < min<int64_t>(kLanes<S>, depth - first); ++k) {
+        put(first + k, square[k]);
+      }
     }
   }
 
@@ -168,7 +186,9 @@ class Convolution {
       for (const int64_t end = min(last, unfetched + rows_per_batch); unfetched < end; ++unfetched) {
         prefetch_row(out_ + pairs_.row_of_target(unfetched) * channels_.out, channels_.out);
       }
-      if (channels_.depthwise()) return scale_rows(batch, sums_of);
+      if (channels_.depthwise()) {
+        return scale_rows(batch, sums_of);
+      }
       BatchRows<T> own;
       own.count = batch.count;
       for (int at = 0; at < batch.count; ++at) {
@@ -266,7 +286,9 @@ Tensor convolve(Tensor features, Tensor weight, OptionalTensor bias, Tensor sour
     const ConvArgs<T> args(features, weight, bias, {sources, targets, tap_starts, source_rows, target_rows},
                            groups, {transposed, mirrored, rounded},
                            {mean, variance, norm_weight, norm_bias, eps, residual, relu});
-    if (args.out.numel() > 0) Convolution<T>(args).run();
+    if (args.out.numel() > 0) {
+      Convolution<T>(args).run();
+    }
     return args.out.tensor();
   });
 }

@@ -75,17 +75,28 @@ PK_MICRO_KERNEL void add_outer_products(const Operands<S>& operands, S* sums, in
     const S *inputs = operands.inputs[pair] + operands.channel,
             *grads = operands.grads[pair] + operands.column;
     Vec<S> grad[Vectors];
-    PK_UNROLL for (int v = 0; v < Vectors; ++v) grad[v] = load(grads + v * kLanes<S>);
-    PK_UNROLL for (int r = 0; r < Rows; ++r) {
+    PK_UNROLL
+    for (int v = 0; v < Vectors; ++v) {
+      grad[v] = load(grads + v * kLanes<S>);
+    }
+    PK_UNROLL
+    for (int r = 0; r < Rows; ++r) {
       const Vec<S> value = splat(inputs[r]);
-      PK_UNROLL for (int v = 0; v < Vectors; ++v) block[r][v] = multiply_add(value, grad[v], block[r][v]);
+      PK_UNROLL
+      for (int v = 0; v < Vectors; ++v) {
+        block[r][v] = multiply_add(value, grad[v], block[r][v]);
+      }
     }
   }
-  PK_UNROLL for (int r = 0; r < Rows; ++r) {
-    PK_UNROLL for (int v = 0; v < Vectors; ++v) {
+  PK_UNROLL
+  for (int r = 0; r < Rows; ++r) {
+    PK_UNROLL
+    for (int v = 0; v < Vectors; ++v) {
       S* sum = sums + r * sum_pitch + v * kLanes<S>;
       const int64_t left = columns - v * kLanes<S>;
-      if (r < rows) store_narrow(sum, load_wide(sum, left) + block[r][v], left);
+      if (r < rows) {
+        store_narrow(sum, load_wide(sum, left) + block[r][v], left);
+      }
     }
   }
 }
@@ -138,7 +149,9 @@ class WeightGradient {
     parallel_ranges(size, round_up(grain_for(slabs), 1024), [&](int64_t begin, int64_t end) {
       for (int64_t slab = 1; slab < slabs; ++slab) {
         const S* partial = &partials[(slab - 1) * size];
-        for (int64_t at = begin; at < end; ++at) out[at] += partial[at];
+        for (int64_t at = begin; at < end; ++at) {
+          out[at] += partial[at];
+        }
       }
     });
   }
@@ -211,7 +224,9 @@ Tensor sparse_conv_weight_grad(Tensor features, Tensor grad, Tensor sources, Ten
   return dispatch_features("sparse_conv_weight_grad", features, [&]<class T>() {
     const WeightGradArgs<T> args(features, grad, {sources, targets, tap_starts, source_rows, target_rows},
                                  groups);
-    if (args.out.numel() > 0) WeightGradient<T>(args).run();
+    if (args.out.numel() > 0) {
+      WeightGradient<T>(args).run();
+    }
     return args.out.tensor();
   });
 }

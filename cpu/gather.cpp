@@ -18,7 +18,10 @@ void gather_channels(const T* features, int64_t points, const int64_t* idx, int6
   for (int64_t at = 0; at < count; ++at) {
     const int64_t row = max<int64_t>(idx[at], 0);
     const T keep = idx[at] < 0 ? T{0} : static_cast<T>(-1);
-    PK_UNROLL for (int c = 0; c < Channels; ++c) out[c * pitch + at] = features[c * points + row] & keep;
+    PK_UNROLL
+    for (int c = 0; c < Channels; ++c) {
+      out[c * pitch + at] = features[c * points + row] & keep;
+    }
   }
 }
 

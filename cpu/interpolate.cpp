@@ -25,11 +25,14 @@ struct ChannelBlock {
   PK_INLINE void read(const Visit& visit) const {
     for (int64_t first = 0; first < rows; first += kWidth) {
       Vec<S> square[kWidth];
-      PK_UNROLL for (int c = 0; c < kWidth; ++c) {
+      PK_UNROLL
+      for (int c = 0; c < kWidth; ++c) {
         square[c] = c < channels ? load_wide(planes + c * rows + first, rows - first) : Vec<S>{};
       }
       transpose(square);
-      for (int64_t row = first; row < min(rows, first + kWidth); ++row) visit(row, square[row - first]);
+      for (int64_t row = first; row < min(rows, first + kWidth); ++row) {
+        visit(row, square[row - first]);
+      }
     }
   }
 
@@ -38,10 +41,15 @@ struct ChannelBlock {
   PK_INLINE void write(const ChannelsOf& channels_of) const {
     for (int64_t first = 0; first < rows; first += kWidth) {
       Vec<S> square[kWidth];
-      for (int at = 0; at < kWidth; ++at) square[at] = first + at < rows ? channels_of(first + at) : Vec<S>{};
+      for (int at = 0; at < kWidth; ++at) {
+        square[at] = first + at < rows ? channels_of(first + at) : Vec<S>{};
+      }
       transpose(square);
-      PK_UNROLL for (int c = 0; c < kWidth; ++c) {
-        if (c < channels) store_narrow(planes + c * rows + first, square[c], rows - first);
+      PK_UNROLL
+      for (int c = 0; c < kWidth; ++c) {
+        if (c < channels) {
+          store_narrow(planes + c * rows + first, square[c], rows - first);
+        }
       }
     }
   }
@@ -69,7 +77,9 @@ PK_INLINE Vec<S> blend(const int64_t* idx, const S* weight, int64_t neighbours,
                        const ChannelsOf& channels_of) {
   Vec<S> sum = {};
   for (int64_t k = 0; k < neighbours; ++k) {
-    if (idx[k] >= 0) sum = multiply_add(channels_of(idx[k]), splat(weight[k]), sum);
+    if (idx[k] >= 0) {
+      sum = multiply_add(channels_of(idx[k]), splat(weight[k]), sum);
+    }
   }
   return sum;
 }
@@ -120,7 +130,9 @@ void run(const SpreadArgs<T>& args) {
       ChannelBlock(args, cloud, channel, values, args.queries)
           .read([=, first = cloud * args.queries](int64_t query, Vec<S> value) {
             for (int64_t at = (first + query) * neighbours, end = at + neighbours; at < end; ++at) {
-              if (idx[at] < 0) continue;
+              if (idx[at] < 0) {
+                continue;
+              }
               S* sum = sums + idx[at] * kLanes<S>;
               store(sum, weight ? multiply_add(value, splat(weight[at]), load(sum)) : value + load(sum));
             }
@@ -135,7 +147,9 @@ void run(const SpreadArgs<T>& args) {
                   [&](int64_t begin, int64_t end) {
                     const Buffer<S> sum(round_up(channels, kLanes<S>));
                     for (int64_t row = begin; row < end; ++row) {
-                      for (int64_t c = 0; c < channels; c += kLanes<S>) store(&sum[c], Vec<S>{});
+                      for (int64_t c = 0; c < channels; c += kLanes<S>) {
+                        store(&sum[c], Vec<S>{});
+                      }
                       for (const int64_t at : users[row]) {
                         const T* value = values + (neighbours == 1 ? at : at / neighbours) * channels;
                         const Vec<S> share = splat(weight ? weight[at] : S{1});
@@ -163,7 +177,9 @@ void run(const NeighbourDotArgs<T>& args) {
         ChannelBlock(args, cloud, channel, values, args.queries).read([&](int64_t query, Vec<S> value) {
           for (int64_t at = (cloud * args.queries + query) * neighbours, end = at + neighbours; at < end;
                ++at) {
-            if (idx[at] >= 0) out[at] += sum_of_lanes(value * load(&table[idx[at] * kLanes<S>]));
+            if (idx[at] >= 0) {
+              out[at] += sum_of_lanes(value * load(&table[idx[at] * kLanes<S>]));
+            }
           }
         });
       }
@@ -171,7 +187,9 @@ void run(const NeighbourDotArgs<T>& args) {
   }
   parallel_ranges(args.idx.numel(), grain_for(channels), [=](int64_t begin, int64_t end) {
     for (int64_t at = begin; at < end; ++at) {
-      if (idx[at] < 0) continue;
+      if (idx[at] < 0) {
+        continue;
+      }
       const T *feature = features + idx[at] * channels, *value = values + at / neighbours * channels;
       Vec<S> dot = {};
       for (int64_t c = 0; c < channels; c += kLanes<S>) {

@@ -51,7 +51,9 @@ class Merger {
     box_.validate(args.op);
     parallel_ranges(fine_count_, grain_for(2), [this](int64_t begin, int64_t end) {
       const SiteBox box = box_;
-      for (int64_t rank = begin; rank < end; ++rank) keys_[rank] = box.key(args_.fine.host()[rank]);
+      for (int64_t rank = begin; rank < end; ++rank) {
+        keys_[rank] = box.key(args_.fine.host()[rank]);
+      }
     });
     std::fill_n(&keys_[fine_count_], kLookAhead, INT64_MAX);
     bool sorted = true;
@@ -84,7 +86,9 @@ class Merger {
       const int64_t count = probe(begin, end, column, probes);
       for (const Probe* found = probes; found != probes + count; ++found) {
         for (int32_t fine = found->fine; keys_[fine] <= found->last_key; ++fine) {
-          if (fine_repeats_ && !args_.transposed && fine > 0 && keys_[fine] == keys_[fine - 1]) continue;
+          if (fine_repeats_ && !args_.transposed && fine > 0 && keys_[fine] == keys_[fine - 1]) {
+            continue;
+          }
           add(Hit{fine, found->coarse, column.first + static_cast<int32_t>(keys_[fine] - found->foot_key)});
         }
       }
@@ -105,16 +109,22 @@ class Merger {
     int64_t count = 0;
     for (int64_t rank = begin; rank < end; ++rank) {
       const Site& site = coarse[rank];
-      if (args_.transposed && rank > 0 && site == coarse[rank - 1]) continue;
+      if (args_.transposed && rank > 0 && site == coarse[rank - 1]) {
+        continue;
+      }
       const int64_t x = site.at[1] * stride.at[0] + column.offset[0],
                     y = site.at[2] * stride.at[1] + column.offset[1];
       const int64_t foot = site.at[3] * stride.at[2] + column.offset[2];
       const int64_t low = max<int64_t>(foot, box.lo.at[3]),
                     high = min<int64_t>(foot + column.height - 1, box.hi.at[3]);
-      if (!(box.spans(0, site.at[0]) & box.spans(1, x) & box.spans(2, y) & (low <= high))) continue;
+      if (!(box.spans(0, site.at[0]) & box.spans(1, x) & box.spans(2, y) & (low <= high))) {
+        continue;
+      }
 
       const int64_t key = box.key(site.at[0], x, y, low);
-      if (!cursor) cursor = std::lower_bound(keys, keys + fine_count_, key);
+      if (!cursor) {
+        cursor = std::lower_bound(keys, keys + fine_count_, key);
+      }
       cursor = advance(cursor, key);
       probes[count] = {int32_t(rank), int32_t(cursor - keys), key - (low - foot), key + (high - low)};
       count += *cursor <= key + (high - low);
@@ -124,10 +134,14 @@ class Merger {
 
   // To the first key that is not below `key`.
   PK_INLINE static const int64_t* advance(const int64_t* cursor, int64_t key) {
-    while (cursor[kLookAhead - 1] < key) cursor += kLookAhead;
+    while (cursor[kLookAhead - 1] < key) {
+      cursor += kLookAhead;
+    }
     uint32_t below = 0;
-    PK_UNROLL for (int at = 0; at < kLookAhead; at += kLanes<int64_t>) below |= bits(load(cursor + at) < key)
-                                                                                << at;
+    PK_UNROLL
+    for (int at = 0; at < kLookAhead; at += kLanes<int64_t>) {
+      below |= bits(load(cursor + at) < key) << at;
+    }
     return cursor + __builtin_ctz(~below);
   }
 
@@ -172,8 +186,9 @@ std::tuple<Tensor, Tensor, Tensor> kernel_map(Tensor fine, Tensor coarse, Tensor
   int64_t *starts = tap_starts.host(), pairs = starts[0] = 0;
   for (int64_t tap = 0; tap < taps; ++tap) {
     if (tap < searched) {
-      for (int64_t task = 0; task < tasks; ++task)
+      for (int64_t task = 0; task < tasks; ++task) {
         pairs += std::exchange(cursors[task * searched + tap], pairs);
+      }
     } else {
       pairs += starts[taps - tap] - starts[taps - tap - 1];
     }
@@ -189,7 +204,9 @@ std::tuple<Tensor, Tensor, Tensor> kernel_map(Tensor fine, Tensor coarse, Tensor
       to_fine[at] = hit.fine;
       to_coarse[at] = hit.coarse;
     };
-    if (!kept[task]) return merger.find(begin, end, columns, write);
+    if (!kept[task]) {
+      return merger.find(begin, end, columns, write);
+    }
     for (const Hit& hit : *kept[task]) {
       write(hit);
     }

@@ -26,7 +26,9 @@ std::vector<Moments> sum_rows(int64_t rows, int64_t channels, const AddBlock& ad
     }
   });
   for (int64_t slab = 1; slab < slabs; ++slab) {
-    for (int64_t c = 0; c < channels; ++c) sums[c].add(sums[slab * pitch + c]);
+    for (int64_t c = 0; c < channels; ++c) {
+      sums[c].add(sums[slab * pitch + c]);
+    }
   }
   return sums;
 }
@@ -68,7 +70,9 @@ void record_statistics(const BatchNormArgs<T>& args, double momentum) {
   for (int64_t c = 0; c < channels; ++c) {
     statistics.record(c, totals[c].spread(S(x[c]), args.rows), args.rows);
   }
-  if (args.batches) ++*args.batches.host();
+  if (args.batches) {
+    ++*args.batches.host();
+  }
 }
 
 template <class T>
@@ -133,7 +137,9 @@ class NormGradient {
           const auto [grad, deviation] = read(at, c);
           const Vec<S> centred = grad - multiply_add(deviation, load(&slopes[c]), load(&offsets[c]));
           store_narrow(grad_x + at, centred * epilogue_.scale(c), channels_ - c);
-          if (grad_residual) store_narrow(grad_residual + at, grad, channels_ - c);
+          if (grad_residual) {
+            store_narrow(grad_residual + at, grad, channels_ - c);
+          }
         }
       }
     });
@@ -163,12 +169,16 @@ class NormGradient {
       const int64_t ahead = min(row + kBlockRows, args_.rows - 1) * channels_ + c;
       prefetch(args_.x.host() + ahead);
       prefetch(args_.grad.host() + ahead);
-      if (args_.result) prefetch(args_.result.host() + ahead);
+      if (args_.result) {
+        prefetch(args_.result.host() + ahead);
+      }
       const auto [grad, deviation] = read(row * channels_ + c, c);
       sum += grad;
       products = multiply_add(grad, deviation, products);
     }
-    for (int lane = 0; lane < kLanes<S>; ++lane) sums[lane].add({sum[lane], products[lane]});
+    for (int lane = 0; lane < kLanes<S>; ++lane) {
+      sums[lane].add({sum[lane], products[lane]});
+    }
   }
 
   const NormGradArgs<T>& args_;

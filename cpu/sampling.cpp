@@ -29,10 +29,14 @@ class Sampler {
     }
     parallel_ranges(leaf_count, kFanOut * grain_for(2 * kFanOut * kLeafSize),
                     [this](int64_t begin, int64_t end) {
-                      for (int64_t leaf = begin; leaf < end; ++leaf) add_leaf(leaf);
+                      for (int64_t leaf = begin; leaf < end; ++leaf) {
+                        add_leaf(leaf);
+                      }
                     });
     for (int64_t level = 1, children = ceil_divide(leaf_count, kFanOut); children > 1; ++level) {
-      for (int64_t child = 0; child < children; ++child) add_node(level, child);
+      for (int64_t child = 0; child < children; ++child) {
+        add_node(level, child);
+      }
       children = ceil_divide(children, kFanOut);
     }
   }
@@ -51,7 +55,9 @@ class Sampler {
       pick_ = Points<T>::splat(picks_.back().data());
       position = update_node(levels_.size() - 1, 0).position;
     }
-    for (int64_t pick = 0; pick < count; ++pick) ids[pick] = id(ids[pick]);
+    for (int64_t pick = 0; pick < count; ++pick) {
+      ids[pick] = id(ids[pick]);
+    }
     return count;
   }
 
@@ -92,7 +98,9 @@ class Sampler {
   // Or else that of the lowest id.
   int64_t position_of(int64_t start) const {
     for (int64_t at = 0; at < curve_.size(); ++at) {
-      if (id(at) == start) return at;
+      if (id(at) == start) {
+        return at;
+      }
     }
     return lowest_of(levels_.back()[0]);
   }
@@ -100,7 +108,9 @@ class Sampler {
   Position lowest_of(const Node& node) const {
     Position lowest = node.farthest[0];
     for (int child = 1; child < kFanOut && node.distance[child] != kSpent; ++child) {
-      if (id(node.farthest[child]) < id(lowest)) lowest = node.farthest[child];
+      if (id(node.farthest[child]) < id(lowest)) {
+        lowest = node.farthest[child];
+      }
     }
     return lowest;
   }
@@ -108,9 +118,10 @@ class Sampler {
   void set_child(int64_t level, int64_t index, const Box<T>& box, Position lowest) {
     Node& node = levels_[level][index / kFanOut];
     const int child = index % kFanOut;
-    for (int axis = 0; axis < 3; ++axis)
+    for (int axis = 0; axis < 3; ++axis) {
       node.lo[axis][child] = box.lo[axis], node.hi[axis][child] = box.hi[axis],
       node.farthest_at[axis][child] = curve_.points()[lowest].at[axis];
+    }
     node.distance[child] = kInfinity<T>;
     node.farthest[child] = lowest;
   }
@@ -120,17 +131,22 @@ class Sampler {
     const Point<T>* points = curve_.points() + first;
     Point<T> padded[kLeafSize];
     if (count < kLeafSize) {
-      for (int at = 0; at < kLeafSize; ++at) padded[at] = points[min<int64_t>(at, count - 1)];
+      for (int at = 0; at < kLeafSize; ++at) {
+        padded[at] = points[min<int64_t>(at, count - 1)];
+      }
       points = padded;
     }
     Leaf& leaf = leaves_[index];
-    PK_UNROLL for (int at = 0; at < kLeafSize; at += kLanes<T>) {
+    PK_UNROLL
+    for (int at = 0; at < kLeafSize; at += kLanes<T>) {
       Points<T>::load(points + at).store(&leaf.planes[0][at], kLeafSize);
       store(leaf.distance + at,
             lane_numbers<Position>() + at < Position(count) ? splat(kInfinity<T>) : splat(kSpent));
     }
     int64_t lowest = INT64_MAX;  // the id, above its place
-    for (int at = 0; at < kLeafSize; ++at) lowest = min(lowest, int64_t{points[at].id} * kLeafSize + at);
+    for (int at = 0; at < kLeafSize; ++at) {
+      lowest = min(lowest, int64_t{points[at].id} * kLeafSize + at);
+    }
     set_child(0, index, Box<T>::around(points, points + kLeafSize), first + lowest % kLeafSize);
   }
 
@@ -151,7 +167,9 @@ class Sampler {
     Position best = candidate(std::countr_zero(tied));
     while ((tied &= tied - 1) && distance[0] != kSpent) [[unlikely]] {
       const Position rival = candidate(std::countr_zero(tied));
-      if (id(rival) < id(best)) best = rival;
+      if (id(rival) < id(best)) {
+        best = rival;
+      }
     }
     return best;
   }
@@ -162,12 +180,14 @@ class Sampler {
     const auto picked_at = splat<Position>(picked_ - index * kLeafSize);
     Vec<T> distance[kVectors], largest = splat(kSpent);
     const auto apply = [&](const Points<T>& pick) {
-      PK_UNROLL for (int v = 0; v < kVectors; ++v) {
+      PK_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
         distance[v] =
             min(distance[v], pick.distance_to(Points<T>::load(&leaf.planes[0][v * kLanes<T>], kLeafSize)));
       }
     };
-    PK_UNROLL for (int v = 0; v < kVectors; ++v) {
+    PK_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
       const int at = v * kLanes<T>;
       distance[v] = lane_numbers<Position>() + at == picked_at ? splat(kSpent) : load(leaf.distance + at);
     }
@@ -175,14 +195,17 @@ class Sampler {
     for (Waiting& waiting = waiting_[index]; waiting.count > 0;) {
       apply(Points<T>::splat(picks_[waiting.picks[--waiting.count]].data()));
     }
-    PK_UNROLL for (int v = 0; v < kVectors; ++v) {
+    PK_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
       store(leaf.distance + v * kLanes<T>, distance[v]);
       largest = max(largest, distance[v]);
     }
     largest = max_of_lanes(largest);
     uint64_t tied = 0;
-    PK_UNROLL for (int v = 0; v < kVectors; ++v) tied |= uint64_t{bits(distance[v] == largest)}
-                                                         << (v * kLanes<T>);
+    PK_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      tied |= uint64_t{bits(distance[v] == largest)} << (v * kLanes<T>);
+    }
     return {largest, lowest_id(tied, largest, [=](int at) { return index * kLeafSize + at; })};
   }
 
@@ -277,7 +300,9 @@ Tensor furthest_point_sample(Tensor xyz, OptionalTensor offsets, Tensor start, i
       if (job.rows > 0 && job.picks > 0) {
         found = Sampler<T>(args.xyz.host() + 3 * job.first_row, job.rows).sample(job.start, job.picks, ids);
       }
-      for (int64_t pick = 0; offsets && pick < found; ++pick) ids[pick] += job.first_row;
+      for (int64_t pick = 0; offsets && pick < found; ++pick) {
+        ids[pick] += job.first_row;
+      }
       std::fill(ids + found, ids + job.picks, -1);
     });
     return out.tensor();
@@ -296,7 +321,9 @@ Tensor batch_offsets(Tensor batch_in, std::optional<int64_t> batch_size, std::st
   const auto offsets = call.output<int64_t>({clouds + 1});
   int64_t id = 0;
   for (const CloudRows& cloud : present) {
-    while (id <= cloud.id) offsets.host()[id++] = cloud.begin;
+    while (id <= cloud.id) {
+      offsets.host()[id++] = cloud.begin;
+    }
   }
   std::fill(offsets.host() + id, offsets.host() + clouds + 1, batch.size(0));
   return offsets.tensor();

@@ -49,7 +49,9 @@ void pick_extremes(const ScatterArgs<T>& args, Members members, T* out, int64_t*
       best_row = stays ? best_row : splat(static_cast<Row>(row));
     }
     store_narrow(out + c, best, channels - c);
-    for (int lane = 0; lane < min<int64_t>(kLanes<S>, channels - c); ++lane) rows[c + lane] = best_row[lane];
+    for (int lane = 0; lane < min<int64_t>(kLanes<S>, channels - c); ++lane) {
+      rows[c + lane] = best_row[lane];
+    }
   }
 }
 

@@ -101,9 +101,13 @@ class ListWriter {
   PK_INLINE void operator()(int64_t id, T /*dist2*/ = 0) { list_.push_back(first_row_ + id); }
 
   PK_INLINE void pad() {
-    if (list_.size() <= kShortList) return;
+    if (list_.size() <= kShortList) {
+      return;
+    }
     const int64_t before = all_.hits.fetch_add(list_.size());
-    if (before > all_.allowed) throw std::bad_alloc();
+    if (before > all_.allowed) {
+      throw std::bad_alloc();
+    }
   }
 
  private:
@@ -121,7 +125,9 @@ class SizeWriter {
   void operator()(int64_t size) {
     const int64_t hits = all_.hits.fetch_add(size) + size;
     const int64_t counted = all_.counted_centres.fetch_add(1) + 1;
-    if (hits > kMaxPairs) require_hits(std::max<int64_t>(hits, hits / counted * all_.rows.size()));
+    if (hits > kMaxPairs) {
+      require_hits(std::max<int64_t>(hits, hits / counted * all_.rows.size()));
+    }
   }
 
   void pad() {}
@@ -163,8 +169,9 @@ void search_tree(const Cloud<T>& cloud) {
       cloud, curve.size(), kPacketsPerTask, centre_id, [&](int64_t first, Collector& collector) {
         T planes[3][kLanes<T>];
         for (int lane = 0; lane < kLanes<T>; ++lane) {  // spare lanes repeat the last centre
-          for (int axis = 0; axis < 3; ++axis)
+          for (int axis = 0; axis < 3; ++axis) {
             planes[axis][lane] = centres[min(first + lane, curve.size() - 1)].at[axis];
+          }
         }
         tree.search(Points<T>::load(planes[0], kLanes<T>), collector);
       });
@@ -175,7 +182,9 @@ std::vector<int32_t> finite_rows(const T* points, int64_t rows, int64_t dims) {
   std::vector<int32_t> finite;
   finite.reserve(rows);
   for (int32_t row = 0; row < rows; ++row) {
-    if (is_finite(points + row * dims, dims)) finite.push_back(row);
+    if (is_finite(points + row * dims, dims)) {
+      finite.push_back(row);
+    }
   }
   return finite;
 }
@@ -194,21 +203,28 @@ void search_all_pairs(const Cloud<T>& cloud) {
     const Buffer<T> planes(dims * kLanes<T>);
     for (int lane = 0; lane < kLanes<T>; ++lane) {
       const T* centre = cloud.centre(centre_id(first + lane));
-      for (int64_t axis = 0; axis < dims; ++axis) planes[axis * kLanes<T> + lane] = centre[axis];
+      for (int64_t axis = 0; axis < dims; ++axis) {
+        planes[axis * kLanes<T> + lane] = centre[axis];
+      }
     }
     for (int64_t base = 0; base < point_count; base += kChains) {
       const T* point[kChains];
-      for (int chain = 0; chain < kChains; ++chain)
+      for (int chain = 0; chain < kChains; ++chain) {
         point[chain] = cloud.point(points[min(base + chain, point_count - 1)]);
+      }
       Vec<T> dist2[kChains] = {};
       for (int64_t axis = 0; axis < dims; ++axis) {
-        PK_UNROLL for (int chain = 0; chain < kChains; ++chain) {
+        PK_UNROLL
+        for (int chain = 0; chain < kChains; ++chain) {
           const Vec<T> difference = load(&planes[axis * kLanes<T>]) - point[chain][axis];
           dist2[chain] += difference * difference;
         }
       }
-      PK_UNROLL for (int chain = 0; chain < kChains; ++chain) {
-        if (base + chain < point_count) collector.offer(dist2[chain], points[base + chain]);
+      PK_UNROLL
+      for (int chain = 0; chain < kChains; ++chain) {
+        if (base + chain < point_count) {
+          collector.offer(dist2[chain], points[base + chain]);
+        }
       }
     }
   });
@@ -227,19 +243,23 @@ void scan_in_index_order(const Cloud<T>& cloud) {
   parallel_ranges(cloud.centres, grain_for(pitch / kLanes<T>), [&](int64_t begin, int64_t end) {
     const Vec<T> radius2 = splat(cloud.radius2);
     for (int64_t id = begin; id < end; ++id) {
-      if (!is_finite(cloud.centre(id))) continue;
+      if (!is_finite(cloud.centre(id))) {
+        continue;
+      }
       const auto centre = Points<T>::splat(cloud.centre(id));
       Writer<T> row(cloud, id);
       for (int64_t base = 0; base < pitch && !row.full(); base += kScanStep) {
         T dist2[kScanStep];
         uint64_t hits = 0;
-        PK_UNROLL for (int at = 0; at < kScanStep; at += kLanes<T>) {
+        PK_UNROLL
+        for (int at = 0; at < kScanStep; at += kLanes<T>) {
           const Vec<T> distances = centre.distance_to(Points<T>::load(&planes[base + at], pitch));
           store(dist2 + at, distances);
           hits |= uint64_t{bits(distances <= radius2)} << at;
         }
-        for (; hits && !row.full(); hits &= hits - 1)
+        for (; hits && !row.full(); hits &= hits - 1) {
           row(base + std::countr_zero(hits), dist2[std::countr_zero(hits)]);
+        }
       }
       row.pad();
     }
@@ -251,18 +271,25 @@ void fill_slots(const Cloud<T>& cloud) {
   const bool nothing_to_find = cloud.usable_slots() == 0;
   parallel_ranges(cloud.centres, grain_for(cloud.dims), [&](int64_t begin, int64_t end) {
     for (int64_t id = begin; id < end; ++id) {
-      if (nothing_to_find || !is_finite(cloud.centre(id), cloud.dims)) RowWriter<T>(cloud, id).pad();
+      if (nothing_to_find || !is_finite(cloud.centre(id), cloud.dims)) {
+        RowWriter<T>(cloud, id).pad();
+      }
     }
   });
-  if (nothing_to_find) return;
+  if (nothing_to_find) {
+    return;
+  }
 
   const bool fits_list = cloud.usable_slots() <= kMaxListSlots;
   if (cloud.rule.nearest_first) {
-    if (cloud.wants_tree())
+    if (cloud.wants_tree()) {
       return fits_list ? search_tree<NearestList<T>>(cloud) : search_tree<Selection<T, true>>(cloud);
+    }
     return fits_list ? search_all_pairs<NearestList<T>>(cloud) : search_all_pairs<Selection<T, true>>(cloud);
   }
-  if (cloud.wants_scan()) return scan_in_index_order(cloud);
+  if (cloud.wants_scan()) {
+    return scan_in_index_order(cloud);
+  }
   fits_list ? search_tree<LowestList<T>>(cloud) : search_tree<Selection<T, false>>(cloud);
 }
 
@@ -273,7 +300,9 @@ void fill_lists(const Cloud<T>& cloud) {
 
 template <class T>
 void count_hits(const Cloud<T>& cloud) {
-  if (cloud.support > 0) search_tree<BallSize<T>, SizeWriter>(cloud);
+  if (cloud.support > 0) {
+    search_tree<BallSize<T>, SizeWriter>(cloud);
+  }
 }
 
 template <class T>
@@ -301,7 +330,9 @@ std::vector<Cloud<T>> match_clouds(const SearchArgs<T>& args, Lists* lists = nul
           "batch_y has ids above 0, so batch_x is needed too");
   auto support = supports.begin();
   for (const CloudRows& query : queries) {
-    while (support != supports.end() && support->id < query.id) ++support;
+    while (support != supports.end() && support->id < query.id) {
+      ++support;
+    }
     add(support != supports.end() && support->id == query.id ? *support : CloudRows{}, query);
   }
   return clouds;
@@ -312,10 +343,14 @@ template <class T>
 void for_each_cloud(const std::vector<Cloud<T>>& clouds, int64_t centres, void (*search)(const Cloud<T>&)) {
   const int64_t fair_share = centres / (2 * available_threads());
   for (const Cloud<T>& cloud : clouds) {
-    if (cloud.centres > fair_share) search(cloud);
+    if (cloud.centres > fair_share) {
+      search(cloud);
+    }
   }
   parallel_tasks(clouds.size(), [&](int64_t index) {
-    if (clouds[index].centres <= fair_share) search(clouds[index]);
+    if (clouds[index].centres <= fair_share) {
+      search(clouds[index]);
+    }
   });
 }
 

@@ -33,7 +33,9 @@ std::tuple<Tensor, Tensor, Tensor> sort_sites(Tensor coords, std::vector<int64_t
   Site* to = writable(sorted);
   int32_t* row = writable(rows);
   parallel_ranges(count, grain_for(2), [&](int64_t begin, int64_t end) {
-    for (int64_t rank = begin; rank < end; ++rank) to[rank] = order.site(rank), row[rank] = order.row(rank);
+    for (int64_t rank = begin; rank < end; ++rank) {
+      to[rank] = order.site(rank), row[rank] = order.row(rank);
+    }
   });
   *duplicates.host() = count - order.count_distinct();
   return {sorted.tensor(), rows.tensor(), duplicates.tensor()};
@@ -51,7 +53,9 @@ Tensor reach_sites(Tensor coords, Tensor offsets, std::vector<int64_t> up, std::
       count += reach.apply(args.sites.host()[row], args.offsets.host() + 3 * tap, reached[count], overflow);
     }
   }
-  if (overflow) args.fail_overflow();
+  if (overflow) {
+    args.fail_overflow();
+  }
   const SiteBox box = bounding_box(reached.get(), count);
   box.validate(args.op);
 

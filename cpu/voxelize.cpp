@@ -42,7 +42,9 @@ std::pair<SiteBox, bool> find_cells(const VoxelizeArgs<T>& args, int64_t begin, 
       if (!misfits || std::all_of(cells + 3 * at, cells + 3 * at + 3, VoxelGrid::fits)) [[likely]] {
         lo = min(lo, site), hi = max(hi, site);
       } else {
-        if (is_finite(points + 3 * at)) args.fail_out_of_range(first + at);
+        if (is_finite(points + 3 * at)) {
+          args.fail_out_of_range(first + at);
+        }
         site[0] = kNoVoxel;
         skipped = true;
       }
@@ -61,14 +63,18 @@ std::pair<SiteBox, int64_t> find_sites(const VoxelizeArgs<T>& args, Site* sites)
   parallel_ranges(args.rows, grain, [&](int64_t begin, int64_t end) {
     const auto [box, skipped] = find_cells(args, begin, end, sites);
     boxes[begin / grain] = box;
-    if (skipped) any_skipped = true;
+    if (skipped) {
+      any_skipped = true;
+    }
   });
   SiteBox box = SiteBox::around(boxes);
   int64_t skipped = 0;
   if (any_skipped) {
     const Site nowhere = {{kNoVoxel, box.lo.at[1], box.lo.at[2], box.lo.at[3]}};
     for (int64_t row = 0; row < args.rows; ++row) {
-      if (sites[row].at[0] == kNoVoxel) sites[row] = nowhere, ++skipped;
+      if (sites[row].at[0] == kNoVoxel) {
+        sites[row] = nowhere, ++skipped;
+      }
     }
     box.include(nowhere);
   }
@@ -81,8 +87,9 @@ Voxels voxelize(Tensor points, OptionalTensor batch, std::vector<double> size, s
   return dispatch_positions("voxelize", points, [&]<class T>() {
     const VoxelizeArgs<T> args(points, batch, size, origin);
     const auto clouds = split_batch(args.op, "batch", args.batch.host(), args.rows);
-    if (!clouds.empty())
+    if (!clouds.empty()) {
       require(clouds.back().id <= INT32_MAX, args.op, "batch must fit int32, got ", clouds.back().id);
+    }
 
     const Buffer<Site> sites(args.rows);
     const auto [box, skipped] = find_sites(args, sites.get());
@@ -96,7 +103,9 @@ Voxels voxelize(Tensor points, OptionalTensor batch, std::vector<double> size, s
 
     int64_t *voxel_of = writable(inverse), *first_row = writable(first), *sizes = writable(counts);
     Site* cells = writable(coords);
-    for (int64_t rank = 0; rank < parts[0].rank; ++rank) voxel_of[order.row(rank)] = -1;
+    for (int64_t rank = 0; rank < parts[0].rank; ++rank) {
+      voxel_of[order.row(rank)] = -1;
+    }
     parallel_tasks(parts.size() - 1, [&](int64_t index) {
       const auto [begin, first_voxel] = parts[index];
       const auto [end, end_voxel] = parts[index + 1];

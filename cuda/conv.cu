@@ -81,7 +81,9 @@ PK_DEVICE void run_main_loop(const Convolution<T>& conv, const Tile& tile, TapRu
     }
   }
 
-  if (!run.taps) return;
+  if (!run.taps) {
+    return;
+  }
 
   int32_t rows[Rows::kPasses], next_rows[Rows::kPasses];
   int next_tap = lowest_bit(run.taps);
@@ -102,11 +104,15 @@ PK_DEVICE void run_main_loop(const Convolution<T>& conv, const Tile& tile, TapRu
         run.taps ? lowest_bit(run.taps) : next_tap;  // the last is fetched again, which spares a branch
     fetch(next_tap, next_rows);
   };
-  if (depth > 0) start_tap();
+  if (depth > 0) {
+    start_tap();
+  }
 
   const int first_input = tile.group * shape.group_in;
   const auto load = [&](Stage& stage) {
-    if (depth == 0) start_tap();
+    if (depth == 0) {
+      start_tap();
+    }
     Matrix<const T> features = conv.features;
     features.chunked |= Tiling::kRows == kTallTileRows;
     stage.a.gather(features, conv.plan.table.inputs, first_input + depth * kStageDepth<T>,
@@ -135,14 +141,18 @@ PK_DEVICE void write_rows(const Convolution<T>& conv, const Tile& tile, uint32_t
   const int column = threadIdx.x % kAcross * kPerChunk<T>;
   const int in_group = tile.column_block * Tiling::kColumns + column;
   const int channel = tile.group * conv.shape.group_out + in_group, count = conv.shape.group_out - in_group;
-  if (count <= 0) return;
+  if (count <= 0) {
+    return;
+  }
   const auto for_each_row = [&](const auto& write) {
     for (int row = threadIdx.x / kAcross; row < finished.kRows; row += Tiling::kThreads / kAcross) {
       const Plan& plan = conv.plan;
       const uint32_t position = first_position + row;
       const int32_t out_row =
           is_tabled<Tiling>(plan) ? plan.table.output_row(position) : plan.links.output(position).row;
-      if (out_row < 0) return;
+      if (out_row < 0) {
+        return;
+      }
       write(out_row, *reinterpret_cast<const Pack<Sum<T>, kPerChunk<T>>*>(&finished.sums[row][column]));
     }
   };
@@ -151,7 +161,8 @@ PK_DEVICE void write_rows(const Convolution<T>& conv, const Tile& tile, uint32_t
       Sum<T>* partial = conv.partials + (tile.split * conv.outputs + row) * conv.out.width + channel;
 #pragma unroll
       for (int i = 0; i < kPerChunk<T>; ++i) {
-        if (i < count) partial[i] = sums.at[i];
+        if (i < count)
+          partial[i] = sums.at[i];
       }
     });
   }
@@ -182,7 +193,9 @@ PK_DEVICE void write_tile(const Convolution<T>& conv, const Tile& tile,
   }
 #pragma unroll 1
   for (int part = 0; part < Tiling::kThreads / kProductThreads; ++part) {
-    if (part > 0) __syncthreads();
+    if (part > 0) {
+      __syncthreads();
+    }
     if (threadIdx.x / kProductThreads == part) {
       product.for_each(
           [&](int row, int column, Sum<T> sum) { finished.sums[row - part * finished.kRows][column] = sum; });
@@ -209,7 +222,9 @@ __global__ void __launch_bounds__(Tiling::kThreads, Tiling::kMinBlocks)
     FinishedRows<Tiling> finished;
   };
   PK_SHARED(buffers, Buffers);
-  if (!Tiling::runs_here()) return;
+  if (!Tiling::runs_here()) {
+    return;
+  }
 
   const Tile tile(conv.shape, splits_of<Tiling>(conv), Tiling::kRows);
   typename Tiling::Product product;
@@ -217,8 +232,9 @@ __global__ void __launch_bounds__(Tiling::kThreads, Tiling::kMinBlocks)
     const TablePlan& plan = conv.plan.table;
     const auto fetch = [&](int tap, int32_t (&rows)[Rows::kPasses]) {
       const uint32_t first = tile.first_position + Rows::gathered_row(0);
-      if (plan.identity)
+      if (plan.identity) {
         return fill(rows, [&](int pass) { return plan.own_row(first + pass * Rows::kRowsPerPass); });
+      }
       const int32_t* own = plan.source_rows(tap) + first;
       fill(rows, [&](int pass) { return own[pass * Rows::kRowsPerPass]; });
     };
@@ -242,9 +258,13 @@ __global__ void __launch_bounds__(Tiling::kThreads, Tiling::kMinBlocks)
 template <class T>
 __global__ void sum_splits_kernel(const Convolution<T> conv) {
   const int64_t at = thread_number(), size = conv.outputs * conv.out.width;
-  if (at >= size) return;
+  if (at >= size) {
+    return;
+  }
   Sum<T> sum = 0;
-  for (int split = 0; split < conv.splits; ++split) sum += conv.partials[split * size + at];
+  for (int split = 0; split < conv.splits; ++split) {
+    sum += conv.partials[split * size + at];
+  }
   conv.out.values[at] = conv.epilogue.finish(sum, at / conv.out.width, at % conv.out.width);
 }
 
@@ -275,7 +295,9 @@ void convolve_in_tiles(const Device& device, const ConvArgs<T>& args, const Plan
                                .splits = splits,
                                .partials = partials};
   device.launch(conv_kernel<Tiles>, blocks * splits, Tiles::kThreads, conv);
-  if (splits > 1) device.launch_threads(sum_splits_kernel<T>, args.out.numel(), conv);
+  if (splits > 1) {
+    device.launch_threads(sum_splits_kernel<T>, args.out.numel(), conv);
+  }
 }
 
 // With one channel to a group there is no product to speak of: each thread sums a few channels of one output.
@@ -283,7 +305,9 @@ template <class T>
 __global__ void depthwise_conv_kernel(Sweep sweep, Plan plan, int64_t channels, Ptr<const T> features,
                                       Weights<T> weights, Epilogue<T> epilogue, Ptr<T> out) {
   const Share share = sweep.share();
-  if (share.count <= 0) return;
+  if (share.count <= 0) {
+    return;
+  }
   Sum<T> sums[Share::kChannels] = {};
   const int64_t row = checked_below(plan.output_row(share.item), plan.table.outputs);
   plan.for_each_input(share.item, [&](int64_t tap, int64_t source_row) {
@@ -321,9 +345,13 @@ void launch_convolution(const Device& device, const ConvArgs<T>& args, const Pla
   choose_cores<T>(device, pack_weights_kernel<T>, tf32, [&]<bool TensorCores>() {
     // Wider tiles read each input row fewer times; FMA has no registers to spare for the widest.
     if constexpr (TensorCores) {
-      if (channels.group_out > 64) return convolve_in_columns<T, 128, true>(device, args, plan);
+      if (channels.group_out > 64) {
+        return convolve_in_columns<T, 128, true>(device, args, plan);
+      }
     }
-    if (channels.group_out > 32) return convolve_in_columns<T, 64, TensorCores>(device, args, plan);
+    if (channels.group_out > 32) {
+      return convolve_in_columns<T, 64, TensorCores>(device, args, plan);
+    }
     convolve_in_columns<T, 32, TensorCores>(device, args, plan);
   });
 }
@@ -332,7 +360,9 @@ Tensor plan_conv(Tensor sources, Tensor targets, Tensor tap_starts, Tensor sourc
                  bool one_per_tap, bool identity) {
   const Call call("plan_conv", sources);
   const KernelMapView map(call, {sources, targets, tap_starts, source_rows, target_rows});
-  if (identity) return call.allocate({0}, ScalarType::Int);
+  if (identity) {
+    return call.allocate({0}, ScalarType::Int);
+  }
   return make_plan(Device(call), map, one_per_tap).tensor();
 }
 

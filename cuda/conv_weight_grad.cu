@@ -32,7 +32,9 @@ struct Slabs {
   PK_DEVICE Range slabs_of(int64_t tap) const {
     const Range pairs = map.pairs_of(tap);
     PK_DEVICE_REQUIRE(pairs.end <= map.used(), "the kernel map's tap_starts must ascend");
-    if (pairs.size() == 0) return {};
+    if (pairs.size() == 0) {
+      return {};
+    }
     const int64_t step = length();
     return {tap + pairs.begin / step, tap + (pairs.end - 1) / step + 1};
   }
@@ -53,7 +55,9 @@ __global__ void __launch_bounds__(kProductThreads, Tiling::kMinBlocks)
   using Stage = typename Tiling::Stage;
   PK_SHARED(stages, Stage[Tiling::kStages]);
   PK_SHARED(rows, int32_t[2][kTabledPairs]);  // of the features, and of the gradient
-  if (!Tiling::runs_here()) return;
+  if (!Tiling::runs_here()) {
+    return;
+  }
 
   const Channels& channels = job.channels;
   const uint32_t groups = channels.groups, matrix = blockIdx.x / across / down;
@@ -62,7 +66,9 @@ __global__ void __launch_bounds__(kProductThreads, Tiling::kMinBlocks)
                 first_out = blockIdx.x % across * Tiling::kColumns;
   const int64_t input_base = group * channels.group_in, grad_base = group * channels.group_out;
   const Range pairs = job.slabs.pairs_of(slab);
-  if (pairs.size() <= 0) return;
+  if (pairs.size() <= 0) {
+    return;
+  }
 
   typename Tiling::Product product;
   for (int64_t first = pairs.begin; first < pairs.end; first += kTabledPairs) {
@@ -112,15 +118,21 @@ __global__ void __launch_bounds__(kBlockSize, 1)
   }
   sums[warp_in_block()][lane()] = sum;
   __syncthreads();
-  if (warp_in_block() > 0 || channel >= channels) return;
-  for (int warp = 1; warp < kWarps; ++warp) sum += sums[warp][lane()];
+  if (warp_in_block() > 0 || channel >= channels) {
+    return;
+  }
+  for (int warp = 1; warp < kWarps; ++warp) {
+    sum += sums[warp][lane()];
+  }
   job.partials[slab * channels + channel] = sum;
 }
 
 template <class S>
 __global__ void sum_slabs_kernel(Slabs slabs, Ptr<const S> partials, int64_t tap_size, Ptr<S> out) {
   const int64_t at = thread_number(), tap = at / tap_size;
-  if (tap >= slabs.map.taps) return;
+  if (tap >= slabs.map.taps) {
+    return;
+  }
   const Range own = slabs.slabs_of(tap);
   S sum = 0;
   for (int64_t slab = own.begin; slab < own.end; ++slab) {
@@ -167,8 +179,9 @@ void sum_gradient(const Device& device, const WeightGradArgs<T>& args, bool tf32
     });
   }
   choose_cores<T>(device, sum_slabs_kernel<Sum<T>>, tf32, [&]<bool TensorCores>() {
-    if (min(channels.group_in, channels.group_out) > 32)
+    if (min(channels.group_in, channels.group_out) > 32) {
       return sum_in_tiles<T, 64, TensorCores>(device, args);
+    }
     sum_in_tiles<T, 32, TensorCores>(device, args);
   });
 }
@@ -181,7 +194,9 @@ Tensor sparse_conv_weight_grad(Tensor features, Tensor grad, Tensor sources, Ten
     const WeightGradArgs<T> args(features, grad, {sources, targets, tap_starts, source_rows, target_rows},
                                  groups);
     const Device device(args);
-    if (args.out.numel() > 0) sum_gradient(device, args, tf32);
+    if (args.out.numel() > 0) {
+      sum_gradient(device, args, tf32);
+    }
     return args.out.tensor();
   });
 }

@@ -187,7 +187,9 @@ PK_DEVICE void atomic_add(T* sums, int64_t at, int64_t count, T value) {
 }
 
 inline void check_status(cudaError_t error, const std::string& op) {
-  if (error == cudaSuccess) return;
+  if (error == cudaSuccess) {
+    return;
+  }
   std::string message = op + ": CUDA error: " + cudaGetErrorString(error);
   if (error == cudaErrorNoKernelImageForDevice) {
     message += "; reinstall points-kernels with this GPU in TORCH_CUDA_ARCH_LIST";
@@ -201,7 +203,9 @@ inline void check_status(cudaError_t error, const std::string& op) {
 inline void check_for_fault(int device, const std::string& op) {
   const DeviceGuard guard(device);
   const cudaError_t error = cudaStreamSynchronize(current_stream(device));
-  if (error != cudaErrorStreamCaptureUnsupported) check_status(error, op);
+  if (error != cudaErrorStreamCaptureUnsupported) {
+    check_status(error, op);
+  }
 }
 
 template <auto BoxedOp>
@@ -245,7 +249,9 @@ class Device {
   template <class... Parameters>
   void launch(void (*kernel)(Parameters...), int64_t blocks, int threads,
               std::type_identity_t<Parameters>... arguments) const {
-    if (blocks == 0) return;
+    if (blocks == 0) {
+      return;
+    }
     require(blocks <= INT32_MAX, call.op, "the input is too large for one launch, at ", blocks, " blocks");
     cudaLaunchConfig_t config = {};
     config.gridDim = dim3(blocks);
@@ -271,7 +277,9 @@ class Device {
   template <class T>
   void fill_bytes(const View<T>& view, uint8_t byte) const {
     const int64_t bytes = view.numel() * view.tensor().element_size();
-    if (bytes > 0) check(cudaMemsetAsync(Ptr<T>(view).address_, byte, bytes, stream_));
+    if (bytes > 0) {
+      check(cudaMemsetAsync(Ptr<T>(view).address_, byte, bytes, stream_));
+    }
   }
 
   template <class T>
@@ -283,7 +291,9 @@ class Device {
   template <class T>
   std::remove_const_t<T> read(const View<T>& view, int64_t index = 0) const {
     std::remove_const_t<T> value;
-    if (fetch(view.tensor(), index, &value, sizeof(T))) return value;
+    if (fetch(view.tensor(), index, &value, sizeof(T))) {
+      return value;
+    }
     check_for_fault(index_, call.op);
     throw std::runtime_error(std::string(call.op) +
                              ": called a synchronizing CUDA operation, which is not allowed during graph "
@@ -308,7 +318,9 @@ class Device {
 
  private:
   void check(cudaError_t error) const {
-    if (error != cudaSuccess) check_status(error, call.op);
+    if (error != cudaSuccess) {
+      check_status(error, call.op);
+    }
   }
 
   int index_;

@@ -11,7 +11,9 @@ template <class Piece>
 __global__ void gather_kernel(Sweep sweep, Ptr<const Piece> features, Layout from, Ptr<const int64_t> idx,
                               Ptr<Piece> out, Layout to) {
   const Share share = sweep.share();
-  if (share.count <= 0) return;
+  if (share.count <= 0) {
+    return;
+  }
   const int64_t cloud = to.cloud_of(share.item), row = checked_index(idx[share.item], from.rows);
   const int64_t source = from.start(cloud, row), target = to.start_of_item(cloud, share.item);
   Piece pieces[Share::kChannels] = {};  // all loads come first, so that they are in flight together

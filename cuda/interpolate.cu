@@ -27,7 +27,9 @@ struct Links {
   PK_DEVICE void for_each_neighbour(int64_t cloud, int64_t query, const Body& body) const {
     for (int64_t link = query * neighbours; link < (query + 1) * neighbours; ++link) {
       const int64_t row = checked_index(idx[link], points.rows);
-      if (row >= 0) body(points.start(cloud, row), weight_of(link));
+      if (row >= 0) {
+        body(points.start(cloud, row), weight_of(link));
+      }
     }
   }
 
@@ -57,7 +59,9 @@ struct RowPart {
 template <class T>
 __global__ void interpolate_kernel(Sweep sweep, Links<Sum<T>> links, Ptr<const T> features, Ptr<T> out) {
   const Share share = sweep.share();
-  if (share.count <= 0) return;
+  if (share.count <= 0) {
+    return;
+  }
   const int64_t cloud = links.queries.cloud_of(share.item);
   RowPart<Sum<T>> sums = {share};
   links.for_each_neighbour(cloud, share.item, [&](int64_t start, Sum<T> weight) {
@@ -70,7 +74,9 @@ template <class T, class Total>
 __global__ void spread_atomic_kernel(Sweep sweep, Links<Sum<T>> links, Ptr<const T> values, Ptr<Total> totals,
                                      int64_t count) {
   const Share share = sweep.share();
-  if (share.count <= 0) return;
+  if (share.count <= 0) {
+    return;
+  }
   const int64_t cloud = links.queries.cloud_of(share.item);
   RowPart<Sum<T>> own = {share};
   own.add(1, values + links.queries.start_of_item(cloud, share.item), links.queries.channel_pitch);
@@ -84,14 +90,18 @@ __global__ void spread_atomic_kernel(Sweep sweep, Links<Sum<T>> links, Ptr<const
 template <class T>
 __global__ void narrow_kernel(Ptr<const float> totals, int64_t count, Ptr<T> out) {
   const int64_t at = thread_number();
-  if (at < count) out[at] = T(totals[at]);
+  if (at < count) {
+    out[at] = T(totals[at]);
+  }
 }
 
 template <class T>
 __global__ void spread_ordered_kernel(Sweep sweep, Links<Sum<T>> links, Ptr<const int64_t> starts,
                                       Ptr<const int64_t> positions, Ptr<const T> values, Ptr<T> out) {
   const Share share = sweep.share();
-  if (share.count <= 0) return;
+  if (share.count <= 0) {
+    return;
+  }
   const int64_t cloud = links.points.cloud_of(share.item);
   RowPart<Sum<T>> sums = {share};
   for (int64_t at = starts[share.item], end = starts[share.item + 1]; at < end; ++at) {
@@ -119,7 +129,9 @@ __global__ void neighbour_dot_kernel(Links<Sum<T>> links, int64_t count, int64_t
     }
   }
   dot = warp_sum(dot, width);
-  if (link < count && first == 0) out[link] = dot;
+  if (link < count && first == 0) {
+    out[link] = dot;
+  }
 }
 
 Sweep sweep_of(const IndexedArgs& args, int64_t rows) {

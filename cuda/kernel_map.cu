@@ -15,7 +15,9 @@ constexpr int kTapsPerBlock = 9;
 
 __global__ void wide_key_kernel(Ptr<const Site> sites, int64_t count, Ptr<WideKey> keys) {
   const int64_t rank = thread_number();
-  if (rank >= count) return;
+  if (rank >= count) {
+    return;
+  }
   const WideKey key = WideKey::of(sites[rank]);
   keys[rank] = key;
   PK_DEVICE_REQUIRE(rank == 0 || !(key < WideKey::of(sites[rank - 1])), "the fine sites must be sorted");
@@ -55,23 +57,30 @@ struct Pairing {
         const WideKey key = WideKey::of(site.at[0], at[0], at[1], at[2]);
         const bool follows =
             searched && last.y_and_z < INT64_MAX && key == WideKey{last.batch_and_x, last.y_and_z + 1};
-        if (!follows) equal.end = partition_point(0, fine_count, [&](int64_t i) { return fine[i] < key; });
+        if (!follows) {
+          equal.end = partition_point(0, fine_count, [&](int64_t i) { return fine[i] < key; });
+        }
         const auto matches = [&](int64_t i) { return i < fine_count && fine[i] == key; };
         equal.begin = equal.end;
-        if (matches(equal.end) && matches(++equal.end))
+        if (matches(equal.end) && matches(++equal.end)) {
           equal.end = partition_point(equal.end, fine_count, matches);
+        }
         hits = {equal.begin, transposed ? equal.end : min(equal.end, equal.begin + 1)};
         last = key;
         searched = true;
       }
       const uint32_t own = hits.size(), through_lane = warp_running_sum(own);  // distinct, so under 2^31
-      if (lane() == kWarpSize - 1) warp_hits[tap & 1][warp_in_block()] = through_lane;
+      if (lane() == kWarpSize - 1) {
+        warp_hits[tap & 1][warp_in_block()] = through_lane;
+      }
       __syncthreads();
       int64_t before = through_lane - own, total = 0;
 #pragma unroll
       for (int warp = 0; warp < kBlockSize / kWarpSize; ++warp) {
         total += warp_hits[tap & 1][warp];
-        if (warp + 1 == warp_in_block()) before += total;
+        if (warp + 1 == warp_in_block()) {
+          before += total;
+        }
       }
       body(tap, tap * stretches + stretch, rank, hits, before, total);
     }
@@ -80,7 +89,9 @@ struct Pairing {
 
 __global__ void __launch_bounds__(kBlockSize) count_pairs_kernel(Pairing pairing, Ptr<int64_t> counts) {
   pairing.for_each_tap([&](int64_t, int64_t cell, int64_t, Range, int64_t, int64_t total) {
-    if (threadIdx.x == 0) counts[cell] = total;
+    if (threadIdx.x == 0) {
+      counts[cell] = total;
+    }
   });
 }
 
@@ -90,7 +101,9 @@ __global__ void __launch_bounds__(kBlockSize)
   pairing.for_each_tap(
       [&](int64_t tap, int64_t cell, int64_t rank, Range hits, int64_t before, int64_t total) {
         const int64_t start = ends[cell] - total;
-        if (rank == 0) tap_starts[tap + 1] = ends[cell + pairing.stretches - 1];
+        if (rank == 0) {
+          tap_starts[tap + 1] = ends[cell + pairing.stretches - 1];
+        }
         for (int64_t hit = 0; hit < hits.size(); ++hit) {
           fine_ranks[start + before + hit] = hits.begin + hit;
           coarse_ranks[start + before + hit] = rank;

@@ -17,7 +17,9 @@ using BlockTerms = Affine<Sum<T>>[kSlabChannels];
 // The whole block shares out its leading threads' terms.
 template <class T>
 PK_DEVICE auto share_columns(const Slabs<T>& slabs, BlockTerms<T>& affine, const Affine<Sum<T>>& led) {
-  if (threadIdx.x < kSlabChannels) affine[threadIdx.x] = led;
+  if (threadIdx.x < kSlabChannels) {
+    affine[threadIdx.x] = led;
+  }
   __syncthreads();
   const auto part = slabs.part();
   return typename Epilogue<T>::Columns(part.channel, part.count, affine + part.channel_in_block());
@@ -112,12 +114,16 @@ __global__ void __launch_bounds__(kSlabThreads)
   using S = Sum<T>;
   PK_SHARED(affine, BlockTerms<T>);
   PK_SHARED(by_warp, WarpSums);
-  if (thread_number() == 0 && to.batches) ++to.batches[0];
+  if (thread_number() == 0 && to.batches) {
+    ++to.batches[0];
+  }
   const Moments total = slabs.total(sums, by_warp);
   Affine<S> led = {};
   if (const int channel = slabs.led_channel(); channel >= 0) {
     const Spread spread = total.spread(S(job.x.values[channel]), slabs.rows);
-    if (slabs.in_first_slab()) to.statistics().record(channel, spread, slabs.rows);
+    if (slabs.in_first_slab()) {
+      to.statistics().record(channel, spread, slabs.rows);
+    }
     led = job.epilogue.terms().normalising(channel, spread.mean, spread.variance);
   }
   job.write(slabs, share_columns(slabs, affine, led));
@@ -223,7 +229,8 @@ __global__ void __launch_bounds__(kSlabThreads)
       grad_residual.at[i] = T(grad);
     }
     job.grad_x.store(row, own.first, own.count, grad_x);
-    if (job.result.values) job.grad_residual.store(row, own.first, own.count, grad_residual);
+    if (job.result.values)
+      job.grad_residual.store(row, own.first, own.count, grad_residual);
   });
 }
 

@@ -12,7 +12,9 @@ template <class T>
 __global__ void pool_maxima_kernel(Sweep sweep, Plan plan, int64_t channels, Ptr<const T> features,
                                    Ptr<T> out, Ptr<int32_t> trace) {
   const Share share = sweep.share();
-  if (share.count <= 0) return;
+  if (share.count <= 0) {
+    return;
+  }
   const int64_t window = checked_below(plan.output_row(share.item), plan.table.outputs);
   Sum<T> best[Share::kChannels] = {};
   int32_t rows[Share::kChannels];
@@ -36,7 +38,9 @@ template <class T>
 __global__ void pool_means_kernel(Sweep sweep, Plan plan, int64_t channels, Ptr<const T> features, Ptr<T> out,
                                   Ptr<int32_t> counts) {
   const Share share = sweep.share();
-  if (share.count <= 0) return;
+  if (share.count <= 0) {
+    return;
+  }
   const int64_t window = checked_below(plan.output_row(share.item), plan.table.outputs);
   Sum<T> sums[Share::kChannels] = {};
   int32_t count = 0;
@@ -44,7 +48,9 @@ __global__ void pool_means_kernel(Sweep sweep, Plan plan, int64_t channels, Ptr<
     ++count;
     share.for_each_channel([&](int i, int64_t c) { sums[i] += Sum<T>(features[member * channels + c]); });
   });
-  if (share.first == 0) counts[window] = count;
+  if (share.first == 0) {
+    counts[window] = count;
+  }
   share.for_each_channel([&](int i, int64_t c) { out[window * channels + c] = T(sums[i] / max(count, 1)); });
 }
 
@@ -53,7 +59,9 @@ __global__ void pool_by_trace_kernel(Sweep sweep, Plan plan, int64_t channels, b
                                      Ptr<const T> values, Ptr<const int32_t> trace, Ptr<T> out) {
   using S = Sum<T>;
   const Share share = sweep.share();
-  if (share.count <= 0) return;
+  if (share.count <= 0) {
+    return;
+  }
   const int64_t output = checked_below(plan.output_row(share.item), plan.table.outputs);
   S sums[Share::kChannels] = {};
   plan.for_each_input(share.item, [&](int64_t, int64_t input) {

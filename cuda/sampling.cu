@@ -60,18 +60,28 @@ struct Sampling {
     int64_t slot = slots.begin;
     for (; slot < slots.end; ++slot) {
       const Key<T> own = warp_min(farthest);
-      if (lane() == 0) finalists[slot & 1][warp_in_block()] = own;
+      if (lane() == 0) {
+        finalists[slot & 1][warp_in_block()] = own;
+      }
       __syncthreads();
       uint32_t row =
           warp_min(lane() * kWarpSize < blockDim.x ? finalists[slot & 1][lane()] : Key<T>::none()).row;
-      if (row == kNoRow) break;
+      if (row == kNoRow) {
+        break;
+      }
       // At first all distances tie, so `row` is the first finite point.
-      if (slot == slots.begin && is_finite(xyz + 3 * (rows.begin + first))) row = rows.begin + first;
-      if (threadIdx.x == 0) out[slot] = row - (clouds.offsets ? 0 : rows.begin);
+      if (slot == slots.begin && is_finite(xyz + 3 * (rows.begin + first))) {
+        row = rows.begin + first;
+      }
+      if (threadIdx.x == 0) {
+        out[slot] = row - (clouds.offsets ? 0 : rows.begin);
+      }
       const T* point = xyz + 3 * int64_t{row};
       farthest = update(Pick<T>{{point[0], point[1], point[2]}, row});
     }
-    for (slot += threadIdx.x; slot < slots.end; slot += blockDim.x) out[slot] = -1;
+    for (slot += threadIdx.x; slot < slots.end; slot += blockDim.x) {
+      out[slot] = -1;
+    }
   }
 };
 
@@ -80,7 +90,9 @@ template <class T, int PerThread>
 __global__ void __launch_bounds__(kThreads, 1)
     sample_in_registers_kernel(Sampling<T> job, int least, int most) {
   const Range rows = job.clouds.rows_of(blockIdx.x);
-  if (rows.size() < least || rows.size() > most) return;
+  if (rows.size() < least || rows.size() > most) {
+    return;
+  }
   // A thread's rows are consecutive, so they cost one register between them. The strided load happens once.
   const uint32_t first_row = rows.begin + threadIdx.x * PerThread;
   T points[PerThread][3], distances[PerThread];
@@ -88,7 +100,9 @@ __global__ void __launch_bounds__(kThreads, 1)
   for (int i = 0; i < PerThread; ++i) {
     const int64_t row = int64_t{first_row} + i;
 #pragma unroll
-    for (int axis = 0; axis < 3; ++axis) points[i][axis] = row < rows.end ? job.xyz[3 * row + axis] : kNaN<T>;
+    for (int axis = 0; axis < 3; ++axis) {
+      points[i][axis] = row < rows.end ? job.xyz[3 * row + axis] : kNaN<T>;
+    }
     distances[i] = is_finite(points[i]) ? kInfinity<T> : kSpent<T>;
   }
   const auto farthest = [&] {
@@ -96,14 +110,16 @@ __global__ void __launch_bounds__(kThreads, 1)
     int winner = 0;
 #pragma unroll
     for (int i = 1; i < PerThread; ++i) {
-      if (distances[i] > greatest) greatest = distances[i], winner = i;
+      if (distances[i] > greatest)
+        greatest = distances[i], winner = i;
     }
     return farthest_first(greatest, first_row + winner);
   };
   job.run(rows, farthest(), [&](Pick<T> pick) {
     pick.row -= first_row;
 #pragma unroll
-    for (int i = 0; i < PerThread; ++i) distances[i] = pick.update(distances[i], points[i], i);
+    for (int i = 0; i < PerThread; ++i)
+      distances[i] = pick.update(distances[i], points[i], i);
     return farthest();
   });
 }
@@ -122,7 +138,9 @@ struct alignas(16) Bucket {
         farthest.row == pick.row || box.squared_distance_to(pick.at) < bits_as<T>(Bits<T>(~farthest.major));
     for (uint32_t owners = ballot(stale); owners; owners &= owners - 1) {
       const Key<T> key = warp_min(update(lowest_bit(owners)));
-      if (lane() == lowest_bit(owners)) farthest = key;
+      if (lane() == lowest_bit(owners)) {
+        farthest = key;
+      }
     }
     return stale;
   }
@@ -136,7 +154,9 @@ __global__ void __launch_bounds__(kThreads, 1)
     sample_pruned_kernel(Sampling<T> job, int least, Ptr<const Point<T>> points, Ptr<T> distances,
                          Ptr<Bucket<T>> buckets) {
   const Range rows = job.clouds.rows_of(blockIdx.x);
-  if (rows.size() < least) return;
+  if (rows.size() < least) {
+    return;
+  }
   const int group_count = ceil_divide(rows.size(), kThreads * kWarpSize);
   Bucket<T>* leaves = buckets + rows.begin / kRowsPerBucket;
   Bucket<T>* groups = leaves + group_count * (kThreads + warp_in_block());
@@ -155,14 +175,18 @@ __global__ void __launch_bounds__(kThreads, 1)
     }
     leaves[group * kThreads + threadIdx.x] = leaf;
     const Bucket<T> whole = {leaf.box.across_warp(), warp_min(leaf.farthest)};
-    if (lane() == group % kWarpSize) groups[group] = whole;
+    if (lane() == group % kWarpSize) {
+      groups[group] = whole;
+    }
     farthest = min(farthest, leaf.farthest);
   }
 
   job.run(rows, farthest, [&](const Pick<T>& pick) {
     const auto update_leaf = [&](int64_t begin) {
       const int64_t at = begin + lane();
-      if (at >= rows.end) return Key<T>::none();
+      if (at >= rows.end) {
+        return Key<T>::none();
+      }
       const Point<T> point = points[at];
       return farthest_first(distances[at] = pick.update(distances[at], point.at, point.row), point.row);
     };
@@ -192,13 +216,17 @@ void sample(const Device& device, const Sampling<T>& job, int64_t clouds, int64_
   constexpr int kFew = kThreads * kFewPerThread, kMany = kThreads * kManyPerThread<T>;
   static_assert(kMany / kRowsPerBucket > (kMany / (kThreads * kWarpSize) + 1) * (kThreads + kWarps));
   const auto in_registers = [&](auto kernel, int per_thread, int least, int most) {
-    if (largest < least || smallest > most) return;
+    if (largest < least || smallest > most) {
+      return;
+    }
     const int threads = round_up(ceil_divide(std::clamp<int64_t>(largest, 1, most), per_thread), kWarpSize);
     device.launch(kernel, clouds, threads, job, least, most);
   };
   in_registers(sample_in_registers_kernel<T, kFewPerThread>, kFewPerThread, 0, kFew);
   in_registers(sample_in_registers_kernel<T, kManyPerThread<T>>, kManyPerThread<T>, kFew + 1, kMany);
-  if (largest <= kMany) return;
+  if (largest <= kMany) {
+    return;
+  }
   const auto points = sort_along_curve(device, job.xyz, job.clouds);
   const auto distances = device.scratch<T>(job.clouds.rows);
   const auto buckets = device.scratch<Bucket<T>>(job.clouds.rows / kRowsPerBucket);
@@ -208,7 +236,9 @@ void sample(const Device& device, const Sampling<T>& job, int64_t clouds, int64_
 __global__ void count_picks_kernel(Ptr<const int64_t> offsets, int64_t clouds, double ratio,
                                    Ptr<int64_t> picks, Ptr<int32_t> largest) {
   const int64_t cloud = thread_number();
-  if (cloud >= clouds) return;
+  if (cloud >= clouds) {
+    return;
+  }
   const int64_t rows = offsets[cloud + 1] - offsets[cloud];
   picks[cloud] = picks_at_ratio(ratio, rows);
   atomicMax(&largest[0], static_cast<int32_t>(rows));
@@ -221,7 +251,9 @@ Tensor furthest_point_sample(Tensor xyz, OptionalTensor offsets, Tensor start, i
     const Device device(args);
     const int64_t rows = args.xyz.numel() / 3;
     require_rows(rows, args.op, "on CUDA, all clouds together");
-    if (!offsets) args.require_enough(0, args.rows, npoint);
+    if (!offsets) {
+      args.require_enough(0, args.rows, npoint);
+    }
     check_ascending(device, args.offsets, rows);
 
     View<const int64_t> pick_ends;
@@ -246,7 +278,9 @@ Tensor furthest_point_sample(Tensor xyz, OptionalTensor offsets, Tensor start, i
 __global__ void batch_offsets_kernel(Ptr<const int64_t> batch, int64_t rows, int64_t count,
                                      Ptr<int64_t> offsets) {
   const int64_t id = thread_number();
-  if (id < count) offsets[id] = partition_point(0, rows, [&](int64_t row) { return batch[row] < id; });
+  if (id < count) {
+    offsets[id] = partition_point(0, rows, [&](int64_t row) { return batch[row] < id; });
+  }
 }
 
 Tensor batch_offsets(Tensor batch_in, std::optional<int64_t> batch_size, std::string caller) {

@@ -21,10 +21,16 @@ struct Partial {
 
   // The first NaN wins, as in torch; otherwise the lowest row among equals.
   PK_DEVICE Partial with(const Partial& other, Reduce reduce) const {
-    if (reduce == Reduce::kSum || reduce == Reduce::kMean) return {value + other.value, -1};
-    if (row < 0 || other.row < 0) return row < 0 ? other : *this;
+    if (reduce == Reduce::kSum || reduce == Reduce::kMean) {
+      return {value + other.value, -1};
+    }
+    if (row < 0 || other.row < 0) {
+      return row < 0 ? other : *this;
+    }
     const bool nan = value != value, other_nan = other.value != other.value;
-    if ((nan && other_nan) || value == other.value) return row < other.row ? *this : other;
+    if ((nan && other_nan) || value == other.value) {
+      return row < other.row ? *this : other;
+    }
     return nan || (reduce == Reduce::kMax ? value > other.value : value < other.value) ? *this : other;
   }
 };
@@ -46,7 +52,9 @@ struct Scatter {
 
   PK_HOST_DEVICE int64_t first_run(int level) const {
     int64_t first = 0;
-    for (int lower = 1; lower < level; ++lower) first += runs(lower);
+    for (int lower = 1; lower < level; ++lower) {
+      first += runs(lower);
+    }
     return first;
   }
 
@@ -75,11 +83,15 @@ struct Scatter {
 template <class T>
 __global__ void scatter_runs_kernel(Sweep sweep, Scatter<T> job, int level) {
   const Share share = sweep.share();
-  if (share.count <= 0) return;
+  if (share.count <= 0) {
+    return;
+  }
   const int bits = kBitsPerLevel * level;
   const Range members = {share.item << bits, (share.item + 1) << bits};
   const int64_t group = job.index[job.members[members.begin]];
-  if (group < 0 || group != job.index[job.members[members.end - 1]]) return;
+  if (group < 0 || group != job.index[job.members[members.end - 1]]) {
+    return;
+  }
   Partial<Sum<T>> own[Share::kChannels];
   job.fold(share, members, level - 1, own);
   const int64_t run = job.first_run(level) + share.item;
@@ -89,7 +101,9 @@ __global__ void scatter_runs_kernel(Sweep sweep, Scatter<T> job, int level) {
 template <class T>
 __global__ void scatter_kernel(Sweep sweep, Scatter<T> job, int top) {
   const Share share = sweep.share();
-  if (share.count <= 0) return;
+  if (share.count <= 0) {
+    return;
+  }
   const int64_t group = share.item;
   const Range members = {job.starts[group], job.starts[group + 1]};
   Partial<Sum<T>> own[Share::kChannels];
@@ -97,9 +111,13 @@ __global__ void scatter_kernel(Sweep sweep, Scatter<T> job, int top) {
 
   const bool extreme = job.reduce == Reduce::kMax || job.reduce == Reduce::kMin;
   const int64_t count = members.size();
-  if (!extreme && share.first == 0) job.trace[group] = count;
+  if (!extreme && share.first == 0) {
+    job.trace[group] = count;
+  }
   share.for_each_channel([&](int i, int64_t c) {
-    if (extreme) job.trace[group * job.channels + c] = own[i].row;
+    if (extreme) {
+      job.trace[group * job.channels + c] = own[i].row;
+    }
     const bool averaged = job.reduce == Reduce::kMean && count > 0;
     job.out[group * job.channels + c] = T(averaged ? own[i].value / count : own[i].value);
   });
@@ -110,7 +128,9 @@ std::tuple<Tensor, Tensor> scatter(Tensor features, Tensor index, int64_t size, 
     const ScatterArgs<T> args(features, index, size, reduce);
     const Device device(args);
     const InvertedIndex inverse(device, args.index, 1, size);
-    if (args.channels == 0) device.zero(args.trace);  // nothing will be divided by these counts
+    if (args.channels == 0) {
+      device.zero(args.trace);  // nothing will be divided by these counts
+    }
 
     Scatter<T> job = {.reduce = args.reduce,
                       .rows = args.rows,
@@ -123,7 +143,9 @@ std::tuple<Tensor, Tensor> scatter(Tensor features, Tensor index, int64_t size, 
                       .out = args.out,
                       .trace = args.trace};
     int top = 0;
-    while (job.runs(top) > kMaxTopRuns) ++top;
+    while (job.runs(top) > kMaxTopRuns) {
+      ++top;
+    }
     const auto partials = device.scratch<Partial<Sum<T>>>(job.first_run(top + 1) * args.channels);
     job.partials = partials;
     for (int level = 1; level <= top; ++level) {

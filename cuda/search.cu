@@ -54,7 +54,9 @@ class Query {
 
   // `least` is the least key that this lane wrote.
   PK_DEVICE void pad(int found, Key<T> least) const {
-    if (found >= slots) return;
+    if (found >= slots) {
+      return;
+    }
     const int64_t filler = search_.repeat_first && found > 0 ? index_of(warp_min(least)) : -1;
     for (int64_t slot = int64_t{found} + lane(); slot < slots; slot += kWarpSize) {
       search_.idx[first_slot_ + slot] = filler;
@@ -84,7 +86,9 @@ class SortedList {
   PK_DEVICE SortedList(int length, Key<T> floor)
       : first_rank_(lane() * PerLane - (kCapacity - length)), floor_(floor), bound_(Key<T>::none()) {
 #pragma unroll
-    for (int i = 0; i < PerLane; ++i) entries_[i] = first_rank_ + i < 0 ? Key<T>{} : Key<T>::none();
+    for (int i = 0; i < PerLane; ++i) {
+      entries_[i] = first_rank_ + i < 0 ? Key<T>{} : Key<T>::none();
+    }
   }
 
   PK_DEVICE Key<T> bound() const { return bound_; }
@@ -103,7 +107,9 @@ class SortedList {
 #pragma unroll
     for (int i = 0; i < PerLane; ++i) {
       const bool real = first_rank_ + i >= 0 && entries_[i].exists();
-      if (real) keep(first_rank_ + i, entries_[i]);
+      if (real) {
+        keep(first_rank_ + i, entries_[i]);
+      }
       count += __popc(ballot(real));
     }
     return count;
@@ -112,7 +118,9 @@ class SortedList {
  private:
   PK_DEVICE void insert(Key<T> key) {
     Key<T> previous = from_lane(entries_[PerLane - 1], lane() - 1);
-    if (lane() == 0) previous = {};
+    if (lane() == 0) {
+      previous = {};
+    }
 #pragma unroll
     for (int i = 0; i < PerLane; ++i) {
       const Key<T> own = entries_[i];
@@ -130,7 +138,9 @@ template <class T, class Walker, int PerLane>
 __global__ void __launch_bounds__(kBlockSize, 2)
     search_list_kernel(const Search<T> search, const Walker walker) {
   using List = SortedList<T, PerLane>;
-  if (warp_number() >= search.centres.rows) return;
+  if (warp_number() >= search.centres.rows) {
+    return;
+  }
   const Query<T> query(search, warp_number());
   Key<T> floor = {}, least = Key<T>::none();
   int found = 0;
@@ -142,7 +152,9 @@ __global__ void __launch_bounds__(kBlockSize, 2)
       least = min(least, key);
     });
     found += count;
-    if (count < List::kCapacity) break;
+    if (count < List::kCapacity) {
+      break;
+    }
     floor = list.bound();
     ++floor.row;
   }
@@ -161,7 +173,9 @@ struct Appender {
   PK_DEVICE void offer(Key<T> key) {
     const uint32_t hits = ballot(key.exists());
     const int slot = found + count_below_lane(hits);
-    if (key.exists() && slot < query.slots) query.write(slot, key);
+    if (key.exists() && slot < query.slots) {
+      query.write(slot, key);
+    }
     least = min(least, key);
     found += __popc(hits);
   }
@@ -170,7 +184,9 @@ struct Appender {
 template <class T>
 __global__ void __launch_bounds__(kBlockSize, 2)
     search_in_order_kernel(const Search<T> search, const Scan<T> scan) {
-  if (warp_number() >= search.centres.rows) return;
+  if (warp_number() >= search.centres.rows) {
+    return;
+  }
   const Query<T> query(search, warp_number());
   Appender<T> appender = {query};
   query.walk(scan, appender);
@@ -189,11 +205,17 @@ struct Counter {
 template <class T, class Walker>
 __global__ void __launch_bounds__(kBlockSize, 2)
     search_count_kernel(const Search<T> search, const Walker walker, Ptr<int32_t> counts) {
-  if (thread_number() == 0) counts[0] = 0;
-  if (warp_number() >= search.centres.rows) return;
+  if (thread_number() == 0) {
+    counts[0] = 0;
+  }
+  if (warp_number() >= search.centres.rows) {
+    return;
+  }
   Counter<T> counter;
   Query<T>(search, warp_number()).walk(walker, counter);
-  if (lane() == 0) counts[warp_number() + 1] = counter.found;
+  if (lane() == 0) {
+    counts[warp_number() + 1] = counter.found;
+  }
 }
 
 template <class T>
@@ -207,7 +229,9 @@ __global__ void planes_kernel(Ptr<const T> x, int64_t rows, int64_t dims, Ptr<T>
 
 template <class T>
 __global__ void tree_level_kernel(const Tree<T> tree, int level) {
-  if (warp_number() >= tree.count(level)) return;
+  if (warp_number() >= tree.count(level)) {
+    return;
+  }
   const int64_t child = thread_number();
   typename Tree<T>::Node node = {Box<T>::empty(), kNoRow};
   if (child < tree.count(level - 1)) {
@@ -219,7 +243,9 @@ __global__ void tree_level_kernel(const Tree<T> tree, int level) {
     }
   }
   node = {node.box.across_warp(), warp_min(static_cast<uint32_t>(node.lowest_row))};
-  if (lane() == 0) tree.nodes[tree.start(level) + warp_number()] = node;
+  if (lane() == 0) {
+    tree.nodes[tree.start(level) + warp_number()] = node;
+  }
 }
 
 // Builds whichever walker suits the sizes, for `use(walker)`.
@@ -248,7 +274,9 @@ void fill_slots(const Device& device, const Search<T>& search, const Walker& wal
   auto kernel = usual_slots <= kWarpSize ? search_list_kernel<T, Walker, 1>
                                          : search_list_kernel<T, Walker, kLongListPerLane>;
   if constexpr (std::is_same_v<Walker, Scan<T>>) {
-    if (!search.ranking.nearest_first) kernel = search_in_order_kernel<T>;
+    if (!search.ranking.nearest_first) {
+      kernel = search_in_order_kernel<T>;
+    }
   }
   device.launch_threads(kernel, search.centres.rows * kWarpSize, search, walker);
 }

@@ -19,8 +19,12 @@ __global__ void list_sorted_kernel(Ptr<const Site> sites, Ptr<const int64_t> ord
                                    Ptr<const int64_t> distinct_so_far, int64_t count, Ptr<Site> sorted,
                                    Ptr<int32_t> rows, Ptr<int64_t> duplicates) {
   const int64_t rank = thread_number();
-  if (rank == 0) duplicates[0] = count > 0 ? count - distinct_so_far[count - 1] : 0;
-  if (rank < count) sorted[rank] = sites[rows[rank] = order[rank]];
+  if (rank == 0) {
+    duplicates[0] = count > 0 ? count - distinct_so_far[count - 1] : 0;
+  }
+  if (rank < count) {
+    sorted[rank] = sites[rows[rank] = order[rank]];
+  }
 }
 
 // The sorted sites, the row that each came from, and how many repeat an earlier one.
@@ -45,20 +49,25 @@ std::tuple<Tensor, Tensor, Tensor> sort_sites(Tensor coords, std::vector<int64_t
 __global__ void reach_kernel(Ptr<const Site> sites, Ptr<const int32_t> offsets, int64_t count, int64_t taps,
                              Reach reach, Ptr<Site> reached) {
   const int64_t at = thread_number();
-  if (at >= count) return;
+  if (at >= count) {
+    return;
+  }
   Site site;
   bool overflow = false;
   const bool exists = reach.apply(sites[at / taps], offsets + at % taps * 3, site, overflow);
   PK_DEVICE_REQUIRE(site.at[0] >= 0, "coords must have batch ids of at least 0");
-  if (overflow || !exists) site.at[0] = overflow ? kBeyondRange : kNoSite;
+  if (overflow || !exists) {
+    site.at[0] = overflow ? kBeyondRange : kNoSite;
+  }
   reached[at] = site;
 }
 
 __global__ void list_distinct_kernel(Ptr<const Site> sites, Ptr<const int64_t> order,
                                      Ptr<const int64_t> distinct_so_far, int64_t count, Ptr<Site> distinct) {
   const int64_t rank = thread_number();
-  if (rank < count && starts_run(distinct_so_far, rank))
+  if (rank < count && starts_run(distinct_so_far, rank)) {
     distinct[distinct_so_far[rank] - 1] = sites[order[rank]];
+  }
 }
 
 // `corners`, if given, are those of the output.
@@ -71,7 +80,9 @@ Tensor reach_sites(Tensor coords, Tensor offsets, std::vector<int64_t> up, std::
   device.launch_threads(reach_kernel, count, args.sites, args.offsets, count, args.taps, args.reach, reached);
   const auto known = input_box(args.op, corners);
   const Survey survey = known ? Survey{*known} : survey_sites(device, reached, count, /*marked=*/true);
-  if (survey.first_beyond_range < count) args.fail_overflow();
+  if (survey.first_beyond_range < count) {
+    args.fail_overflow();
+  }
   survey.box.validate(args.op);
 
   const SiteOrder order(device, reached, count, survey.box);

@@ -10,7 +10,9 @@ template <class T>
 __global__ void find_cells_kernel(Ptr<const T> points, Ptr<const int64_t> batch, int64_t rows, VoxelGrid grid,
                                   Ptr<Site> sites) {
   const int64_t row = thread_number();
-  if (row >= rows) return;
+  if (row >= rows) {
+    return;
+  }
   const T* point = points + 3 * row;
   const double x = grid.cell(point[0], 0), y = grid.cell(point[1], 1), z = grid.cell(point[2], 2);
   if (VoxelGrid::fits(x) && VoxelGrid::fits(y) && VoxelGrid::fits(z)) {
@@ -24,9 +26,13 @@ __global__ void list_voxels_kernel(Ptr<const Site> sites, Ptr<const int64_t> ord
                                    Ptr<const int64_t> distinct_so_far, int64_t rows, Ptr<Site> coords,
                                    Ptr<int64_t> inverse, Ptr<int64_t> first, Ptr<int64_t> counts) {
   const int64_t rank = thread_number();
-  if (rank >= rows) return;
+  if (rank >= rows) {
+    return;
+  }
   const int64_t row = order[rank], voxel = inverse[row] = distinct_so_far[rank] - 1;
-  if (!starts_run(distinct_so_far, rank)) return;
+  if (!starts_run(distinct_so_far, rank)) {
+    return;
+  }
   coords[voxel] = sites[row];
   first[voxel] = row;
   counts[voxel] =
@@ -44,7 +50,9 @@ Voxels voxelize(Tensor points, OptionalTensor batch, std::vector<double> size, s
     const auto sites = output_sites(args, rows);
     device.launch_threads(find_cells_kernel<T>, rows, args.points, args.batch, rows, args.grid, sites);
     const Survey survey = survey_sites(device, sites, rows, /*marked=*/true);
-    if (survey.first_beyond_range < rows) args.fail_out_of_range(survey.first_beyond_range);
+    if (survey.first_beyond_range < rows) {
+      args.fail_out_of_range(survey.first_beyond_range);
+    }
 
     const SiteOrder order(device, sites, rows, survey.box);
     const int64_t voxels = read_total(device, order.distinct_so_far);

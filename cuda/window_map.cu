@@ -52,7 +52,9 @@ class Cursor {
         end = middle;
       }
     }
-    if (at_ < count_) here_ = key_at(at_);
+    if (at_ < count_) {
+      here_ = key_at(at_);
+    }
   }
 
   const AlignedSite* sites_;
@@ -76,7 +78,9 @@ __global__ void __launch_bounds__(kBlockSize)
     search_window_kernel(Grid grid, Window window, Ptr<const AlignedSite> fine, uint32_t fine_count,
                          Ptr<const AlignedSite> coarse, Ptr<int32_t> table, Ptr<int64_t> counts) {
   const int64_t rank = grid.rank();
-  if (rank / kWarpSize >= grid.stretches) return;
+  if (rank / kWarpSize >= grid.stretches) {
+    return;
+  }
   const bool exists = rank < grid.outputs;
   const AlignedSite site = coarse[exists ? rank : 0];
   const auto along = [&](int axis, int i) {
@@ -94,9 +98,13 @@ __global__ void __launch_bounds__(kBlockSize)
       const int64_t z = along(2, k);
       const bool possible = exists && fits(x) && fits(y) && fits(z);
       const int32_t hit = possible ? cursor.find(WideKey::of(site.at[0], x, y, z)) : -1;
-      if (exists) *found = hit;
+      if (exists) {
+        *found = hit;
+      }
       const int hits = __popc(ballot(hit >= 0));
-      if (lane() == 0) *count = hits;
+      if (lane() == 0) {
+        *count = hits;
+      }
     }
   }
 }
@@ -108,13 +116,17 @@ __global__ void __launch_bounds__(kBlockSize)
     tap_starts[threadIdx.x] = threadIdx.x > 0 ? ends[threadIdx.x * grid.stretches - 1] : 0;
   }
   const int64_t rank = grid.rank();
-  if (rank / kWarpSize >= grid.stretches) return;
+  if (rank / kWarpSize >= grid.stretches) {
+    return;
+  }
   const int32_t* found = table + grid.first_tap() * grid.outputs + rank;
   const int64_t* end = ends + grid.first_tap() * grid.stretches + rank / kWarpSize;
   for (int tap = 0; tap < grid.taps_per_plane; ++tap, found += grid.outputs, end += grid.stretches) {
     const int32_t hit = rank < grid.outputs ? *found : -1;
     const uint32_t hits = ballot(hit >= 0);
-    if (hit < 0) continue;
+    if (hit < 0) {
+      continue;
+    }
     const int64_t pair = *end - __popc(hits >> lane());
     sources[pair] = hit;
     targets[pair] = rank;
@@ -151,7 +163,9 @@ PlannedMap window_map(Tensor fine, Tensor fine_rows, Tensor coarse, Tensor coars
   const int64_t room = table.numel() <= kMaxPairsUncounted ? table.numel() : read_total(device, ends);
   const auto sources = args.output<int32_t>({room}), targets = args.output<int32_t>({room});
   const auto tap_starts = args.output<int64_t>({window.taps + 1});
-  if (outputs == 0) device.zero(tap_starts);
+  if (outputs == 0) {
+    device.zero(tap_starts);
+  }
   device.launch(list_pairs_kernel, blocks, kBlockSize, grid, table, ends, sources, targets, tap_starts);
   const auto plan = make_table_plan(
       device, NeighbourTable{table, args.fine_rows, args.coarse_rows, tap_starts, outputs, window.taps});

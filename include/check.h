@@ -21,7 +21,9 @@ template <class... Parts>
 
 template <class... Parts>
 inline void require(bool condition, const char* op, Parts... parts) {
-  if (!condition) fail(op, parts...);
+  if (!condition) {
+    fail(op, parts...);
+  }
 }
 
 inline void require_rows(int64_t rows, const char* op, const char* name) {

@@ -28,7 +28,9 @@ struct ChannelTerms {
 
   PK_HOST_DEVICE Affine<S> at(int64_t channel) const {
     const S offset = conv_bias ? conv_bias[channel] : 0;
-    if (!mean) return {0, 1, offset};
+    if (!mean) {
+      return {0, 1, offset};
+    }
     return normalising(channel, mean[channel] - offset, variance[channel]);
   }
 
@@ -75,7 +77,9 @@ struct Statistics {
   PK_HOST_DEVICE void record(int64_t channel, Spread spread, double rows) const {
     mean[channel] = spread.mean;
     variance[channel] = spread.variance;
-    if (!running_mean) return;
+    if (!running_mean) {
+      return;
+    }
     const double unbiased = spread.variance * rows / (rows - 1);
     running_mean[channel] = (1 - momentum) * running_mean[channel] + momentum * spread.mean;
     running_variance[channel] = (1 - momentum) * running_variance[channel] + momentum * unbiased;

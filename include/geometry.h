@@ -30,7 +30,9 @@ PK_HOST_DEVICE inline T squared_distance(const T* a, const T* b) {
 template <class T>
 PK_HOST_DEVICE inline bool is_finite(const T* point, int64_t dims = 3) {
   T poison = 0;  // x - x is zero unless x is infinite or NaN
-  for (int64_t axis = 0; axis < dims; ++axis) poison += point[axis] - point[axis];
+  for (int64_t axis = 0; axis < dims; ++axis) {
+    poison += point[axis] - point[axis];
+  }
   return poison == 0;
 }
 

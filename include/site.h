@@ -30,7 +30,9 @@ struct SiteBox {
   static SiteBox around(const std::vector<SiteBox>& parts) {
     SiteBox whole;
     for (const SiteBox& part : parts) {
-      if (part.extent(0) == 0) continue;
+      if (part.extent(0) == 0) {
+        continue;
+      }
       whole.include(part.lo);
       whole.include(part.hi);
     }

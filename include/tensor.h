@@ -65,7 +65,9 @@ class View {
 
 inline std::string to_string(const Shape& shape) {
   std::string text;
-  for (int64_t size : shape) text += (text.empty() ? "" : ", ") + (size == kAny ? "*" : std::to_string(size));
+  for (int64_t size : shape) {
+    text += (text.empty() ? "" : ", ") + (size == kAny ? "*" : std::to_string(size));
+  }
   return "[" + text + "]";
 }
 
@@ -95,7 +97,9 @@ class Call {
     if (!std::equal(shape.begin(), shape.end(), expected.begin(), expected.end(), fits)) {
       fail(op, name, " must have shape ", to_string(expected), ", got ", to_string(shape.vec()));
     }
-    if (tensor.is_contiguous()) return View<const T>(tensor);
+    if (tensor.is_contiguous()) {
+      return View<const T>(tensor);
+    }
     try {
       return View<const T>(torch::stable::contiguous(tensor));
     } catch (const std::runtime_error&) {
@@ -111,7 +115,9 @@ class Call {
   // An input that the op changes in place.
   template <class T>
   View<T> updated(const char* name, const OptionalTensor& tensor, const Shape& expected) const {
-    if (!tensor) return {};
+    if (!tensor) {
+      return {};
+    }
     require(tensor->is_contiguous(), op, name, " must be contiguous");
     return View<T>::updating(input<T>(name, *tensor, expected).tensor());
   }
@@ -145,7 +151,9 @@ class Call {
 // Calls `body.operator()<T>()` for whichever of the listed types `tensor` holds.
 template <class T, class... Others, class Body>
 auto dispatch(const char* op, const Tensor& tensor, const Body& body) {
-  if (tensor.scalar_type() == kDtype<T>) return body.template operator()<T>();
+  if (tensor.scalar_type() == kDtype<T>) {
+    return body.template operator()<T>();
+  }
   if constexpr (sizeof...(Others) > 0) {
     return dispatch<Others...>(op, tensor, body);
   } else {

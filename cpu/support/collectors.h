@@ -113,15 +113,25 @@ class NearestList {
   PK_INLINE bool wants(Vec<T> dist2, Id id) const { return bits(Ranked<T>{dist2, splat(id)}.before(worst_)); }
 
   PK_INLINE void offer(Vec<T> dist2, Id id) {
-    if (!wants(dist2, id)) return;
-    if (filled_ < slots_) list_[++filled_] = Entry::pack(worst_);
+    if (!wants(dist2, id)) {
+      return;
+    }
+    if (filled_ < slots_) {
+      list_[++filled_] = Entry::pack(worst_);
+    }
     const Entry candidate = Entry::pack({dist2, splat(id)});
-    for (int slot = filled_; slot > 0; --slot) list_[slot] = list_[slot].shifted(list_[slot - 1], candidate);
-    if (filled_ == slots_) worst_ = list_[slots_].unpack();
+    for (int slot = filled_; slot > 0; --slot) {
+      list_[slot] = list_[slot].shifted(list_[slot - 1], candidate);
+    }
+    if (filled_ == slots_) {
+      worst_ = list_[slots_].unpack();
+    }
   }
 
   void finish() {
-    for (int slot = 0; slot < filled_; ++slot) result_[slot] = list_[slot + 1].unpack();
+    for (int slot = 0; slot < filled_; ++slot) {
+      result_[slot] = list_[slot + 1].unpack();
+    }
   }
 
   template <class Keep>
@@ -160,18 +170,25 @@ class LowestList {
   PK_INLINE bool wants(Vec<T> dist2, Id id) const { return bits((dist2 <= radius2_) & (id < list_[slots_])); }
 
   PK_INLINE void offer(Vec<T> dist2, Id id) {
-    if (!wants(dist2, id)) return;
-    if (filled_ < slots_) list_[++filled_] = splat(Id{kNoId});
+    if (!wants(dist2, id)) {
+      return;
+    }
+    if (filled_ < slots_) {
+      list_[++filled_] = splat(Id{kNoId});
+    }
     const Vec<Id> candidate = dist2 <= radius2_ ? splat(id) : splat(Id{kNoId});
-    for (int slot = filled_; slot > 0; --slot)
+    for (int slot = filled_; slot > 0; --slot) {
       list_[slot] = max(list_[slot - 1], min(list_[slot], candidate));
+    }
   }
 
   void finish() {}
 
   template <class Keep>
   PK_INLINE void drain(int lane, Keep& keep) const {
-    for (int slot = 1; slot <= filled_ && list_[slot][lane] != kNoId; ++slot) keep(list_[slot][lane]);
+    for (int slot = 1; slot <= filled_ && list_[slot][lane] != kNoId; ++slot) {
+      keep(list_[slot][lane]);
+    }
   }
 
  private:
@@ -191,12 +208,16 @@ class Selection {
 
   void reset() {
     worst_ = {splat(radius2_), splat(Id{kNoId})};
-    for (auto& pile : piles_) pile.clear();
+    for (auto& pile : piles_) {
+      pile.clear();
+    }
   }
 
   // As a set of lanes.
   PK_INLINE uint32_t wants(Vec<T> dist2, Id id) const {
-    if constexpr (NearestFirst) return bits(Ranked<T>{dist2, splat(id)}.before(worst_));
+    if constexpr (NearestFirst) {
+      return bits(Ranked<T>{dist2, splat(id)}.before(worst_));
+    }
     return bits((dist2 <= radius2_) & (id < worst_.id));
   }
 
@@ -204,20 +225,26 @@ class Selection {
     for (uint32_t lanes = wants(dist2, id); lanes; lanes &= lanes - 1) {
       const int lane = std::countr_zero(lanes);
       piles_[lane].emplace_back(dist2[lane], id);
-      if (piles_[lane].size() == 2 * slots_) prune(lane);
+      if (piles_[lane].size() == 2 * slots_) {
+        prune(lane);
+      }
     }
   }
 
   void finish() {
     for (int lane = 0; lane < kLanes<T>; ++lane) {
-      if (piles_[lane].size() > slots_) prune(lane);
+      if (piles_[lane].size() > slots_) {
+        prune(lane);
+      }
       std::sort(piles_[lane].begin(), piles_[lane].end(), HitOrder<NearestFirst>());
     }
   }
 
   template <class Keep>
   void drain(int lane, Keep& keep) const {
-    for (const auto& [dist2, id] : piles_[lane]) keep(id, dist2);
+    for (const auto& [dist2, id] : piles_[lane]) {
+      keep(id, dist2);
+    }
   }
 
  private:
@@ -250,7 +277,9 @@ class WholeBall {
   PK_INLINE uint32_t wants(Vec<T> dist2, Id) const { return bits(dist2 <= radius2_); }
 
   PK_INLINE void offer(Vec<T> dist2, Id id) {
-    if (const uint32_t lanes = wants(dist2, id)) hits_.push_back(int64_t{id} << 32 | lanes);
+    if (const uint32_t lanes = wants(dist2, id)) {
+      hits_.push_back(int64_t{id} << 32 | lanes);
+    }
   }
 
   void finish() { std::sort(hits_.begin(), hits_.end()); }
@@ -258,7 +287,9 @@ class WholeBall {
   template <class Keep>
   PK_INLINE void drain(int lane, Keep& keep) const {
     for (const int64_t hit : hits_) {
-      if (hit >> lane & 1) keep(hit >> 32);
+      if (hit >> lane & 1) {
+        keep(hit >> 32);
+      }
     }
   }
 

@@ -15,7 +15,9 @@ PK_INLINE Vec<float> widen(Halves raw, Half) {
   return _mm256_cvtph_ps(__m128i(raw));
 #else
   Vec<float> wide;
-  for (int lane = 0; lane < kLanes<float>; ++lane) wide[lane] = Half(raw[lane], Half::from_bits());
+  for (int lane = 0; lane < kLanes<float>; ++lane) {
+    wide[lane] = Half(raw[lane], Half::from_bits());
+  }
   return wide;
 #endif
 }
@@ -27,7 +29,9 @@ PK_INLINE Halves narrow(Vec<float> wide, Half) {
   return Halves(_mm256_cvtps_ph(wide, _MM_FROUND_TO_NEAREST_INT));
 #else
   Halves raw;
-  for (int lane = 0; lane < kLanes<float>; ++lane) raw[lane] = Half(wide[lane]).x;
+  for (int lane = 0; lane < kLanes<float>; ++lane) {
+    raw[lane] = Half(wide[lane]).x;
+  }
   return raw;
 #endif
 }
@@ -92,8 +96,11 @@ PK_INLINE Vec<Sum<T>> load_wide(const T* from, int64_t count) {
   const __m512i head = _mm512_maskz_loadu_epi8(_bzhi_u64(-1, count * sizeof(T)), from);
   std::memcpy(static_cast<void*>(padded), &head, sizeof padded);
 #else
-  PK_UNROLL for (int lane = 0; lane < kLanes<Sum<T>>; ++lane) {
-    if (lane < count) padded[lane] = from[lane];
+  PK_UNROLL
+  for (int lane = 0; lane < kLanes<Sum<T>>; ++lane) {
+    if (lane < count) {
+      padded[lane] = from[lane];
+    }
   }
 #endif
   return load_wide(padded);
@@ -109,8 +116,11 @@ PK_INLINE void store_narrow(T* to, Vec<Sum<T>> value, int64_t count) {
 #ifdef PK_ISA_AVX512
   _mm512_mask_storeu_epi8(to, _bzhi_u64(-1, count * sizeof(T)), _mm512_loadu_si512(padded));
 #else
-  PK_UNROLL for (int lane = 0; lane < kLanes<Sum<T>>; ++lane) {
-    if (lane < count) to[lane] = padded[lane];
+  PK_UNROLL
+  for (int lane = 0; lane < kLanes<Sum<T>>; ++lane) {
+    if (lane < count) {
+      to[lane] = padded[lane];
+    }
   }
 #endif
 }
@@ -118,13 +128,17 @@ PK_INLINE void store_narrow(T* to, Vec<Sum<T>> value, int64_t count) {
 // Widens a row into scratch memory, zero-filling up to a whole vector.
 template <class T>
 PK_INLINE void widen_row(const T* from, int64_t count, Sum<T>* to) {
-  for (int64_t c = 0; c < count; c += kLanes<Sum<T>>) store(to + c, load_wide(from + c, count - c));
+  for (int64_t c = 0; c < count; c += kLanes<Sum<T>>) {
+    store(to + c, load_wide(from + c, count - c));
+  }
 }
 
 // The reverse: `from` is readable up to a whole vector.
 template <class T>
 PK_INLINE void narrow_row(const Sum<T>* from, int64_t count, T* to) {
-  for (int64_t c = 0; c < count; c += kLanes<Sum<T>>) store_narrow(to + c, load(from + c), count - c);
+  for (int64_t c = 0; c < count; c += kLanes<Sum<T>>) {
+    store_narrow(to + c, load(from + c), count - c);
+  }
 }
 
 PK_ISA_END

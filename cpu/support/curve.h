@@ -40,20 +40,28 @@ struct Box {
     Box box;
     if (end - begin >= 2 * kPoints) {
       Vec<T> lo[kVectors], hi[kVectors];
-      PK_UNROLL for (int v = 0; v < kVectors; ++v) lo[v] = hi[v] =
-          load(lanes_of(end - kPoints) + v * kLanes<T>);
+      PK_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        lo[v] = hi[v] = load(lanes_of(end - kPoints) + v * kLanes<T>);
+      }
       for (; end - begin > kPoints; begin += kPoints) {
-        PK_UNROLL for (int v = 0; v < kVectors; ++v) {
+        PK_UNROLL
+        for (int v = 0; v < kVectors; ++v) {
           const Vec<T> lanes = load(lanes_of(begin) + v * kLanes<T>);
           lo[v] = min(lo[v], lanes), hi[v] = max(hi[v], lanes);
         }
       }
       T lows[kPoints][4], highs[kPoints][4];
       std::memcpy(lows, lo, sizeof lo), std::memcpy(highs, hi, sizeof hi);
-      PK_UNROLL for (int point = 0; point < kPoints; ++point) box.include(lows[point], highs[point]);
+      PK_UNROLL
+      for (int point = 0; point < kPoints; ++point) {
+        box.include(lows[point], highs[point]);
+      }
       return box;
     }
-    for (; begin != end; ++begin) box.include(begin->at, begin->at);
+    for (; begin != end; ++begin) {
+      box.include(begin->at, begin->at);
+    }
     return box;
   }
 
@@ -81,7 +89,10 @@ struct Points {
   // Transposes a vector's worth of points.
   PK_INLINE static Points load(const Point<T>* points) {
     Vec<T> rows[4];
-    PK_UNROLL for (int v = 0; v < 4; ++v) rows[v] = PK_ISA::load(lanes_of(points) + v * kLanes<T>);
+    PK_UNROLL
+    for (int v = 0; v < 4; ++v) {
+      rows[v] = PK_ISA::load(lanes_of(points) + v * kLanes<T>);
+    }
     const Vec<T> xz[2] = {shuffle<EveryOther<0>>(rows[0], rows[1]), shuffle<EveryOther<0>>(rows[2], rows[3])};
     const Vec<T> yi[2] = {shuffle<EveryOther<1>>(rows[0], rows[1]), shuffle<EveryOther<1>>(rows[2], rows[3])};
     return {shuffle<EveryOther<0>>(xz[0], xz[1]), shuffle<EveryOther<0>>(yi[0], yi[1]),
@@ -107,21 +118,28 @@ struct Points {
 // The position of cells along the curve, by Skilling's transform ("Programming the Hilbert curve", 2004).
 PK_INLINE Vec<int32_t> hilbert_codes(Vec<int32_t> (&cell)[3], int levels) {
   for (int32_t bit = 1 << (levels - 1); bit > 1; bit >>= 1) {
-    PK_UNROLL for (int axis = 0; axis < 3; ++axis) {
+    PK_UNROLL
+    for (int axis = 0; axis < 3; ++axis) {
       const Vec<int32_t> below = splat(bit - 1), reflect = (cell[axis] & bit) != 0;
       const Vec<int32_t> exchange = (cell[0] ^ cell[axis]) & below & ~reflect;
       cell[0] ^= (below & reflect) | exchange;
-      if (axis > 0) cell[axis] ^= exchange;
+      if (axis > 0) {
+        cell[axis] ^= exchange;
+      }
     }
   }
   Vec<int32_t> code = {};
-  PK_UNROLL for (Vec<int32_t> spread : cell) {
+  PK_UNROLL
+  for (Vec<int32_t> spread : cell) {
     spread = (spread | spread << 16) & 0x030000ff;
     spread = (spread | spread << 8) & 0x0300f00f;
     spread = (spread | spread << 4) & 0x030c30c3;
     code = code << 1 | ((spread | spread << 2) & 0x09249249);
   }
-  PK_UNROLL for (int shift = 1; shift < 32; shift *= 2) code ^= code >> shift;  // undoes the Gray code
+  PK_UNROLL
+  for (int shift = 1; shift < 32; shift *= 2) {
+    code ^= code >> shift;  // undoes the Gray code
+  }
   return code;
 }
 
@@ -145,11 +163,15 @@ class Curve {
         points[row] = {{at[0], at[1], at[2]}, static_cast<IntLike<T>>(row)};
         finite &= is_finite(at);
       }
-      if (!finite) all_finite = false;
+      if (!finite) {
+        all_finite = false;
+      }
     });
     size_ = all_finite ? rows : 0;
     for (int64_t row = size_; row < rows; ++row) {
-      if (is_finite(points_[row].at)) points_[size_++] = points_[row];
+      if (is_finite(points_[row].at)) {
+        points_[size_++] = points_[row];
+      }
     }
   }
 
@@ -163,7 +185,9 @@ class Curve {
   // `coded` says whether the stretch has codes yet; each half does.
   int64_t split(int64_t begin, int64_t end, bool coded) {
     if (!coded || code(begin) == code(end - 1)) {
-      if (!encode_and_sort(begin, end)) return (begin + end) / 2;
+      if (!encode_and_sort(begin, end)) {
+        return (begin + end) / 2;
+      }
     }
     const uint64_t wall = std::bit_floor(keys_[begin] ^ keys_[end - 1]);
     int64_t last_before = begin;
@@ -179,23 +203,30 @@ class Curve {
   uint64_t code(int64_t at) const { return keys_[at] >> 32; }
 
   void refine(int64_t begin, int64_t end, int64_t fine_enough) {
-    if (end - begin <= fine_enough || !encode_and_sort(begin, end)) return;
+    if (end - begin <= fine_enough || !encode_and_sort(begin, end)) {
+      return;
+    }
     std::vector<std::pair<int64_t, int64_t>> crowded;
     for (int64_t first = begin; first + fine_enough < end;) {
       // A longer stretch must hold both of these, or start after the last change of code between them.
       int64_t last = first + fine_enough;
       if (code(first) == code(last)) {
-        while (last < end && code(last) == code(first)) ++last;
+        while (last < end && code(last) == code(first)) {
+          ++last;
+        }
         crowded.emplace_back(first, last);
       } else {
-        while (code(last - 1) == code(last)) --last;
+        while (code(last - 1) == code(last)) {
+          --last;
+        }
       }
       first = last;
     }
     parallel_ranges(crowded.size(), grain_for(4 * (end - begin) / (1 + crowded.size())),
                     [&](int64_t first, int64_t last) {
-                      for (int64_t at = first; at < last; ++at)
+                      for (int64_t at = first; at < last; ++at) {
                         refine(crowded[at].first, crowded[at].second, fine_enough);
+                      }
                     });
   }
 
@@ -206,12 +237,15 @@ class Curve {
     const int64_t count = end - begin;
     // A surface fills about 4^levels cells.
     const int levels = std::min(10, static_cast<int>(std::bit_width(uint64_t(count))) / 2 + 1);
-    if (!encode(points, count, levels, keys)) return false;
+    if (!encode(points, count, levels, keys)) {
+      return false;
+    }
 
     const uint64_t* sorted = radix_sort(keys, spare_keys_ + begin, count, 32, 32 + 3 * levels);
     parallel_ranges(count, grain_for(2), [=, moved = moved_ + begin](int64_t first, int64_t last) {
-      for (int64_t at = first; at < last; ++at)
+      for (int64_t at = first; at < last; ++at) {
         moved[at] = points[static_cast<uint32_t>(keys[at] = sorted[at])];
+      }
     });
     if (count == size_) {
       std::swap(points_, moved_);
@@ -225,7 +259,9 @@ class Curve {
     // Positions are halved, so that no difference overflows.
     const Box<T> box = Box<T>::around(points, points + count);
     T side = 0;
-    for (int axis = 0; axis < 3; ++axis) side = max(side, box.hi[axis] / 2 - box.lo[axis] / 2);
+    for (int axis = 0; axis < 3; ++axis) {
+      side = max(side, box.hi[axis] / 2 - box.lo[axis] / 2);
+    }
     const T scale = (1 << levels) / side;
     if (!(0 < scale && scale < kInfinity<T>)) {
       std::fill_n(keys, count, 0);
@@ -239,7 +275,9 @@ class Curve {
         }
         Point<T> padded[kCodesAtOnce];
         uint64_t padded_keys[kCodesAtOnce];
-        for (int at = 0; at < kCodesAtOnce; ++at) padded[at] = points[min(base + at, last - 1)];
+        for (int at = 0; at < kCodesAtOnce; ++at) {
+          padded[at] = points[min(base + at, last - 1)];
+        }
         encode_vector(padded, base, box.lo, scale, levels, padded_keys);
         std::copy_n(padded_keys, last - base, keys + base);
       }
@@ -250,11 +288,13 @@ class Curve {
   PK_INLINE static void encode_vector(const Point<T>* points, int64_t position, const T* lo, T scale,
                                       int levels, uint64_t* keys) {
     T planes[3][kCodesAtOnce];
-    PK_UNROLL for (int at = 0; at < kCodesAtOnce; at += kLanes<T>) {
+    PK_UNROLL
+    for (int at = 0; at < kCodesAtOnce; at += kLanes<T>) {
       Points<T>::load(points + at).store(&planes[0][at], kCodesAtOnce);
     }
     Vec<int32_t> cell[3];
-    PK_UNROLL for (int axis = 0; axis < 3; ++axis) {
+    PK_UNROLL
+    for (int axis = 0; axis < 3; ++axis) {
       Vec<T, kCodesAtOnce> along;
       std::memcpy(&along, planes[axis], sizeof along);
       cell[axis] = min(__builtin_convertvector((along / 2 - lo[axis] / 2) * scale, Vec<int32_t>),

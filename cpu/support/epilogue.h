@@ -42,8 +42,12 @@ class Epilogue {
     const int64_t start = row * channels_ + first;
     for (int64_t c = 0; c < count; c += kLanes<S>) {
       Vec<S> value = normalised(load_wide(values + c, count - c), first + c);
-      if (residual_) value += load_wide(residual_ + start + c, count - c);
-      if (relu_) value = max(Vec<S>{}, value);  // which keeps NaN
+      if (residual_) {
+        value += load_wide(residual_ + start + c, count - c);
+      }
+      if (relu_) {
+        value = max(Vec<S>{}, value);  // which keeps NaN
+      }
       store_narrow(out + start + c, value, count - c);
     }
   }

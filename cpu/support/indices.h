@@ -36,12 +36,18 @@ struct CloudRows {
 // The non-empty clouds of a batch vector, which must ascend from 0 or more. No vector means one cloud, id 0.
 inline std::vector<CloudRows> split_batch(const char* op, const char* name, const int64_t* batch,
                                           int64_t rows) {
-  if (rows == 0) return {};
-  if (!batch) return {{0, 0, rows}};
+  if (rows == 0) {
+    return {};
+  }
+  if (!batch) {
+    return {{0, 0, rows}};
+  }
   require(batch[0] >= 0, op, name, " must not be negative, got ", batch[0]);
   std::vector<CloudRows> clouds = {{batch[0], 0, rows}};
   for (int64_t row = 1; row < rows; ++row) {
-    if (batch[row] == batch[row - 1]) continue;
+    if (batch[row] == batch[row - 1]) {
+      continue;
+    }
     require(batch[row] > batch[row - 1], op, name, " must ascend, got ", batch[row], " after ",
             batch[row - 1], " at row ", row);
     clouds.back().end = row;
@@ -55,10 +61,16 @@ inline std::vector<CloudRows> split_batch(const char* op, const char* name, cons
 class InvertedIndex {
  public:
   InvertedIndex(const int64_t* indices, int64_t count, int64_t size) : bounds_(size + 1), positions_(count) {
-    for (int64_t at = 0; at < count; ++at) ++bounds_[indices[at] + 1];
+    for (int64_t at = 0; at < count; ++at) {
+      ++bounds_[indices[at] + 1];
+    }
     int64_t placed = 0;
-    for (int64_t& bound : bounds_) placed += std::exchange(bound, placed);
-    for (int64_t at = 0; at < count; ++at) positions_[bounds_[indices[at] + 1]++] = at;
+    for (int64_t& bound : bounds_) {
+      placed += std::exchange(bound, placed);
+    }
+    for (int64_t at = 0; at < count; ++at) {
+      positions_[bounds_[indices[at] + 1]++] = at;
+    }
   }
 
   std::span<const int64_t> operator[](int64_t row) const {

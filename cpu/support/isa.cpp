@@ -28,7 +28,9 @@ Isa widest_supported() {
 // One past the last set if the variable names none. Static initialisers call this, so it cannot throw.
 Isa cap() {
   const char* name = std::getenv(kVariable);
-  if (!name || !*name) return Isa::avx512;
+  if (!name || !*name) {
+    return Isa::avx512;
+  }
   return static_cast<Isa>(std::find(std::begin(kNames), std::end(kNames), name) - std::begin(kNames));
 }
 

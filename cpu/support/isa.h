@@ -37,8 +37,9 @@
 
 // Follows PK_ISA_END, with a body of PK_CPU_OP(name) lines.
 #define PK_REGISTER_CPU_OPS STABLE_TORCH_LIBRARY_IMPL(points_kernels, CPU, library)
-#define PK_CPU_OP(name) \
-  if (pk::active_isa() == pk::Isa::PK_ISA) library.impl(#name, TORCH_BOX(&pk::PK_ISA::name))
+#define PK_CPU_OP(name)                    \
+  if (pk::active_isa() == pk::Isa::PK_ISA) \
+  library.impl(#name, TORCH_BOX(&pk::PK_ISA::name))
 
 namespace pk {
 

@@ -43,7 +43,9 @@ class KdTree {
     if (end - begin <= kLeafSize) {
       const Point<T>* points = curve_.points();
       node = {Box<T>::around(points + begin, points + end), INT32_MAX, int32_t(begin), int32_t(end - begin)};
-      for (int64_t at = begin; at < end; ++at) node.lowest_id = min<int32_t>(node.lowest_id, points[at].id);
+      for (int64_t at = begin; at < end; ++at) {
+        node.lowest_id = min<int32_t>(node.lowest_id, points[at].id);
+      }
     } else {
       const int64_t middle = curve_.split(begin, end, /*coded=*/index > 0), first = nodes_.size();
       nodes_.resize(first + 2);
@@ -79,8 +81,9 @@ class KdTree {
                    std::popcount(bits(distance[0] < distance[1])));
     }
     for (const int side : {int{lead > 0}, int{lead < 0}}) {
-      if (collector.wants(distance[side], children[side].lowest_id))
+      if (collector.wants(distance[side], children[side].lowest_id)) {
         visit(children[side], centres, collector);
+      }
     }
   }
 

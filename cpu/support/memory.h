@@ -28,7 +28,9 @@ inline void prefer_huge_pages([[maybe_unused]] void* memory, [[maybe_unused]] in
   constexpr uintptr_t kHugePage = 2 << 20;
   const uintptr_t address = reinterpret_cast<uintptr_t>(memory);
   const uintptr_t begin = (address + kHugePage - 1) & -kHugePage, end = (address + bytes) & -kHugePage;
-  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+  if (begin < end) {
+    madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+  }
 #endif
 }
 
@@ -47,7 +49,9 @@ class Buffer {
   explicit Buffer(int64_t count) {
     // Aligned by hand: glibc's aligned allocation splinters the heap, so freed blocks are seldom reused.
     block_.reset(std::malloc(count * sizeof(T) + kCacheLine));
-    if (!block_) throw std::bad_alloc();
+    if (!block_) {
+      throw std::bad_alloc();
+    }
     items_ = reinterpret_cast<T*>((reinterpret_cast<uintptr_t>(block_.get()) + kCacheLine - 1) & -kCacheLine);
     prefer_huge_pages(items_, count * sizeof(T));
   }

@@ -60,11 +60,15 @@ class Pairs {
       const auto [begin, end] = into(tap, targets.begin, targets.end);
       for (int64_t first = begin; first < end; first += size) {
         const Batch next = {tap, first, static_cast<int>(min<int64_t>(size, end - first))};
-        if (pending.count > 0) body(pending, next);
+        if (pending.count > 0) {
+          body(pending, next);
+        }
         pending = next;
       }
     }
-    if (pending.count > 0) body(pending, pending);
+    if (pending.count > 0) {
+      body(pending, pending);
+    }
   }
 
   int64_t source_row(int64_t pair) const { return source_rows_[sources_[pair]]; }
@@ -73,21 +77,28 @@ class Pairs {
 
  private:
   int64_t first_reaching(int64_t begin, int64_t end, int64_t rank) const {
-    if (begin == end) return end;
-    for (int64_t span = end - begin; span > 1; span -= span / 2)
+    if (begin == end) {
+      return end;
+    }
+    for (int64_t span = end - begin; span > 1; span -= span / 2) {
       begin += targets_[begin + span / 2] < rank ? span / 2 : 0;
+    }
     return begin + (targets_[begin] < rank);
   }
 
   static bool all_below(const int32_t* values, int64_t count, int64_t limit) {
     uint32_t largest = 0;
-    for (int64_t at = 0; at < count; ++at) largest = max<uint32_t>(largest, values[at]);
+    for (int64_t at = 0; at < count; ++at) {
+      largest = max<uint32_t>(largest, values[at]);
+    }
     return count == 0 || largest < limit;
   }
 
   static bool ascend_below(const int32_t* values, int64_t count, int64_t limit) {
     int32_t falls = 0;
-    for (int64_t at = 1; at < count; ++at) falls |= values[at] < values[at - 1];
+    for (int64_t at = 1; at < count; ++at) {
+      falls |= values[at] < values[at - 1];
+    }
     return count == 0 || (!falls && values[0] >= 0 && values[count - 1] < limit);
   }
 
@@ -107,8 +118,12 @@ inline constexpr int kBlockRows = std::min(kMaxBlockRows, (kVectorRegisters - Ve
 // Calls `body.operator()<V>(first vector)` over blocks that cover `vectors`, the widest first.
 template <int Widest = kMaxBlockVectors, class Body>
 PK_INLINE void for_each_block(int64_t vectors, const Body& body, int64_t first = 0) {
-  for (; first + Widest <= vectors; first += Widest) body.template operator()<Widest>(first);
-  if constexpr (Widest > 1) for_each_block<Widest - 1>(vectors, body, first);
+  for (; first + Widest <= vectors; first += Widest) {
+    body.template operator()<Widest>(first);
+  }
+  if constexpr (Widest > 1) {
+    for_each_block<Widest - 1>(vectors, body, first);
+  }
 }
 
 PK_ISA_END

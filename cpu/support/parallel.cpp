@@ -23,7 +23,9 @@ int available_threads() {
 void run_tasks(int64_t count, void (*task)(const void*, int64_t), const void* context) {
   const int64_t workers = count > 1 ? std::min<int64_t>(count, available_threads()) : 1;
   if (workers == 1) {
-    for (int64_t index = 0; index < count; ++index) task(context, index);
+    for (int64_t index = 0; index < count; ++index) {
+      task(context, index);
+    }
     return;
   }
   std::atomic<int64_t> next = 0;
@@ -38,13 +40,17 @@ void run_tasks(int64_t count, void (*task)(const void*, int64_t), const void* co
       } catch (...) {
         next = count;
         const std::lock_guard lock(failure_mutex);
-        if (index < failed_index) failure = std::current_exception();
+        if (index < failed_index) {
+          failure = std::current_exception();
+        }
         failed_index = std::min(failed_index, index);
       }
     }
     inside_loop = false;
   });
-  if (failure) std::rethrow_exception(failure);
+  if (failure) {
+    std::rethrow_exception(failure);
+  }
 }
 
 }  // namespace pk

@@ -90,7 +90,9 @@ PK_INLINE uint32_t bits(Mask mask) {
   return kNarrow ? _mm_movemask_ps(__m128(mask)) : _mm_movemask_pd(__m128d(mask));
 #else
   uint32_t set = 0;
-  for (int lane = 0; lane < (kNarrow ? 4 : 2); ++lane) set |= mask[lane] & (1 << lane);
+  for (int lane = 0; lane < (kNarrow ? 4 : 2); ++lane) {
+    set |= mask[lane] & (1 << lane);
+  }
   return set;
 #endif
 }
@@ -99,14 +101,26 @@ PK_INLINE uint32_t bits(Mask mask) {
 template <class V>
 PK_INLINE V multiply_add(V a, V b, V c) {
 #if defined(PK_ISA_AVX512)
-  if constexpr (sizeof(a[0]) == 4) return _mm512_fmadd_ps(a, b, c);
-  if constexpr (sizeof(a[0]) == 8) return _mm512_fmadd_pd(a, b, c);
+  if constexpr (sizeof(a[0]) == 4) {
+    return _mm512_fmadd_ps(a, b, c);
+  }
+  if constexpr (sizeof(a[0]) == 8) {
+    return _mm512_fmadd_pd(a, b, c);
+  }
 #elif defined(PK_ISA_AVX2)
-  if constexpr (sizeof(a[0]) == 4) return _mm256_fmadd_ps(a, b, c);
-  if constexpr (sizeof(a[0]) == 8) return _mm256_fmadd_pd(a, b, c);
+  if constexpr (sizeof(a[0]) == 4) {
+    return _mm256_fmadd_ps(a, b, c);
+  }
+  if constexpr (sizeof(a[0]) == 8) {
+    return _mm256_fmadd_pd(a, b, c);
+  }
 #elif defined(__aarch64__)
-  if constexpr (sizeof(a[0]) == 4) return vfmaq_f32(c, a, b);
-  if constexpr (sizeof(a[0]) == 8) return vfmaq_f64(c, a, b);
+  if constexpr (sizeof(a[0]) == 4) {
+    return vfmaq_f32(c, a, b);
+  }
+  if constexpr (sizeof(a[0]) == 8) {
+    return vfmaq_f64(c, a, b);
+  }
 #else
   return a * b + c;
 #endif
@@ -150,21 +164,28 @@ struct Partner {
 template <class V, int Distance = kLanesOf<V> / 2>
 PK_INLINE V max_of_lanes(V v) {
   v = max(v, shuffle<Partner<Distance>>(v, v));
-  if constexpr (Distance > 1) v = max_of_lanes<V, Distance / 2>(v);
+  if constexpr (Distance > 1) {
+    v = max_of_lanes<V, Distance / 2>(v);
+  }
   return v;
 }
 
 template <class V, int Distance = kLanesOf<V> / 2>
 PK_INLINE auto sum_of_lanes(V v) {
   v += shuffle<Partner<Distance>>(v, v);
-  if constexpr (Distance > 1) return sum_of_lanes<V, Distance / 2>(v);
+  if constexpr (Distance > 1) {
+    return sum_of_lanes<V, Distance / 2>(v);
+  }
   return v[0];
 }
 
 template <class T>
 PK_INLINE Vec<T> lane_numbers() {
   Vec<T> numbers;
-  PK_UNROLL for (int lane = 0; lane < kLanes<T>; ++lane) numbers[lane] = lane;
+  PK_UNROLL
+  for (int lane = 0; lane < kLanes<T>; ++lane) {
+    numbers[lane] = lane;
+  }
   return numbers;
 }
 
@@ -178,13 +199,18 @@ struct BlockExchange {
 // Transposes a square of vectors by exchanging ever smaller off-diagonal blocks.
 template <class V, int Block = kLanesOf<V> / 2>
 PK_INLINE void transpose(V* rows) {
-  PK_UNROLL for (int row = 0; row < kLanesOf<V>; ++row) {
-    if (row & Block) continue;
+  PK_UNROLL
+  for (int row = 0; row < kLanesOf<V>; ++row) {
+    if (row & Block) {
+      continue;
+    }
     const V a = rows[row], b = rows[row + Block];
     rows[row] = shuffle<BlockExchange<Block, false>>(a, b);
     rows[row + Block] = shuffle<BlockExchange<Block, true>>(a, b);
   }
-  if constexpr (Block > 1) transpose<V, Block / 2>(rows);
+  if constexpr (Block > 1) {
+    transpose<V, Block / 2>(rows);
+  }
 }
 
 PK_ISA_END

@@ -20,7 +20,9 @@ void insertion_sort(uint64_t* keys, int64_t count, int low) {
   for (int64_t next = 1; next < count; ++next) {
     const uint64_t key = keys[next];
     int64_t at = next;
-    for (; at > 0 && keys[at - 1] >> low > key >> low; --at) keys[at] = keys[at - 1];
+    for (; at > 0 && keys[at - 1] >> low > key >> low; --at) {
+      keys[at] = keys[at - 1];
+    }
     keys[at] = key;
   }
 }
@@ -45,8 +47,9 @@ void sort_by_digit(const uint64_t* from, uint64_t* to, int64_t count, int shift,
   for_each_key([](uint64_t, uint32_t& size) { ++size; });
   uint32_t placed = 0;
   for (int64_t bucket = 0; bucket < buckets; ++bucket) {
-    for (int64_t part = 0; part < parts; ++part)
+    for (int64_t part = 0; part < parts; ++part) {
       placed += std::exchange(cursors[part * buckets + bucket], placed);
+    }
   }
   for_each_key([to](uint64_t key, uint32_t& cursor) { to[cursor++] = key; });
 }
@@ -58,7 +61,9 @@ uint64_t* radix_sort(uint64_t* keys, uint64_t* spare, int64_t count, int low, in
     insertion_sort(keys, count, low);
     return keys;
   }
-  if (std::is_sorted(keys, keys + count)) return keys;
+  if (std::is_sorted(keys, keys + count)) {
+    return keys;
+  }
   const int widest_digit = std::min(kMaxDigitBits, bit_width(count) - 1);
   for (int64_t passes = ceil_divide(high - low, widest_digit); passes > 0; --passes) {
     const int digit_bits = static_cast<int>(ceil_divide(high - low, passes));
@@ -74,7 +79,9 @@ SiteBox bounding_box(const Site* sites, int64_t count) {
   std::vector<SiteBox> parts(ceil_divide(count, grain));
   parallel_ranges(count, grain, [&](int64_t begin, int64_t end) {
     SiteBox box;
-    for (int64_t row = begin; row < end; ++row) box.include(sites[row]);
+    for (int64_t row = begin; row < end; ++row) {
+      box.include(sites[row]);
+    }
     parts[begin / grain] = box;
   });
   return SiteBox::around(parts);
@@ -98,13 +105,15 @@ SiteOrder::SiteOrder(const Site* sites, int64_t count, const SiteBox& box)
     parallel_ranges(count, grain_for(2),
                     [&, keys = keys_, first = keys_hold_sites_](int64_t begin, int64_t end) {
                       uint32_t lo[4], masks[4], shifts[4];  // copies, which no store can change
-                      for (int c = 0; c < 4; ++c)
+                      for (int c = 0; c < 4; ++c) {
                         lo[c] = lo_.at[c], masks[c] = masks_[c], shifts[c] = shifts_[c];
+                      }
                       for (int64_t rank = begin; rank < end; ++rank) {
                         uint64_t key = first ? rank : row(rank);
                         const Site site = sites[key];
-                        for (int c = 0; c < 4; ++c)
+                        for (int c = 0; c < 4; ++c) {
                           key |= uint64_t{(site.at[c] - lo[c]) & masks[c]} << shifts[c];
+                        }
                         keys[rank] = key;
                       }
                     });
@@ -117,17 +126,21 @@ std::vector<SiteOrder::Part> SiteOrder::split(int64_t first) const {
   std::vector<Part> parts = {{first, 0}};
   while (parts.back().rank < count_) {
     int64_t rank = std::min(count_, parts.back().rank + grain_for(4));
-    while (rank < count_ && repeats_previous(rank)) ++rank;
+    while (rank < count_ && repeats_previous(rank)) {
+      ++rank;
+    }
     parts.push_back({rank, 0});
   }
   parallel_tasks(parts.size() - 1, [&](int64_t index) {
     int64_t distinct = 0;
-    for (int64_t rank = parts[index].rank; rank < parts[index + 1].rank; ++rank)
+    for (int64_t rank = parts[index].rank; rank < parts[index + 1].rank; ++rank) {
       distinct += !repeats_previous(rank);
+    }
     parts[index + 1].distinct_before = distinct;
   });
-  for (size_t index = 1; index < parts.size(); ++index)
+  for (size_t index = 1; index < parts.size(); ++index) {
     parts[index].distinct_before += parts[index - 1].distinct_before;
+  }
   return parts;
 }
 

@@ -27,13 +27,16 @@ class SiteOrder {
       return sites_[row(rank)];
     }
     Site site;
-    for (int c = 0; c < 4; ++c)
+    for (int c = 0; c < 4; ++c) {
       site.at[c] = lo_.at[c] + (static_cast<uint32_t>(keys_[rank] >> shifts_[c]) & masks_[c]);
+    }
     return site;
   }
 
   bool repeats_previous(int64_t rank) const {
-    if (rank == 0) return false;
+    if (rank == 0) {
+      return false;
+    }
     if (keys_hold_sites_) [[likely]] {
       return (keys_[rank] ^ keys_[rank - 1]) <= row_mask_;
     }

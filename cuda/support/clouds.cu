@@ -5,7 +5,9 @@ namespace {
 
 __global__ void check_ascending_kernel(Ptr<const int64_t> values, int64_t count, int64_t limit) {
   const int64_t at = thread_number();
-  if (at >= count) return;
+  if (at >= count) {
+    return;
+  }
   PK_DEVICE_REQUIRE(values[at] >= 0, "batch ids and offsets must not be negative");
   PK_DEVICE_REQUIRE(at == 0 || values[at - 1] <= values[at], "batch ids and offsets must ascend");
   PK_DEVICE_REQUIRE(values[at] <= limit,

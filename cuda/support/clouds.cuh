@@ -15,14 +15,22 @@ struct Clouds {
   int64_t offset_count = 0;
 
   PK_DEVICE int64_t id_of(int64_t row) const {
-    if (batch) return batch[row];
-    if (offsets) return partition_point(0, offset_count, [&](int64_t at) { return offsets[at] <= row; }) - 1;
+    if (batch) {
+      return batch[row];
+    }
+    if (offsets) {
+      return partition_point(0, offset_count, [&](int64_t at) { return offsets[at] <= row; }) - 1;
+    }
     return row / each;
   }
 
   PK_DEVICE Range rows_of(int64_t id) const {
-    if (batch) return equal_range<int64_t>(batch, rows, id);
-    if (offsets) return {id < 0 ? 0 : offsets[id], id + 1 < offset_count ? offsets[id + 1] : rows};
+    if (batch) {
+      return equal_range<int64_t>(batch, rows, id);
+    }
+    if (offsets) {
+      return {id < 0 ? 0 : offsets[id], id + 1 < offset_count ? offsets[id + 1] : rows};
+    }
     return {min(id * each, rows), min((id + 1) * each, rows)};
   }
 };

@@ -33,9 +33,13 @@ PK_DEVICE T warp_median(T value) {
 template <class T>
 __global__ void frame_kernel(Ptr<const T> xyz, Clouds clouds, Ptr<Frame<T>> frames) {
   const int64_t slot = warp_number(), last_row = slot * kWarpSize + kWarpSize - 1;
-  if (last_row >= clouds.rows) return;
+  if (last_row >= clouds.rows) {
+    return;
+  }
   const Range cloud = clouds.rows_of(clouds.id_of(last_row));
-  if (cloud.begin / kWarpSize != slot || cloud.size() <= kWarpSize) return;
+  if (cloud.begin / kWarpSize != slot || cloud.size() <= kWarpSize) {
+    return;
+  }
 
   // Steps of the golden ratio do not fall in with a scanner's period.
   const T* sample = xyz + 3 * (cloud.begin + (cloud.size() * (lane() * 0x9e3779b9u) >> 32));
@@ -48,7 +52,9 @@ __global__ void frame_kernel(Ptr<const T> xyz, Clouds clouds, Ptr<Frame<T>> fram
     distance = fmax(distance, fabs(sample[axis] - frame.middle[axis]));
   }
   frame.reach = kReach * warp_median(usable && distance > 0 ? distance : kNaN<T>);
-  if (lane() == 0) frames[slot] = frame;
+  if (lane() == 0) {
+    frames[slot] = frame;
+  }
 }
 
 // Skilling's transform ("Programming the Hilbert curve", 2004).
@@ -71,7 +77,9 @@ template <class T>
 __global__ void curve_key_kernel(Ptr<const T> xyz, Clouds clouds, Ptr<const Frame<T>> frames, int levels,
                                  Ptr<int64_t> keys) {
   const int64_t row = thread_number();
-  if (row >= clouds.rows) return;
+  if (row >= clouds.rows) {
+    return;
+  }
   const Range cloud = clouds.rows_of(clouds.id_of(row));
   const int64_t slot = cloud.begin / kWarpSize;
   uint64_t code = 0;
@@ -92,10 +100,14 @@ template <class T>
 __global__ void arrange_kernel(Ptr<const T> xyz, Ptr<const int64_t> order, int64_t rows,
                                Ptr<Point<T>> points) {
   const int64_t at = thread_number();
-  if (at >= rows) return;
+  if (at >= rows) {
+    return;
+  }
   const int64_t row = order[at];
   Point<T> point = {{xyz[3 * row], xyz[3 * row + 1], xyz[3 * row + 2]}, static_cast<Bits<T>>(row)};
-  if (!is_finite(point.at)) point = {{kNaN<T>, kNaN<T>, kNaN<T>}, kNoRow};
+  if (!is_finite(point.at)) {
+    point = {{kNaN<T>, kNaN<T>, kNaN<T>}, kNoRow};
+  }
   points[at] = point;
 }
 

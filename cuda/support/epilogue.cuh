@@ -16,7 +16,9 @@ class Epilogue {
     // `terms` has a whole chunk of entries, which the block has worked out once for all its threads.
     PK_DEVICE Columns(int first, int count, const Affine<S>* terms) : first(first), count(count) {
 #pragma unroll
-      for (int i = 0; i < kPerChunk<T>; ++i) affine[i] = terms[i];
+      for (int i = 0; i < kPerChunk<T>; ++i) {
+        affine[i] = terms[i];
+      }
     }
 
     int first, count;

@@ -6,7 +6,9 @@ namespace {
 __global__ void index_key_kernel(Ptr<const int64_t> indices, int64_t count, int64_t per_cloud, int64_t rows,
                                  Ptr<int32_t> keys) {
   const int64_t at = thread_number();
-  if (at >= count) return;
+  if (at >= count) {
+    return;
+  }
   const int64_t row = checked_index(indices[at], rows);
   keys[at] = row < 0 ? -1 : at / per_cloud * rows + row;
 }
@@ -14,7 +16,9 @@ __global__ void index_key_kernel(Ptr<const int64_t> indices, int64_t count, int6
 __global__ void index_starts_kernel(Ptr<const int32_t> keys, int64_t count, int64_t rows,
                                     Ptr<int64_t> starts) {
   const int64_t row = thread_number();
-  if (row <= rows) starts[row] = partition_point(0, count, [&](int64_t at) { return keys[at] < row; });
+  if (row <= rows) {
+    starts[row] = partition_point(0, count, [&](int64_t at) { return keys[at] < row; });
+  }
 }
 
 }  // namespace

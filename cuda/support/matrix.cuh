@@ -29,10 +29,14 @@ struct Matrix {
   // The chunk that starts at a column. Only `count` of its values exist, and the rest read as zero.
   PK_DEVICE Chunk<Value> load(int64_t row, int column, int count) const {
     const T* from = below(values + column, row);
-    if (chunked) return *reinterpret_cast<const Chunk<Value>*>(from);
+    if (chunked) {
+      return *reinterpret_cast<const Chunk<Value>*>(from);
+    }
     Chunk<Value> chunk;
 #pragma unroll
-    for (int i = 0; i < kPerChunk<T>; ++i) chunk.at[i] = i < count ? from[i] : Value{};
+    for (int i = 0; i < kPerChunk<T>; ++i) {
+      chunk.at[i] = i < count ? from[i] : Value{};
+    }
     return chunk;
   }
 
@@ -44,7 +48,9 @@ struct Matrix {
     }
 #pragma unroll
     for (int i = 0; i < kPerChunk<T>; ++i) {
-      if (i < count) to[i] = chunk.at[i];
+      if (i < count) {
+        to[i] = chunk.at[i];
+      }
     }
   }
 

@@ -63,12 +63,14 @@ class Operand {
         copy(to, from.below(column, present ? source_row : 0), present);
       }
     };
-    if (from.chunked)
+    if (from.chunked) {
       return copy_rows([](auto& to, const T* source, bool present) { copy_chunk(to, source, present); });
+    }
     copy_rows([&](Chunk<T>& to, const T* source, bool present) {
       Chunk<T> values;
 #pragma unroll
-      for (int i = 0; i < kPerChunk<T>; ++i) values.at[i] = present && i < count ? source[i] : T{};
+      for (int i = 0; i < kPerChunk<T>; ++i)
+        values.at[i] = present && i < count ? source[i] : T{};
       to = values;
     });
   }
@@ -83,7 +85,9 @@ class Operand {
 
  private:
   PK_DEVICE static void copy_chunk(Chunk<T>& to, const void* from, bool present) {
-    if (ptx::available()) return ptx::cp_async(&to, from, present);
+    if (ptx::available()) {
+      return ptx::cp_async(&to, from, present);
+    }
     to = present ? *static_cast<const Chunk<T>*>(from) : Chunk<T>{};
   }
 
@@ -97,13 +101,21 @@ PK_DEVICE void run_pipeline(Stage (&stages)[Stages], int steps, const Load& load
   int loading = 0;
   for (int step = 1 - Stages; step < steps; ++step) {
     if (step >= 0) {
-      if (ptx::available()) ptx::cp_async_wait<Stages - 2>();
+      if (ptx::available()) {
+        ptx::cp_async_wait<Stages - 2>();
+      }
       __syncthreads();  // this step's stage is whole, and the last step's is free
     }
-    if (step + Stages - 1 < steps) load(stages[loading]);
-    if (ptx::available()) ptx::cp_async_commit();
+    if (step + Stages - 1 < steps) {
+      load(stages[loading]);
+    }
+    if (ptx::available()) {
+      ptx::cp_async_commit();
+    }
     loading = loading + 1 == Stages ? 0 : loading + 1;
-    if (step >= 0) multiply(stages[loading]);
+    if (step >= 0) {
+      multiply(stages[loading]);
+    }
   }
   __syncthreads();
 }

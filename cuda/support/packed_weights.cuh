@@ -17,7 +17,9 @@ struct Weights {
 
   PK_DEVICE Sum<T> at(int64_t tap, int64_t group, int64_t in, int64_t out) const {
     const int64_t index = layout.at(tap, group, in, out);
-    if (!wide) return narrow[index];
+    if (!wide) {
+      return narrow[index];
+    }
     return rounded ? Sum<T>(T(wide[index])) : wide[index];
   }
 
@@ -48,7 +50,9 @@ template <class T>
 __global__ void pack_weights_kernel(Weights<T> weights, PackedShape shape, int64_t chunks,
                                     Ptr<Chunk<T>> packed) {
   const int64_t index = thread_number();
-  if (index >= chunks) return;
+  if (index >= chunks) {
+    return;
+  }
   // Neighbouring threads read neighbouring weights, whichever way those lie.
   const int64_t stage = index / (4 * shape.columns);
   const int in_stage = index % (4 * shape.columns);
@@ -62,7 +66,9 @@ __global__ void pack_weights_kernel(Weights<T> weights, PackedShape shape, int64
   Chunk<T> values = {};
 #pragma unroll
   for (int i = 0; i < kPerChunk<T>; ++i) {
-    if (in + i >= shape.group_in || out >= shape.group_out) continue;
+    if (in + i >= shape.group_in || out >= shape.group_out) {
+      continue;
+    }
     values.at[i] = T(weights.at(tap, group, in + i, out));
   }
   packed[stage * shape.columns * 4 + Operand<T, 32, true>::place(column, chunk)] = values;

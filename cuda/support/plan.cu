@@ -9,13 +9,17 @@ constexpr int kMaskBits = 31;  // more taps than this share bits with their neig
 // The spare room sorts last.
 __global__ void target_key_kernel(PairLists map, Ptr<int32_t> keys) {
   const int64_t pair = thread_number();
-  if (pair >= map.pairs) return;
+  if (pair >= map.pairs) {
+    return;
+  }
   keys[pair] = pair < map.used() ? checked_below(map.targets[pair], map.outputs) : INT32_MAX;
 }
 
 __global__ void list_links_kernel(PairLists map, Ptr<const int64_t> by_target, Ptr<int32_t> words) {
   const int64_t index = thread_number();
-  if (index >= map.used()) return;
+  if (index >= map.used()) {
+    return;
+  }
   const int64_t pair = by_target[index];
   int32_t* link = words + 3 * map.outputs + 2 * index;
   link[0] = map.tap_of(pair);
@@ -25,14 +29,19 @@ __global__ void list_links_kernel(PairLists map, Ptr<const int64_t> by_target, P
 __global__ void tap_mask_kernel(PairLists map, LinkPlan plan, Ptr<const int32_t> sorted_targets,
                                 Ptr<int32_t> starts, Ptr<int32_t> keys) {
   PK_SHARED(bits, int[kWarpSize]);
-  if (plan.taps <= kMaskBits && warp_in_block() == 0)
+  if (plan.taps <= kMaskBits && warp_in_block() == 0) {
     bits[lane()] = bit_of_lanes_tap(map.tap_starts, map.taps);
+  }
   __syncthreads();
   const int64_t rank = thread_number();
-  if (rank > plan.outputs) return;
+  if (rank > plan.outputs) {
+    return;
+  }
   int64_t index = partition_point(0, plan.pairs, [&](int64_t i) { return sorted_targets[i] < rank; });
   starts[rank] = index;
-  if (rank == plan.outputs) return;
+  if (rank == plan.outputs) {
+    return;
+  }
   uint32_t mask = 0;
   for (; index < plan.pairs && sorted_targets[index] == rank; ++index) {
     const int64_t tap = plan.link(index).tap;
@@ -44,7 +53,9 @@ __global__ void tap_mask_kernel(PairLists map, LinkPlan plan, Ptr<const int32_t>
 __global__ void list_outputs_kernel(PairLists map, Ptr<const int64_t> by_mask, Ptr<const int32_t> starts,
                                     Ptr<int32_t> words) {
   const int64_t position = thread_number();
-  if (position >= map.outputs) return;
+  if (position >= map.outputs) {
+    return;
+  }
   const int64_t rank = by_mask[position];
   int32_t* output = words + 3 * position;
   output[0] = map.target_rows[rank];
@@ -80,7 +91,9 @@ View<const int32_t> make_plan(const Device& device, const KernelMapView& map, bo
 
 View<const int32_t> plan_for(const Device& device, const Call& call, const OptionalTensor& plan,
                              const KernelMapView& map) {
-  if (!plan) return make_plan(device, map, /*one_per_tap=*/false);
+  if (!plan) {
+    return make_plan(device, map, /*one_per_tap=*/false);
+  }
   const auto words = call.input<int32_t>("plan", plan, {kAny});
   const int64_t length = words.numel();
   const bool identity = length == 0 && map.taps == 1 && map.inputs == map.outputs;

@@ -137,7 +137,9 @@ struct LinkPlan {
 
   // Unused positions past the last give row -1 and no links.
   PK_DEVICE Output output(int64_t position) const {
-    if (position >= outputs) return {-1, 0, 0};
+    if (position >= outputs) {
+      return {-1, 0, 0};
+    }
     const int32_t* at = words + 3 * position;
     return {checked_below(at[0], outputs), checked_below(at[1], pairs + 1), checked_below(at[2], pairs + 1)};
   }
@@ -164,7 +166,9 @@ struct Plan {
   // Calls `body(tap, input row)` for what one position reads, in ascending tap.
   template <class Body>
   PK_DEVICE void for_each_input(uint32_t position, const Body& body) const {
-    if (table.identity) return body(0, position);
+    if (table.identity) {
+      return body(0, position);
+    }
     if (tabled) {
       for (uint32_t left = checked_below(table.masks()[position], 1u << table.taps); left; left &= left - 1) {
         body(lowest_bit(left), checked_below(table.source_rows(lowest_bit(left))[position], table.inputs));

@@ -19,7 +19,9 @@ class TensorCoreProduct {
     for (int depth = 0; depth < kStageDepth<T>; depth += 2 * kPerChunk<T>) {
       uint32_t left[kDown][4], right[4];
 #pragma unroll
-      for (int i = 0; i < kDown; ++i) load<true>(a, first_row(), 16 * i, depth, left[i]);
+      for (int i = 0; i < kDown; ++i) {
+        load<true>(a, first_row(), 16 * i, depth, left[i]);
+      }
 #pragma unroll
       for (int j = 0; j < kAcross; ++j) {
         load<false>(b, first_column(), 16 * j, depth, right);
@@ -40,7 +42,9 @@ class TensorCoreProduct {
 #pragma unroll
       for (int j = 0; j < 2 * kAcross; ++j) {
 #pragma unroll
-        for (int n = 0; n < 4; ++n) visit(row + 16 * i + n / 2 * 8, column + 8 * j + n % 2, sums_[i][j][n]);
+        for (int n = 0; n < 4; ++n) {
+          visit(row + 16 * i + n / 2 * 8, column + 8 * j + n % 2, sums_[i][j][n]);
+        }
       }
     }
   }
@@ -79,7 +83,9 @@ class TensorCoreProduct {
     }
     if constexpr (std::is_same_v<T, float>) {
 #pragma unroll
-      for (uint32_t& quarter : quarters) quarter = ptx::round_to_tf32(quarter);
+      for (uint32_t& quarter : quarters) {
+        quarter = ptx::round_to_tf32(quarter);
+      }
     }
   }
 
@@ -101,7 +107,9 @@ class FmaProduct {
 #pragma unroll
         for (int i = 0; i < kDown; ++i) {
 #pragma unroll
-          for (int j = 0; j < kAcross; ++j) sums_[i][j] = fma(left[i][k], right[j][k], sums_[i][j]);
+          for (int j = 0; j < kAcross; ++j) {
+            sums_[i][j] = fma(left[i][k], right[j][k], sums_[i][j]);
+          }
         }
       }
     }
@@ -143,13 +151,17 @@ class FmaProduct {
       if constexpr (Operand::kDepthAlongRows) {
         const auto run = *reinterpret_cast<const Pack<T, kVector>*>(operand.at(span, depth));
 #pragma unroll
-        for (int k = 0; k < kVector; ++k) values[i][k] = run.at[k];
+        for (int k = 0; k < kVector; ++k) {
+          values[i][k] = run.at[k];
+        }
       } else {
 #pragma unroll
         for (int k = 0; k < kVector; ++k) {
           const auto run = *reinterpret_cast<const Pack<T, kAdjacent>*>(operand.at(depth + k, span));
 #pragma unroll
-          for (int n = 0; n < kAdjacent; ++n) values[i + n][k] = run.at[n];
+          for (int n = 0; n < kAdjacent; ++n) {
+            values[i + n][k] = run.at[n];
+          }
         }
       }
     }
@@ -191,7 +203,9 @@ struct Tiling {
 template <class T, class Kernel, class Body>
 void choose_cores(const Device& device, Kernel* probe, bool tf32, const Body& body) {
   if constexpr (!std::is_same_v<T, double>) {
-    if ((sizeof(T) == 2 || tf32) && device.has_ptx(probe)) return body.template operator()<true>();
+    if ((sizeof(T) == 2 || tf32) && device.has_ptx(probe)) {
+      return body.template operator()<true>();
+    }
   }
   body.template operator()<false>();
 }

@@ -7,7 +7,9 @@ namespace {
 constexpr int kSitesPerThread = 8;  // so that few warps meet at the survey's atomics
 
 __global__ void start_survey_kernel(Ptr<Survey> survey, Survey empty) {
-  if (thread_number() == 0) survey[0] = empty;
+  if (thread_number() == 0) {
+    survey[0] = empty;
+  }
 }
 
 __global__ void survey_kernel(Ptr<const Site> sites, int64_t count, bool marked, Ptr<Survey> survey) {
@@ -24,7 +26,9 @@ __global__ void survey_kernel(Ptr<const Site> sites, int64_t count, bool marked,
   for (int column = 0; column < 4; ++column) {
     const int32_t lo = warp_reduce(box.lo.at[column], [](int32_t a, int32_t b) { return min(a, b); });
     const int32_t hi = warp_reduce(box.hi.at[column], [](int32_t a, int32_t b) { return max(a, b); });
-    if (lane() > 0) continue;
+    if (lane() > 0) {
+      continue;
+    }
     atomicMin(&survey->box.lo.at[column], lo);
     atomicMax(&survey->box.hi.at[column], hi);
   }
@@ -40,13 +44,17 @@ template <class Key>
 __global__ void site_key_kernel(Ptr<const Site> sites, Ptr<const int64_t> order, int64_t count,
                                 Packing packing, Ptr<Key> keys) {
   const int64_t rank = thread_number();
-  if (rank >= count) return;
+  if (rank >= count) {
+    return;
+  }
   const Site site = sites[order ? order[rank] : rank];
   uint64_t key = UINT64_MAX;
   if (site.at[0] >= 0) {
     key = 0;
 #pragma unroll
-    for (int c = 0; c < 4; ++c) key += (int64_t{site.at[c]} - packing.lo.at[c]) * packing.weights[c];
+    for (int c = 0; c < 4; ++c) {
+      key += (int64_t{site.at[c]} - packing.lo.at[c]) * packing.weights[c];
+    }
   }
   keys[rank] = static_cast<Key>(key);
 }
@@ -54,13 +62,17 @@ __global__ void site_key_kernel(Ptr<const Site> sites, Ptr<const int64_t> order,
 __global__ void compose_kernel(Ptr<const int64_t> first, Ptr<const int64_t> second, int64_t count,
                                Ptr<int64_t> both) {
   const int64_t rank = thread_number();
-  if (rank < count) both[rank] = first[second[rank]];
+  if (rank < count) {
+    both[rank] = first[second[rank]];
+  }
 }
 
 __global__ void run_start_kernel(Ptr<const Site> sites, Ptr<const int64_t> order, int64_t count,
                                  Ptr<int32_t> starts) {
   const int64_t rank = thread_number();
-  if (rank >= count) return;
+  if (rank >= count) {
+    return;
+  }
   const Site site = sites[order[rank]];
   starts[rank] = site.at[0] >= 0 && (rank == 0 || !(site == sites[order[rank - 1]]));
 }
@@ -71,7 +83,9 @@ View<const int64_t> sort_again(const Device& device, Ptr<const Site> sites, int6
   const auto keys = device.call.output<Key>({count});
   device.launch_threads(site_key_kernel<Key>, count, sites, order, count, packing, keys);
   const auto moves = sort<Key>(device, keys.tensor()).origins;
-  if (!order) return moves;
+  if (!order) {
+    return moves;
+  }
   const auto both = device.call.output<int64_t>({count});
   device.launch_threads(compose_kernel, count, order, moves, count, both);
   return View<const int64_t>(both.tensor());

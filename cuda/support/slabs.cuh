@@ -36,11 +36,15 @@ class Slabs {
         decltype(load(row)) loaded[InFlight];
 #pragma unroll
         for (int i = 0; i < InFlight; ++i) {
-          if (row + i * step < end_row) loaded[i] = load(row + i * step);
+          if (row + i * step < end_row) {
+            loaded[i] = load(row + i * step);
+          }
         }
 #pragma unroll
         for (int i = 0; i < InFlight; ++i) {
-          if (row + i * step < end_row) use(row + i * step, loaded[i]);
+          if (row + i * step < end_row) {
+            use(row + i * step, loaded[i]);
+          }
         }
       }
     }
@@ -91,10 +95,14 @@ class Slabs {
       for (int distance = across(); distance < kWarpSize; distance *= 2) {
         sum.add(from_lane(sum, lane() ^ distance));
       }
-      if (lane() < across()) by_warp[warp_in_block()][lane() * kPerChunk<T> + i] = sum;
+      if (lane() < across()) {
+        by_warp[warp_in_block()][lane() * kPerChunk<T> + i] = sum;
+      }
     }
     const Moments total = add_warps(by_warp);
-    if (led_channel() >= 0) sums[slab() * channels + led_channel()] = total;
+    if (led_channel() >= 0) {
+      sums[slab() * channels + led_channel()] = total;
+    }
   }
 
   // The whole block adds up all slabs' sums. Each leading thread gets its channel's.
@@ -120,8 +128,12 @@ class Slabs {
   PK_DEVICE Moments add_warps(const WarpSums& by_warp) const {
     __syncthreads();
     Moments total = {};
-    if (led_channel() < 0) return total;
-    for (int warp = 0; warp < kWarps; ++warp) total.add(by_warp[warp][threadIdx.x]);
+    if (led_channel() < 0) {
+      return total;
+    }
+    for (int warp = 0; warp < kWarps; ++warp) {
+      total.add(by_warp[warp][threadIdx.x]);
+    }
     return total;
   }
 

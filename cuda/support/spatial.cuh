@@ -67,7 +67,9 @@ struct Box {
   PK_DEVICE T squared_distance_to(const T* point) const {
     T nearest[3];
 #pragma unroll
-    for (int axis = 0; axis < 3; ++axis) nearest[axis] = fmin(fmax(point[axis], lo[axis]), hi[axis]);
+    for (int axis = 0; axis < 3; ++axis) {
+      nearest[axis] = fmin(fmax(point[axis], lo[axis]), hi[axis]);
+    }
     return squared_distance(point, nearest);
   }
 };

@@ -30,7 +30,9 @@ struct Share {
   PK_DEVICE void for_each_channel(const Body& body) const {
 #pragma unroll
     for (int i = 0; i < kChannels; ++i) {
-      if (i < count) body(i, first + i * step);
+      if (i < count) {
+        body(i, first + i * step);
+      }
     }
   }
 };

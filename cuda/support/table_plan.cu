@@ -15,13 +15,18 @@ struct KeyedMask {
   using TapKeys = uint32_t[kWarpSize];
 
   PK_DEVICE KeyedMask(const NeighbourTable& table, TapKeys& tap_keys) {
-    if (warp_in_block() == 0)
+    if (warp_in_block() == 0) {
       tap_keys[lane()] = gray_place(1u << bit_of_lanes_tap(table.tap_starts, table.taps));
+    }
     __syncthreads();
-    if (thread_number() >= table.outputs) return;
+    if (thread_number() >= table.outputs) {
+      return;
+    }
     const int32_t* rank = table.ranks + thread_number();
     for (int tap = 0; tap < table.taps; ++tap, rank += table.outputs) {
-      if (*rank < 0) continue;
+      if (*rank < 0) {
+        continue;
+      }
       mask |= 1u << tap;
       key ^= tap_keys[tap];  // a mask's place is the exclusive or of its bits' places
     }
@@ -44,13 +49,17 @@ PK_DEVICE void write_column(const NeighbourTable& table, int64_t rank, uint32_t 
 PK_DEVICE void pad_plan(const NeighbourTable& table, int32_t* words) {
   static_assert(kBlockSize % TablePlan::kMaxTileRows == 0);
   const int64_t position = thread_number();
-  if (position < TablePlan::columns_for(table.outputs)) write_column(table, position, 0, words + position);
+  if (position < TablePlan::columns_for(table.outputs)) {
+    write_column(table, position, 0, words + position);
+  }
 }
 
 __global__ void mask_key_kernel(NeighbourTable table, Ptr<uint32_t> masks, Ptr<int32_t> keys) {
   PK_SHARED(tap_keys, KeyedMask::TapKeys);
   const KeyedMask own(table, tap_keys);
-  if (thread_number() >= table.outputs) return;
+  if (thread_number() >= table.outputs) {
+    return;
+  }
   masks[thread_number()] = own.mask;
   keys[thread_number()] = own.key;
 }
@@ -58,7 +67,9 @@ __global__ void mask_key_kernel(NeighbourTable table, Ptr<uint32_t> masks, Ptr<i
 __global__ void gather_columns_kernel(NeighbourTable table, Ptr<const uint32_t> masks,
                                       Ptr<const int64_t> order, Ptr<int32_t> words) {
   const int64_t position = thread_number();
-  if (position >= table.outputs) return pad_plan(table, words);
+  if (position >= table.outputs) {
+    return pad_plan(table, words);
+  }
   const int64_t rank = order[position];
   write_column(table, rank, masks[rank], words + position);
 }
@@ -87,22 +98,30 @@ __global__ void count_keys_kernel(NeighbourTable table, Ptr<Counted> counted, Pt
     equal &= set ? lanes : ~lanes;
   }
   int before = count_below_lane(equal);
-  if (exists && before == 0) by_warp[warp_in_block()][own.key] = __popc(equal);
+  if (exists && before == 0) {
+    by_warp[warp_in_block()][own.key] = __popc(equal);
+  }
   __syncthreads();
 
   int total = 0;
   for (int warp = 0; warp < kWarps; ++warp) {
     total += by_warp[warp][threadIdx.x];
-    if (warp < warp_in_block()) before += by_warp[warp][own.key];
+    if (warp < warp_in_block()) {
+      before += by_warp[warp][own.key];
+    }
   }
   counts[int64_t{threadIdx.x} * gridDim.x + blockIdx.x] = total;
-  if (exists) counted[thread_number()] = {uint8_t(own.mask), uint8_t(own.key), uint16_t(before)};
+  if (exists) {
+    counted[thread_number()] = {uint8_t(own.mask), uint8_t(own.key), uint16_t(before)};
+  }
 }
 
 __global__ void place_columns_kernel(NeighbourTable table, Ptr<const Counted> counted,
                                      Ptr<const int64_t> ends, Ptr<int32_t> words) {
   const int64_t rank = thread_number();
-  if (rank >= table.outputs) return pad_plan(table, words);
+  if (rank >= table.outputs) {
+    return pad_plan(table, words);
+  }
   const Counted own = counted[rank];
   const int64_t cell = int64_t{own.key} * gridDim.x + blockIdx.x;
   write_column(table, rank, own.mask, words + (cell > 0 ? ends[cell - 1] : 0) + own.equal_before);
@@ -110,7 +129,9 @@ __global__ void place_columns_kernel(NeighbourTable table, Ptr<const Counted> co
 
 __global__ void tabulate_pairs_kernel(PairLists map, Ptr<int32_t> ranks) {
   const int64_t pair = thread_number();
-  if (pair >= map.used()) return;
+  if (pair >= map.used()) {
+    return;
+  }
   const int64_t cell = map.tap_of(pair) * map.outputs + checked_below(map.targets[pair], map.outputs);
   const int32_t before = atomicMax(&ranks[cell], checked_below(map.sources[pair], map.inputs));
   PK_DEVICE_REQUIRE(before < 0, "the kernel map gives an output one tap twice");

@@ -19,7 +19,9 @@ PK_DEVICE uint32_t warp_or(uint32_t bits) {
 // All the taps of a table plan's tile. Every warp reads all its masks, which saves a barrier.
 template <int Rows>
 PK_DEVICE TapRun taps_of_tile(const TablePlan& plan, uint32_t first) {
-  if (plan.identity) return {0, 1};
+  if (plan.identity) {
+    return {0, 1};
+  }
   uint32_t taps = 0;
 #pragma unroll
   for (int row = 0; row < Rows; row += kWarpSize) {
@@ -41,25 +43,33 @@ class LinkTable {
     const bool owner = threadIdx.x < Rows;
     LinkPlan::Link next = peek();
     const uint32_t lowest = warp_min(static_cast<uint32_t>(next.tap));
-    if (owner && lane() == 0) lowest_tap_[warp_in_block()] = lowest;
+    if (owner && lane() == 0) {
+      lowest_tap_[warp_in_block()] = lowest;
+    }
     __syncthreads();
     TapRun run = {INT32_MAX, 0};
     for (int warp = 0; warp < kOwnerWarps; ++warp) {
       run.first_tap = min(run.first_tap, lowest_tap_[warp]);
     }
-    if (run.first_tap == INT32_MAX) return {};
+    if (run.first_tap == INT32_MAX) {
+      return {};
+    }
     if (owner) {
       uint32_t taps = 0;
       for (int t = 0; t < kRunLength; ++t) {
         const bool linked = next.tap - run.first_tap == t && links.begin < links.end;
         source_rows_[t][threadIdx.x] = linked ? next.source_row : -1;
-        if (!linked) continue;
+        if (!linked) {
+          continue;
+        }
         taps |= 1u << t;
         ++links.begin;
         next = peek();
       }
       taps = warp_or(taps);
-      if (lane() == 0) taps_[warp_in_block()] = taps;
+      if (lane() == 0) {
+        taps_[warp_in_block()] = taps;
+      }
     }
     __syncthreads();
     for (int warp = 0; warp < kOwnerWarps; ++warp) {

@@ -31,7 +31,9 @@ struct Scan {
   template <class Collector>
   PK_DEVICE void walk(const T* centre, Range cloud, Ranking<T> ranking, Collector& collector) const {
     for (int64_t tile = cloud.begin; tile < cloud.end; tile += kPerLane * kWarpSize) {
-      if (!(ranking.key(0, tile) < collector.bound())) return;
+      if (!(ranking.key(0, tile) < collector.bound())) {
+        return;
+      }
       const int64_t first = tile + lane();
       const int left = min<int64_t>(cloud.end - first, kPerLane * kWarpSize);
       const T* plane = planes + first;
@@ -46,7 +48,9 @@ struct Scan {
         }
       }
 #pragma unroll
-      for (int i = 0; i < kPerLane; ++i) collector.offer(ranking.key(dist2[i], first + i * kWarpSize));
+      for (int i = 0; i < kPerLane; ++i) {
+        collector.offer(ranking.key(dist2[i], first + i * kWarpSize));
+      }
     }
   }
 };
@@ -75,14 +79,18 @@ struct Tree {
   template <class Collector>
   PK_DEVICE void walk(const T* centre_in, Range cloud, Ranking<T> ranking, Collector& collector) const {
     PK_SHARED(unvisited, Key<T>[kMaxLevel][kBlockSize]);  // each lane's child, on each level of the path
-    if (cloud.size() <= 0) return;
+    if (cloud.size() <= 0) {
+      return;
+    }
     const T centre[3] = {centre_in[0], centre_in[1], centre_in[2]};
     const uint32_t first = cloud.begin, last = cloud.end - 1;
 
     const auto key_of_child = [&](int level, uint32_t parent) {
       const uint32_t child = parent * kWarpSize + lane();
       const int shift = kBitsPerLevel * level;
-      if (child < first >> shift || child > last >> shift) return Key<T>::none();
+      if (child < first >> shift || child > last >> shift) {
+        return Key<T>::none();
+      }
       if (level == 0) {
         const Point<T> point = points[child];
         return ranking.key(squared_distance(centre, point.at), point.row);
@@ -98,13 +106,17 @@ struct Tree {
     for (Key<T> own = key_of_child(level, parent);;) {
       const Key<T> best = warp_min(own);
       if (!(best < collector.bound())) {
-        if (level++ == top) return;
+        if (level++ == top) {
+          return;
+        }
         parent /= kWarpSize;
         own = unvisited[level - 1][threadIdx.x];
         continue;
       }
       const int owner = lowest_bit(ballot(!(best < own)));
-      if (lane() == owner) own = Key<T>::none();
+      if (lane() == owner) {
+        own = Key<T>::none();
+      }
       if (level == 1) {
         collector.offer(key_of_child(0, parent * kWarpSize + owner));
       } else {

@@ -28,7 +28,9 @@ PK_DEVICE T from_lane(const T& value, int source) {
     uint32_t at[sizeof(T) / sizeof(uint32_t)];
   } words = bits_as<Words>(value);
 #pragma unroll
-  for (uint32_t& word : words.at) word = __shfl_sync(kAllLanes, word, source);
+  for (uint32_t& word : words.at) {
+    word = __shfl_sync(kAllLanes, word, source);
+  }
   return bits_as<T>(words);
 }
 
@@ -37,7 +39,9 @@ template <class T, class Combine>
 PK_DEVICE T warp_reduce(T value, const Combine& combine, int width = kWarpSize) {
 #pragma unroll
   for (int distance = 1; distance < kWarpSize; distance *= 2) {
-    if (distance < width) value = combine(value, from_lane(value, lane() ^ distance));
+    if (distance < width) {
+      value = combine(value, from_lane(value, lane() ^ distance));
+    }
   }
   return value;
 }
@@ -48,7 +52,9 @@ PK_DEVICE T warp_sum(T value, int width = kWarpSize) {
 }
 
 PK_DEVICE uint32_t warp_min(uint32_t value) {
-  if (ptx::available()) return ptx::redux_min(value);
+  if (ptx::available()) {
+    return ptx::redux_min(value);
+  }
   return warp_reduce(value, [](uint32_t a, uint32_t b) { return min(a, b); });
 }
 
@@ -63,7 +69,9 @@ PK_DEVICE T warp_running_sum(T value) {
 #pragma unroll
   for (int distance = 1; distance < kWarpSize; distance *= 2) {
     const T below = from_lane(value, lane() - distance);
-    if (lane() >= distance) value += below;
+    if (lane() >= distance) {
+      value += below;
+    }
   }
   return value;
 }

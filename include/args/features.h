@@ -90,9 +90,15 @@ struct NeighbourDotArgs : IndexedArgs {
 enum class Reduce { kSum, kMean, kMax, kMin };
 
 inline Reduce parse_reduce(const std::string& name) {
-  if (name == "sum") return Reduce::kSum;
-  if (name == "mean") return Reduce::kMean;
-  if (name == "max") return Reduce::kMax;
+  if (name == "sum") {
+    return Reduce::kSum;
+  }
+  if (name == "mean") {
+    return Reduce::kMean;
+  }
+  if (name == "max") {
+    return Reduce::kMax;
+  }
   require(name == "min", "scatter", "reduce must be sum, mean, max or min, got ", name);
   return Reduce::kMin;
 }

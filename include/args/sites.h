@@ -19,7 +19,9 @@ inline View<Site> output_sites(const Call& call, int64_t rows) {
 // A box that the caller already knows, as its lowest site and then its highest. One that does not hold the
 // sites spoils their order, and nothing else.
 inline std::optional<SiteBox> input_box(const char* op, const std::vector<int64_t>& corners) {
-  if (corners.empty()) return std::nullopt;
+  if (corners.empty()) {
+    return std::nullopt;
+  }
   require(corners.size() == 8, op, "box must have 8 values, got ", corners.size());
   SiteBox box;
   for (int column = 0; column < 4; ++column) {
@@ -43,8 +45,9 @@ struct PerAxis {
 
 struct Stride : PerAxis<int64_t> {
   Stride(const char* op, const std::vector<int64_t>& values) : PerAxis(op, "stride", values) {
-    for (int64_t step : at)
+    for (int64_t step : at) {
       require(1 <= step && step <= INT32_MAX, op, "stride must be 1 to 2^31 - 1, got ", step);
+    }
   }
 };
 

@@ -46,30 +46,50 @@ __global__ void planted_kernel(Bug bug, Ptr<const float> values, Ptr<float> tota
     PK_SHARED(large, float[12 << 10]);
     large[t] = 0;
   }
-  if (bug == kWriteToInput) const_cast<float&>(values[at]) = 0;
-  if (bug == kMisaligned) copies[at] = reinterpret_cast<const Pack<float, 2>*>(values + 1)->at[0];
-  if (bug == kBarrierAfterExit && t >= kWarpSize) return;
+  if (bug == kWriteToInput) {
+    const_cast<float&>(values[at]) = 0;
+  }
+  if (bug == kMisaligned) {
+    copies[at] = reinterpret_cast<const Pack<float, 2>*>(values + 1)->at[0];
+  }
+  if (bug == kBarrierAfterExit && t >= kWarpSize) {
+    return;
+  }
 
-  if (t % 4 == 0 && ptx::available()) ptx::cp_async(&staged[t / 4], values + at, true);
+  if (t % 4 == 0 && ptx::available()) {
+    ptx::cp_async(&staged[t / 4], values + at, true);
+  }
   ptx::cp_async_commit();
   bug == kShortAsyncWait ? ptx::cp_async_wait<1>() : ptx::cp_async_wait<0>();
   __syncwarp();
-  if (bug != kUninitialisedShared || t > 0) tile[t + (bug == kWritePastShared)] = staged[t / 4].at[t % 4];
+  if (bug != kUninitialisedShared || t > 0) {
+    tile[t + (bug == kWritePastShared)] = staged[t / 4].at[t % 4];
+  }
   if (bug == kDivergentBarrier && t % 2) {
     __syncthreads();
   } else if (bug != kMissingBarrier) {
     __syncthreads();
   }
   const float reversed = tile[kThreads - 1 - t];
-  if (bug != kMissingBarrierBeforeReuse) __syncthreads();
+  if (bug != kMissingBarrierBeforeReuse) {
+    __syncthreads();
+  }
   tile[t] = reversed;
-  if (bug != kMissingSyncWarp) __syncwarp();
+  if (bug != kMissingSyncWarp) {
+    __syncwarp();
+  }
   float value = tile[t ^ 1];
 
-  if (bug == kLaneLeavesEarly && t == 3) return;
+  if (bug == kLaneLeavesEarly && t == 3) {
+    return;
+  }
   value = bug == kMixedWarpOperations && t % 2 ? ballot(true) : from_lane(value, lane());
-  if (bug == kReadPastEnd) value += values[at + 1];
-  if (bug == kUninitialisedGlobal) value += copies[at];
+  if (bug == kReadPastEnd) {
+    value += values[at + 1];
+  }
+  if (bug == kUninitialisedGlobal) {
+    value += copies[at];
+  }
   copies[bug == kRaceBetweenBlocks ? t : at + (bug == kWritePastEnd)] = value;
   if (bug == kPlainAdd) {
     totals[t] += value;
@@ -85,7 +105,9 @@ Tensor planted_bug(Tensor values_in, int64_t number) {
   const auto totals = call.output<float>({kThreads}), copies = call.output<float>({kBlocks * kThreads});
   if (bug >= kEmptyGrid) {  // Device cannot make these mistakes
     std::optional<DeviceGuard> guard;
-    if (bug != kNoGuard) guard.emplace(0);
+    if (bug != kNoGuard) {
+      guard.emplace(0);
+    }
     const cudaLaunchConfig_t config = {bug == kEmptyGrid ? 0u : kBlocks, kThreads,
                                        bug == kWrongStream ? nullptr : current_stream(0)};
     throw std::runtime_error(

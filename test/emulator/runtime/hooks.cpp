@@ -42,7 +42,9 @@ void __tsan_write_range(void* address, size_t bytes) { check_access(address, byt
 
 #if !SIMT_SANITIZED
 void __ubsan_handle_type_mismatch_v1(void*, void*) {
-  if (simt::clock.running) simt::fail("misaligned access");
+  if (simt::clock.running) {
+    simt::fail("misaligned access");
+  }
 }
 #endif
 
@@ -60,28 +62,36 @@ int32_t __tsan_atomic32_fetch_add(int32_t* at, int32_t step, int) {
 [[noreturn]] void __real___assert_fail(const char*, const char*, unsigned, const char*);
 [[noreturn]] void __wrap___assert_fail(const char* text, const char* file, unsigned line,
                                        const char* function) {
-  if (std::exchange(simt::clock.running, false)) simt::fail(("device assert: " + std::string(text)).c_str());
+  if (std::exchange(simt::clock.running, false)) {
+    simt::fail(("device assert: " + std::string(text)).c_str());
+  }
   __real___assert_fail(text, file, line, function);
 }
 
 AOTITorchError __real_torch_get_const_data_ptr(AtenTensorHandle, const void**);
 AOTITorchError __wrap_torch_get_const_data_ptr(AtenTensorHandle tensor, const void** address) {
   const AOTITorchError error = __real_torch_get_const_data_ptr(tensor, address);
-  if (!error) note_tensor(tensor, *address, Role::kInput);
+  if (!error) {
+    note_tensor(tensor, *address, Role::kInput);
+  }
   return error;
 }
 
 AOTITorchError __real_torch_get_mutable_data_ptr(AtenTensorHandle, void**);
 AOTITorchError __wrap_torch_get_mutable_data_ptr(AtenTensorHandle tensor, void** address) {
   const AOTITorchError error = __real_torch_get_mutable_data_ptr(tensor, address);
-  if (!error) note_tensor(tensor, *address, Role::kOutput);
+  if (!error) {
+    note_tensor(tensor, *address, Role::kOutput);
+  }
   return error;
 }
 
 AOTITorchError __real_aoti_torch_get_data_ptr(AtenTensorHandle, void**);
 AOTITorchError __wrap_aoti_torch_get_data_ptr(AtenTensorHandle tensor, void** address) {
   const AOTITorchError error = __real_aoti_torch_get_data_ptr(tensor, address);
-  if (!error) note_tensor(tensor, *address, Role::kUpdated);
+  if (!error) {
+    note_tensor(tensor, *address, Role::kUpdated);
+  }
   return error;
 }
 

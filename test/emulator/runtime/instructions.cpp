@@ -25,8 +25,12 @@ template <class Combine>
 uint32_t reduce(uint32_t mask, uint32_t value, Combine) {
   meet_with(mask, value, [](auto slot) {
     uint32_t result = slot(0);
-    for (int lane = 1; lane < kLanes; ++lane) result = Combine()(result, slot(lane));
-    for (int lane = 0; lane < kLanes; ++lane) slot(lane) = result;
+    for (int lane = 1; lane < kLanes; ++lane) {
+      result = Combine()(result, slot(lane));
+    }
+    for (int lane = 0; lane < kLanes; ++lane) {
+      slot(lane) = result;
+    }
   });
   return value;
 }
@@ -39,7 +43,9 @@ uint32_t shuffle(uint32_t mask, uint32_t value, int source) {
     int source;
   } own = {value, 0, source & (kLanes - 1)};
   meet_with(mask, own, [](auto slot) {
-    for (int lane = 0; lane < kLanes; ++lane) slot(lane).taken = slot(slot(lane).source).given;
+    for (int lane = 0; lane < kLanes; ++lane) {
+      slot(lane).taken = slot(slot(lane).source).given;
+    }
   });
   return own.taken;
 }
@@ -74,18 +80,26 @@ struct Copies {
 Copies& own_copies() {
   static Copies all[1024];
   Copies& own = all[simt::clock.now.thread];
-  if (own.block != simt::clock.block_began) own = {.block = simt::clock.block_began};
+  if (own.block != simt::clock.block_began) {
+    own = {.block = simt::clock.block_began};
+  }
   return own;
 }
 
 void require_sm80() {
-  if (!available()) simt::fail("this instruction needs sm_80");
+  if (!available()) {
+    simt::fail("this instruction needs sm_80");
+  }
 }
 
 void check_chunk(const void* address, Access access, bool shared) {
-  if (reinterpret_cast<uintptr_t>(address) % kChunk != 0) simt::fail("misaligned access");
+  if (reinterpret_cast<uintptr_t>(address) % kChunk != 0) {
+    simt::fail("misaligned access");
+  }
   check_access(address, kChunk, access);
-  if (is_shared(address) != shared) simt::fail("an address is in the wrong memory space");
+  if (is_shared(address) != shared) {
+    simt::fail("an address is in the wrong memory space");
+  }
 }
 
 // Tensor cores multiply exactly, and truncate their sums (Fasi et al., "Numerical behavior of NVIDIA tensor
@@ -116,7 +130,9 @@ uint32_t redux_min(uint32_t value) {
 // uninitialised in between.
 void cp_async(void* shared, const void* global, bool read) {
   require_sm80();
-  if (read) check_chunk(global, Access::kRead, false);
+  if (read) {
+    check_chunk(global, Access::kRead, false);
+  }
   check_chunk(shared, Access::kWrite, true);
   invalidate(shared, kChunk);
   Copies& own = own_copies();
@@ -132,7 +148,9 @@ void cp_async_wait(int pending) {
   require_sm80();
   Copies& own = own_copies();
   std::erase_if(own.in_flight, [&](const Copy& copy) {
-    if (copy.group >= own.committed - pending) return false;
+    if (copy.group >= own.committed - pending) {
+      return false;
+    }
     check_access(copy.to, kChunk, Access::kWrite);
     copy.from ? std::memcpy(copy.to, copy.from, kChunk) : std::memset(copy.to, 0, kChunk);
     return true;

@@ -56,7 +56,9 @@ struct Region {
   template <class Visit>
   void for_each_cell(const void* address, size_t count, const Visit& visit) const {
     const size_t offset = reinterpret_cast<uintptr_t>(address) - begin;
-    for (size_t at = offset >> cell_bits; at <= (offset + count - 1) >> cell_bits; ++at) visit(cells[at]);
+    for (size_t at = offset >> cell_bits; at <= (offset + count - 1) >> cell_bits; ++at) {
+      visit(cells[at]);
+    }
   }
 
   uintptr_t begin;
@@ -71,15 +73,18 @@ std::vector<Region> regions;  // newest first, since those are the most used
 
 Region* find(const void* address, size_t bytes) {
   for (Region& region : regions) {
-    if (region.holds(reinterpret_cast<uintptr_t>(address), bytes)) return &region;
+    if (region.holds(reinterpret_cast<uintptr_t>(address), bytes)) {
+      return &region;
+    }
   }
   return nullptr;
 }
 
 void check_cell(Cell& cell, Access access, bool shared) {
   // Each block has shared memory of its own.
-  if (shared && std::max(cell.writes.moments[0].epoch, cell.reads.moments[0].epoch) < clock.block_began)
+  if (shared && std::max(cell.writes.moments[0].epoch, cell.reads.moments[0].epoch) < clock.block_began) {
     cell = {};
+  }
   Moment now = clock.now;
   now.atomic = access == Access::kAtomic;
   if (cell.writes.race_with(now) || (access != Access::kRead && cell.reads.race_with(now))) {
@@ -96,10 +101,16 @@ void check_cell(Cell& cell, Access access, bool shared) {
 int64_t global_bytes_read = 0;
 
 void check_access(const void* address, size_t bytes, Access access) {
-  if (SIMT_SANITIZED || !clock.running || is_private(address)) return;
+  if (SIMT_SANITIZED || !clock.running || is_private(address)) {
+    return;
+  }
   const Region* region = find(address, bytes);
-  if (!region) fail(access == Access::kRead ? "read out of bounds" : "write out of bounds");
-  if (access == Access::kRead && !region->site) global_bytes_read += bytes;
+  if (!region) {
+    fail(access == Access::kRead ? "read out of bounds" : "write out of bounds");
+  }
+  if (access == Access::kRead && !region->site) {
+    global_bytes_read += bytes;
+  }
   if (region->cells) {
     region->for_each_cell(address, bytes, [&](Cell& cell) { check_cell(cell, access, region->site); });
   } else if (access != Access::kRead) {
@@ -121,10 +132,16 @@ void invalidate(const void* address, size_t bytes) {
 void* shared_memory(const void* site, size_t bytes) {
   size_t total = bytes;
   for (const Region& region : regions) {
-    if (region.site == site) return region.storage.get();
-    if (region.site) total += region.bytes;
+    if (region.site == site) {
+      return region.storage.get();
+    }
+    if (region.site) {
+      total += region.bytes;
+    }
   }
-  if (total > kMaxSharedBytes) fail("too much shared memory");
+  if (total > kMaxSharedBytes) {
+    fail("too much shared memory");
+  }
   void* memory = std::malloc(bytes);
   Region& region = *regions.emplace(regions.begin(), memory, bytes, sizeof(uint16_t), true);
   region.site = site;
@@ -137,23 +154,31 @@ void reset_shared() {
 }
 
 void add_tensor(const void* address, size_t bytes, size_t element_bytes, Role role) {
-  if (bytes == 0) return;
+  if (bytes == 0) {
+    return;
+  }
   const bool writable = role != Role::kInput;
   // Inputs may overlap each other. Any other overlap means that the older tensor was freed.
   const auto begin = reinterpret_cast<uintptr_t>(address);
   std::erase_if(regions, [&](const Region& old) {
     return (writable || old.cells) && old.begin < begin + bytes && begin < old.begin + old.bytes;
   });
-  if (role == Role::kOutput) std::memset(const_cast<void*>(address), kPoison, bytes);
+  if (role == Role::kOutput) {
+    std::memset(const_cast<void*>(address), kPoison, bytes);
+  }
   regions.emplace(regions.begin(), address, bytes, element_bytes, writable);
-  if (role == Role::kUpdated) host_writes(address, bytes);
+  if (role == Role::kUpdated) {
+    host_writes(address, bytes);
+  }
 }
 
 void forget_tensors() { regions.clear(); }
 
 bool host_writes(const void* address, size_t bytes) {
   const Region* region = find(address, bytes);
-  if (!region || !region->cells) return false;
+  if (!region || !region->cells) {
+    return false;
+  }
   const Moment now = {++clock.now.epoch};
   region->for_each_cell(address, bytes, [&](Cell& cell) { cell = {.writes = {{now}}}; });
   return true;

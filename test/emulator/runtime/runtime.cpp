@@ -34,7 +34,9 @@ cudaError_t refuse(std::string reason) {
 }
 
 cudaError_t check_target(cudaStream_t stream) {
-  if (guards == 0) return refuse("the device is not guarded");
+  if (guards == 0) {
+    return refuse("the device is not guarded");
+  }
   return stream == &torchs_stream ? cudaSuccess : refuse("work went to a stream other than the current one");
 }
 
@@ -43,7 +45,9 @@ cudaError_t check_target(cudaStream_t stream) {
 pk::gpu::DeviceGuard::DeviceGuard(int) { ++guards; }
 
 pk::gpu::DeviceGuard::~DeviceGuard() {
-  if (--guards == 0) simt::forget_tensors();
+  if (--guards == 0) {
+    simt::forget_tensors();
+  }
 }
 
 cudaStream_t pk::gpu::current_stream(int) { return &torchs_stream; }
@@ -54,12 +58,18 @@ cudaError_t simt::launch(const cudaLaunchConfig_t& config, const void* kernel, s
                          Body body) {
   const dim3 grid = config.gridDim, block = config.blockDim;
   const uint64_t threads = uint64_t{block.x} * block.y * block.z;
-  if (const cudaError_t error = check_target(config.stream)) return error;
-  if (threads == 0 || threads > 1024 || block.z > 64) return refuse("invalid block size");
+  if (const cudaError_t error = check_target(config.stream)) {
+    return error;
+  }
+  if (threads == 0 || threads > 1024 || block.z > 64) {
+    return refuse("invalid block size");
+  }
   if (!grid.x || !grid.y || !grid.z || grid.x > INT32_MAX || grid.y > 65535 || grid.z > 65535) {
     return refuse("invalid grid size");
   }
-  if (parameter_bytes > 4096) return refuse("too many bytes of parameters");
+  if (parameter_bytes > 4096) {
+    return refuse("too many bytes of parameters");
+  }
   const int64_t read_before = global_bytes_read;
   const std::optional<std::string> failure = run_grid(grid, block, body, simt_controls.order);
   reset_shared();
@@ -70,8 +80,12 @@ cudaError_t simt::launch(const cudaLaunchConfig_t& config, const void* kernel, s
 const char* cudaGetErrorString(cudaError_t) { return last_error.c_str(); }
 
 cudaError_t cudaMemsetAsync(void* memory, int value, size_t bytes, cudaStream_t stream) {
-  if (const cudaError_t error = check_target(stream)) return error;
-  if (!simt::host_writes(memory, bytes)) return refuse("memset out of bounds");
+  if (const cudaError_t error = check_target(stream)) {
+    return error;
+  }
+  if (!simt::host_writes(memory, bytes)) {
+    return refuse("memset out of bounds");
+  }
   std::memset(memory, value, bytes);
   return cudaSuccess;
 }

@@ -71,15 +71,23 @@ void queue(std::vector<T>& turns, int64_t first, int64_t count) {
   turns.resize(turns.size() + count);
   const auto begin = turns.end() - count;
   std::iota(begin, turns.end(), first);
-  if (order == Order::kAscending) std::reverse(begin, turns.end());
-  if (order == Order::kShuffled) std::shuffle(begin, turns.end(), shuffler);
+  if (order == Order::kAscending) {
+    std::reverse(begin, turns.end());
+  }
+  if (order == Order::kShuffled) {
+    std::shuffle(begin, turns.end(), shuffler);
+  }
 }
 
 // Saves the caller's place in `resume`, and runs the next thread or else the host.
 [[gnu::noinline]] void yield(jmp_buf resume) {
-  if (_setjmp(resume)) return;
+  if (_setjmp(resume)) {
+    return;
+  }
   clock.running = !ready.empty();
-  if (!clock.running) jump(host);
+  if (!clock.running) {
+    jump(host);
+  }
   const int next = ready.back();
   ready.pop_back();
   clock.now.thread = next;
@@ -99,10 +107,14 @@ void thread_main(int number) {
 
 // Parks a thread that is new, or that a failure left in the middle of a kernel. No other may be ready.
 [[gnu::noinline]] void start(int number) {
-  if (_setjmp(host)) return;
+  if (_setjmp(host)) {
+    return;
+  }
   char* stack = stacks + number * kStackBytes;
   mprotect(stack, kGuardBytes, PROT_NONE);
-  if (SIMT_SANITIZED) __asan_unpoison_memory_region(stack, kStackBytes);  // of the abandoned frames
+  if (SIMT_SANITIZED) {
+    __asan_unpoison_memory_region(stack, kStackBytes);  // of the abandoned frames
+  }
   ucontext_t context;
   getcontext(&context);
   context.uc_stack.ss_sp = stack + kGuardBytes;
@@ -117,7 +129,9 @@ void run_block(int count) {
   clock.block_began = ++clock.now.epoch;
   queue(ready, 0, count);
   yield(host);
-  if (failure || block.finished == count) return;
+  if (failure || block.finished == count) {
+    return;
+  }
   const int at_collectives = count - block.finished - block.at_barrier;
   failure = "deadlock: " + std::to_string(block.at_barrier) + " threads wait at __syncthreads, " +
             std::to_string(at_collectives) + " wait for their warp and " + std::to_string(block.finished) +
@@ -133,7 +147,9 @@ std::optional<std::string> run_grid(dim3 grid, dim3 size, Body launched, Order t
   ready.clear();
   const unsigned count = size.x * size.y * size.z;
   for (unsigned number = 0; number < count; ++number) {
-    if (!threads[number].parked) start(number);
+    if (!threads[number].parked) {
+      start(number);
+    }
     threads[number].index = {number % size.x, number / size.x % size.y, number / size.x / size.y};
   }
   shuffler.seed(count);  // so that a failure repeats
@@ -163,7 +179,9 @@ void fail(const char* message) {
 }
 
 void barrier(int line) {
-  if (block.at_barrier > 0 && line != block.barrier_line) fail("threads wait at different __syncthreads");
+  if (block.at_barrier > 0 && line != block.barrier_line) {
+    fail("threads wait at different __syncthreads");
+  }
   block.barrier_line = line;
   if (++block.at_barrier == block.threads) {
     block.at_barrier = 0;
@@ -174,10 +192,14 @@ void barrier(int line) {
 }
 
 void meet(uint32_t mask, void* slot, Resolve resolve) {
-  if (mask != 0xffffffff) fail("only whole-warp operations are emulated");
+  if (mask != 0xffffffff) {
+    fail("only whole-warp operations are emulated");
+  }
   const int thread = clock.now.thread;
   Warp& warp = block.warps[thread / kLanes];
-  if (warp.arrived > 0 && warp.resolve != resolve) fail("lanes meet in different warp operations");
+  if (warp.arrived > 0 && warp.resolve != resolve) {
+    fail("lanes meet in different warp operations");
+  }
   warp.resolve = resolve;
   warp.slots[thread % kLanes] = slot;
   if (++warp.arrived == kLanes) {

@@ -24,7 +24,9 @@ struct Clock {
 
   // Whether CUDA promises that the running thread sees `event` as past.
   bool follows(Moment event) const {
-    if (event.epoch < block_began) return event.epoch < launch_began;
+    if (event.epoch < block_began) {
+      return event.epoch < launch_began;
+    }
     return event.epoch < now.epoch || event.thread == now.thread ||
            (event.thread / kLanes == now.thread / kLanes && event.warp_epoch < now.warp_epoch);
   }
