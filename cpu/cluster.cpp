@@ -34,7 +34,8 @@ std::tuple<Tensor, Tensor> grow_clusters(Tensor neighbours, int64_t min_size) {
       continue;  // only a non-finite point finds nothing
     }
     const int64_t begin = members.size();
-    for (visit(seed); !pending.empty();) {
+    visit(seed);
+    while (!pending.empty()) {
       const int64_t* row = table.host() + pending.back() * slots;
       pending.pop_back();
       std::for_each(row, row + slots, visit);

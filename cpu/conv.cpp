@@ -10,7 +10,7 @@
 PK_ISA_BEGIN
 namespace {
 
-// Of sums: a share of the L2 cache that leaves room for inputs and weights.
+// A tile's sums take this much of the L2 cache, which leaves room for inputs and weights.
 constexpr int64_t kTileBytes = 128 << 10;
 constexpr int64_t kMinTileRows = 256;  // fewer leave rare taps too few pairs to pay for reading their weights
 constexpr int kPairsPerBatch = 48;     // a multiple of every kBlockRows, whose inputs fit the L1 cache
@@ -103,12 +103,16 @@ class Convolution {
         panels_(args.map.taps * channels_.group_in * pitch_),
         epilogue_(args.epilogue, channels_.out),
         out_(writable(args.out)) {
-    parallel_ranges(args.map.taps, grain_for(channels_.group_in * pitch_),
-                    [this](int64_t first, int64_t last) {
-                      for (int64_t tap = first; tap < last; ++tap) {
-                        args_.narrow_weight ? pack_weights<T>(tap) : pack_weights<S>(tap);
-                      }
-                    });
+    const int64_t grain = grain_for(channels_.group_in * pitch_);
+    parallel_ranges(args.map.taps, grain, [this](int64_t first, int64_t last) {
+      for (int64_t tap = first; tap < last; ++tap) {
+        if (args_.narrow_weight) {
+          pack_weights<T>(tap);
+        } else {
+          pack_weights<S>(tap);
+        }
+      }
+    });
   }
 
   void run() const {
@@ -177,8 +181,8 @@ class Convolution {
     std::fill_n(sums.get(), (rows + 1) * pitch_, S{0});
     const Buffer<S> widened(std::is_same_v<T, S> ? 0 : kPairsPerBatch * round_up(channels_.in, kLanes<S>));
     const auto sums_of = [&](int64_t pair) { return &sums[(pairs_.target_rank(pair) - first) * pitch_]; };
-    // The output rows are asked for a few with each batch, so that all are in cache by the end. Narrow ones
-    // share their lines, and are not worth it.
+    // Each batch prefetches a few output rows, so that all are in cache by the end. Narrow rows share their
+    // cache lines, and are not worth prefetching.
     const int64_t rows_per_batch =
         channels_.out < kLanes<S> ? 0 : ceil_divide(kPairsPerBatch * args_.map.outputs, args_.map.pairs + 1);
     int64_t unfetched = first;
@@ -234,7 +238,10 @@ class Convolution {
     for (int64_t group = 0; group < channels_.groups; ++group) {
       for_each_block(run_pitch_ / kLanes<S>, [&]<int Vectors>(int64_t vector) {
         const int64_t column = group * run_pitch_ + vector * kLanes<S>;
-        multiply_panel<Vectors>(batch, Panel<S>{panel(tap, column), group * depth, depth, column});
+        multiply_panel<Vectors>(
+            batch,
+            Panel<S>{
+                .weights = panel(tap, column), .channel = group * depth, .depth = depth, .column = column});
       });
     }
   }
@@ -283,9 +290,16 @@ Tensor convolve(Tensor features, Tensor weight, OptionalTensor bias, Tensor sour
                 OptionalTensor mean, OptionalTensor variance, OptionalTensor norm_weight,
                 OptionalTensor norm_bias, double eps, OptionalTensor residual, bool relu) {
   return dispatch_features("sparse_conv", features, [&]<class T>() {
-    const ConvArgs<T> args(features, weight, bias, {sources, targets, tap_starts, source_rows, target_rows},
-                           groups, {transposed, mirrored, rounded},
-                           {mean, variance, norm_weight, norm_bias, eps, residual, relu});
+    const MapTensors map = {sources, targets, tap_starts, source_rows, target_rows};
+    const WeightOptions options = {.transposed = transposed, .mirrored = mirrored, .rounded = rounded};
+    const EpilogueTensors epilogue = {.mean = mean,
+                                      .variance = variance,
+                                      .weight = norm_weight,
+                                      .bias = norm_bias,
+                                      .eps = eps,
+                                      .residual = residual,
+                                      .relu = relu};
+    const ConvArgs<T> args(features, weight, bias, map, groups, options, epilogue);
     if (args.out.numel() > 0) {
       Convolution<T>(args).run();
     }
@@ -298,7 +312,9 @@ Tensor sparse_conv(Tensor features, Tensor weight, OptionalTensor bias, Tensor s
                    Tensor tap_starts, Tensor source_rows, Tensor target_rows, OptionalTensor plan,
                    OptionalTensor /*reversed_plan*/, int64_t groups, bool tf32) {
   return convolve(features, weight, bias, sources, targets, tap_starts, source_rows, target_rows, plan,
-                  groups, tf32, false, false, false, {}, {}, {}, {}, 0, {}, false);
+                  groups, tf32, /*transposed=*/false, /*mirrored=*/false, /*rounded=*/false, /*mean=*/{},
+                  /*variance=*/{}, /*norm_weight=*/{}, /*norm_bias=*/{}, /*eps=*/0, /*residual=*/{},
+                  /*relu=*/false);
 }
 
 }  // namespace

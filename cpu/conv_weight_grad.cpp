@@ -16,8 +16,8 @@ constexpr int64_t kBatchBytes = 32 << 10;  // of rows, to fit the L1 cache
 constexpr int64_t kMinBatch = 64;          // fewer would not pay for loading and storing the sums
 constexpr int64_t kTasksPerThread = 16;    // enough to share out evenly
 
-// One operand's rows for a batch. Blocks read whole vectors, so rows are copied unless they hold such
-// already.
+// One operand's rows for a batch. The micro-kernel reads whole vectors of the accumulator type, so rows of
+// another dtype or width are first copied and padded.
 template <class T>
 class OperandRows {
  public:
@@ -101,7 +101,8 @@ PK_MICRO_KERNEL void add_outer_products(const Operands<S>& operands, S* sums, in
   }
 }
 
-// Returns how many of the `rows` that are left it took. Shorter blocks end any multiple of four rows exactly.
+// Adds the next block of the remaining `rows`, and returns its height. Short blocks let any multiple of four
+// rows end without padding.
 template <int Vectors, class S>
 PK_INLINE int add_next_block(const Operands<S>& operands, S* sums, int64_t sum_pitch, int64_t rows,
                              int64_t columns) {
@@ -143,7 +144,11 @@ class WeightGradient {
       const OperandRows<T> grads(batch_, channels_.out, channels_.group_out);
       pairs_.for_each_batch(own_taps, targets, batch_, [&](Pairs::Batch batch, Pairs::Batch next) {
         S* own = sums + batch.tap * tap_size;
-        channels_.depthwise() ? add_depthwise(batch, own) : add_batch(batch, next, inputs, grads, own);
+        if (channels_.depthwise()) {
+          add_depthwise(batch, own);
+        } else {
+          add_batch(batch, next, inputs, grads, own);
+        }
       });
     });
     parallel_ranges(size, round_up(grain_for(slabs), 1024), [&](int64_t begin, int64_t end) {
@@ -177,7 +182,7 @@ class WeightGradient {
     const int64_t depth = channels_.group_in, width = channels_.group_out;
     const int64_t input_bytes = round_up(channels_.in * sizeof(T), kCacheLine);
     const int64_t last_byte = input_bytes + channels_.out * sizeof(T) - 1;
-    int64_t fetched = 0;  // each block asks for one more line of the two rows
+    int64_t fetched = 0;  // each block prefetches one more cache line of the next batch's rows
     for (int64_t group = 0; group < channels_.groups; ++group) {
       for_each_block(ceil_divide(width, kLanes<S>), [&]<int Vectors>(int64_t vector) {
         const int64_t column = group * width + vector * kLanes<S>;
@@ -203,10 +208,9 @@ class WeightGradient {
       const T *input = input_row(pair), *grad = grad_row(pair);
       for (int64_t c = 0; c < channels; c += kLanes<S>) {
         const int64_t left = channels - c;
-        store_narrow(
-            sums + c,
-            multiply_add(load_wide(input + c, left), load_wide(grad + c, left), load_wide(sums + c, left)),
-            left);
+        const Vec<S> sum =
+            multiply_add(load_wide(input + c, left), load_wide(grad + c, left), load_wide(sums + c, left));
+        store_narrow(sums + c, sum, left);
       }
     }
   }

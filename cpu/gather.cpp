@@ -61,12 +61,14 @@ Tensor gather(Tensor features, Tensor idx, std::string caller) {
   const GatherArgs args(caller.c_str(), features, idx);
   check_indices(args.op, "idx", args.idx.host(), args.idx.numel(), args.points);
   dispatch_width(args.op, features, [&]<class T>() {
+    const T* from = static_cast<const T*>(args.features.host());
     T* out = static_cast<T*>(writable(args.out));
     if (args.points == 0) {
       std::fill_n(out, args.out.numel(), T{0});
+    } else if (args.dense) {
+      gather_dense(args, from, out);
     } else {
-      (args.dense ? gather_dense<T> : gather_packed<T>)(args, static_cast<const T*>(args.features.host()),
-                                                        out);
+      gather_packed(args, from, out);
     }
   });
   return args.out.tensor();

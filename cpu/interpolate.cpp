@@ -104,7 +104,8 @@ void run(const InterpolateArgs<T>& args) {
   }
   parallel_ranges(args.queries, grain_for(channels * neighbours), [=](int64_t begin, int64_t end) {
     for (int64_t query = begin; query < end; ++query) {
-      for (int64_t c = 0, at = query * neighbours; c < channels; c += kLanes<S>) {
+      const int64_t at = query * neighbours;
+      for (int64_t c = 0; c < channels; c += kLanes<S>) {
         const auto channels_of = [=](int64_t row) {
           return load_wide(features + row * channels + c, channels - c);
         };
@@ -129,7 +130,8 @@ void run(const SpreadArgs<T>& args) {
       std::fill_n(sums, args.points * kLanes<S>, S{0});
       ChannelBlock(args, cloud, channel, values, args.queries)
           .read([=, first = cloud * args.queries](int64_t query, Vec<S> value) {
-            for (int64_t at = (first + query) * neighbours, end = at + neighbours; at < end; ++at) {
+            const int64_t begin = (first + query) * neighbours;
+            for (int64_t at = begin; at < begin + neighbours; ++at) {
               if (idx[at] < 0) {
                 continue;
               }
@@ -143,24 +145,23 @@ void run(const SpreadArgs<T>& args) {
     });
   }
   const InvertedIndex users(idx, args.idx.numel(), args.points);
-  parallel_ranges(args.points, grain_for(channels * (1 + args.idx.numel() / (1 + args.points))),
-                  [&](int64_t begin, int64_t end) {
-                    const Buffer<S> sum(round_up(channels, kLanes<S>));
-                    for (int64_t row = begin; row < end; ++row) {
-                      for (int64_t c = 0; c < channels; c += kLanes<S>) {
-                        store(&sum[c], Vec<S>{});
-                      }
-                      for (const int64_t at : users[row]) {
-                        const T* value = values + (neighbours == 1 ? at : at / neighbours) * channels;
-                        const Vec<S> share = splat(weight ? weight[at] : S{1});
-                        for (int64_t c = 0; c < channels; c += kLanes<S>) {
-                          store(&sum[c],
-                                multiply_add(load_wide(value + c, channels - c), share, load(&sum[c])));
-                        }
-                      }
-                      narrow_row(sum.get(), channels, out + row * channels);
-                    }
-                  });
+  const int64_t grain = grain_for(channels * (1 + args.idx.numel() / (1 + args.points)));
+  parallel_ranges(args.points, grain, [&](int64_t begin, int64_t end) {
+    const Buffer<S> sum(round_up(channels, kLanes<S>));
+    for (int64_t row = begin; row < end; ++row) {
+      for (int64_t c = 0; c < channels; c += kLanes<S>) {
+        store(&sum[c], Vec<S>{});
+      }
+      for (const int64_t at : users[row]) {
+        const T* value = values + (neighbours == 1 ? at : at / neighbours) * channels;
+        const Vec<S> share = splat(weight ? weight[at] : S{1});
+        for (int64_t c = 0; c < channels; c += kLanes<S>) {
+          store(&sum[c], multiply_add(load_wide(value + c, channels - c), share, load(&sum[c])));
+        }
+      }
+      narrow_row(sum.get(), channels, out + row * channels);
+    }
+  });
 }
 
 template <class T>
@@ -175,8 +176,9 @@ void run(const NeighbourDotArgs<T>& args) {
       for (int64_t channel = 0; channel < channels; channel += kLanes<S>) {
         const Buffer<S> table = ChannelBlock(args, cloud, channel, features, args.points).transposed();
         ChannelBlock(args, cloud, channel, values, args.queries).read([&](int64_t query, Vec<S> value) {
-          for (int64_t at = (cloud * args.queries + query) * neighbours, end = at + neighbours; at < end;
-               ++at) {
+          const int64_t begin = (cloud * args.queries + query) * neighbours;
+          const int64_t end = begin + neighbours;
+          for (int64_t at = begin; at < end; ++at) {
             if (idx[at] >= 0) {
               out[at] += sum_of_lanes(value * load(&table[idx[at] * kLanes<S>]));
             }
@@ -214,7 +216,7 @@ Tensor interpolate(Tensor features, Tensor idx, Tensor weight) {
   return check_and_run<InterpolateArgs>("three_interpolate", features, idx, weight);
 }
 
-// Here sums are always ordered and wide.
+// On the CPU, sums are always deterministic and in the accumulator type.
 Tensor spread(Tensor values, Tensor idx, OptionalTensor weight, int64_t size, bool /*ordered*/,
               bool /*narrow*/) {
   return check_and_run<SpreadArgs>("spread", values, idx, weight, size);

@@ -126,13 +126,17 @@ class Merger {
         cursor = std::lower_bound(keys, keys + fine_count_, key);
       }
       cursor = advance(cursor, key);
-      probes[count] = {int32_t(rank), int32_t(cursor - keys), key - (low - foot), key + (high - low)};
+      // The slot is always written, and kept only if the column holds a site.
+      probes[count] = {.coarse = int32_t(rank),
+                       .fine = int32_t(cursor - keys),
+                       .foot_key = key - (low - foot),
+                       .last_key = key + (high - low)};
       count += *cursor <= key + (high - low);
     }
     return count;
   }
 
-  // To the first key that is not below `key`.
+  // Moves the cursor to the first key that is not below `key`.
   PK_INLINE static const int64_t* advance(const int64_t* cursor, int64_t key) {
     while (cursor[kLookAhead - 1] < key) {
       cursor += kLookAhead;
@@ -183,11 +187,16 @@ std::tuple<Tensor, Tensor, Tensor> kernel_map(Tensor fine, Tensor coarse, Tensor
   });
 
   const auto tap_starts = args.output<int64_t>({taps + 1});
-  int64_t *starts = tap_starts.host(), pairs = starts[0] = 0;
+  int64_t* starts = tap_starts.host();
+  starts[0] = 0;
+  int64_t pairs = 0;
   for (int64_t tap = 0; tap < taps; ++tap) {
     if (tap < searched) {
       for (int64_t task = 0; task < tasks; ++task) {
-        pairs += std::exchange(cursors[task * searched + tap], pairs);
+        int64_t& cursor = cursors[task * searched + tap];
+        const int64_t hits = cursor;
+        cursor = pairs;
+        pairs += hits;
       }
     } else {
       pairs += starts[taps - tap] - starts[taps - tap - 1];
@@ -200,7 +209,9 @@ std::tuple<Tensor, Tensor, Tensor> kernel_map(Tensor fine, Tensor coarse, Tensor
   parallel_ranges(coarse_count, kSitesPerTask, [&](int64_t begin, int64_t end) {
     const int64_t task = begin / kSitesPerTask;
     const auto write = [&](const Hit& hit) {
-      const int64_t at = cursors[task * searched + hit.tap]++;
+      int64_t& cursor = cursors[task * searched + hit.tap];
+      const int64_t at = cursor;
+      ++cursor;
       to_fine[at] = hit.fine;
       to_coarse[at] = hit.coarse;
     };
@@ -226,11 +237,14 @@ PlannedMap window_map(Tensor fine, Tensor fine_rows, Tensor coarse, Tensor coars
   const WindowMapArgs args(fine, fine_rows, coarse, coarse_rows, window);
   const auto offsets = args.output<int32_t>({window.taps, 3});
   for (int tap = 0; tap < window.taps; ++tap) {
-    for (int axis = 2, rest = tap; axis >= 0; rest /= size[axis], --axis) {
+    int rest = tap;
+    for (int axis = 2; axis >= 0; --axis) {
       offsets.host()[3 * tap + axis] = window.offset(axis, rest % size[axis]);
+      rest /= size[axis];
     }
   }
-  const auto [sources, targets, tap_starts] = kernel_map(fine, coarse, offsets.tensor(), stride, false);
+  const auto [sources, targets, tap_starts] =
+      kernel_map(fine, coarse, offsets.tensor(), stride, /*transposed=*/false);
   return {sources, targets, tap_starts, args.output<int32_t>({0}).tensor()};
 }
 

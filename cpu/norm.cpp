@@ -65,8 +65,11 @@ void record_statistics(const BatchNormArgs<T>& args, double momentum) {
     }
   };
   const auto totals = sum_rows<S>(args.rows, channels, add_block);
-  const Statistics<S> statistics = {args.mean.host(), args.variance.host(), args.running_mean.host(),
-                                    args.running_variance.host(), momentum};
+  const Statistics<S> statistics = {.mean = args.mean.host(),
+                                    .variance = args.variance.host(),
+                                    .running_mean = args.running_mean.host(),
+                                    .running_variance = args.running_variance.host(),
+                                    .momentum = momentum};
   for (int64_t c = 0; c < channels; ++c) {
     statistics.record(c, totals[c].spread(S(x[c]), args.rows), args.rows);
   }
@@ -89,7 +92,14 @@ void write_rows(const NormaliseArgs<T>& args, const EpilogueArgs<T>& terms) {
 Tensor normalise(Tensor x, OptionalTensor mean, OptionalTensor variance, OptionalTensor weight,
                  OptionalTensor bias, double eps, OptionalTensor residual, bool relu) {
   return dispatch_features("normalise", x, [&]<class T>() {
-    const NormaliseArgs<T> args("normalise", x, {mean, variance, weight, bias, eps, residual, relu});
+    const EpilogueTensors epilogue = {.mean = mean,
+                                      .variance = variance,
+                                      .weight = weight,
+                                      .bias = bias,
+                                      .eps = eps,
+                                      .residual = residual,
+                                      .relu = relu};
+    const NormaliseArgs<T> args("normalise", x, epilogue);
     write_rows(args, args.epilogue);
     return args.out.tensor();
   });
@@ -99,8 +109,9 @@ NormResults batch_norm(Tensor x, OptionalTensor running_mean, OptionalTensor run
                        OptionalTensor batches, double momentum, OptionalTensor weight, OptionalTensor bias,
                        double eps, OptionalTensor residual, bool relu) {
   return dispatch_features("batch_norm", x, [&]<class T>() {
-    const BatchNormArgs<T> args(x, running_mean, running_variance, batches,
-                                {{}, {}, weight, bias, eps, residual, relu});
+    const EpilogueTensors epilogue = {
+        .weight = weight, .bias = bias, .eps = eps, .residual = residual, .relu = relu};
+    const BatchNormArgs<T> args(x, running_mean, running_variance, batches, epilogue);
     record_statistics(args, momentum);
     EpilogueArgs<T> terms = args.epilogue;
     terms.mean = View<const Sum<T>>(args.mean.tensor());
@@ -189,7 +200,9 @@ class NormGradient {
 NormGrads batch_norm_grad(Tensor grad, Tensor x, Tensor mean, Tensor variance, OptionalTensor weight,
                           OptionalTensor bias, double eps, OptionalTensor result, bool relu) {
   return dispatch_features("batch_norm_grad", x, [&]<class T>() {
-    const NormGradArgs<T> args(grad, x, {mean, variance, weight, bias, eps, std::nullopt, relu}, result);
+    const EpilogueTensors epilogue = {
+        .mean = mean, .variance = variance, .weight = weight, .bias = bias, .eps = eps, .relu = relu};
+    const NormGradArgs<T> args(grad, x, epilogue, result);
     NormGradient<T>(args).run();
     return args.results();
   });

@@ -27,13 +27,14 @@ class Sampler {
       levels_.emplace_back(children);
       std::fill_n(levels_.back().get(), children, Node::empty());
     }
-    parallel_ranges(leaf_count, kFanOut * grain_for(2 * kFanOut * kLeafSize),
-                    [this](int64_t begin, int64_t end) {
-                      for (int64_t leaf = begin; leaf < end; ++leaf) {
-                        add_leaf(leaf);
-                      }
-                    });
-    for (int64_t level = 1, children = ceil_divide(leaf_count, kFanOut); children > 1; ++level) {
+    const int64_t grain = kFanOut * grain_for(2 * kFanOut * kLeafSize);  // so that tasks share no node
+    parallel_ranges(leaf_count, grain, [this](int64_t begin, int64_t end) {
+      for (int64_t leaf = begin; leaf < end; ++leaf) {
+        add_leaf(leaf);
+      }
+    });
+    int64_t children = ceil_divide(leaf_count, kFanOut);
+    for (int64_t level = 1; children > 1; ++level) {
       for (int64_t child = 0; child < children; ++child) {
         add_node(level, child);
       }
@@ -95,7 +96,7 @@ class Sampler {
 
   int64_t id(int64_t position) const { return curve_.points()[position].id; }
 
-  // Or else that of the lowest id.
+  // Where point `start` lies on the curve. A non-finite point is not on it, and the lowest id stands in.
   int64_t position_of(int64_t start) const {
     for (int64_t at = 0; at < curve_.size(); ++at) {
       if (id(at) == start) {
@@ -119,7 +120,8 @@ class Sampler {
     Node& node = levels_[level][index / kFanOut];
     const int child = index % kFanOut;
     for (int axis = 0; axis < 3; ++axis) {
-      node.lo[axis][child] = box.lo[axis], node.hi[axis][child] = box.hi[axis],
+      node.lo[axis][child] = box.lo[axis];
+      node.hi[axis][child] = box.hi[axis];
       node.farthest_at[axis][child] = curve_.points()[lowest].at[axis];
     }
     node.distance[child] = kInfinity<T>;
@@ -143,7 +145,7 @@ class Sampler {
       store(leaf.distance + at,
             lane_numbers<Position>() + at < Position(count) ? splat(kInfinity<T>) : splat(kSpent));
     }
-    int64_t lowest = INT64_MAX;  // the id, above its place
+    int64_t lowest = INT64_MAX;  // id * kLeafSize + position in the leaf
     for (int at = 0; at < kLeafSize; ++at) {
       lowest = min(lowest, int64_t{points[at].id} * kLeafSize + at);
     }
@@ -161,11 +163,11 @@ class Sampler {
     set_child(level, index, box, lowest_of(node));
   }
 
-  // Among the tied candidates, which are nearly always one.
+  // The position of the lowest id among the candidates whose bits are set in `tied`: nearly always just one.
   template <class PositionOf>
   PK_INLINE Position lowest_id(uint64_t tied, Vec<T> distance, const PositionOf& candidate) const {
     Position best = candidate(std::countr_zero(tied));
-    while ((tied &= tied - 1) && distance[0] != kSpent) [[unlikely]] {
+    for (tied &= tied - 1; tied && distance[0] != kSpent; tied &= tied - 1) [[unlikely]] {
       const Position rival = candidate(std::countr_zero(tied));
       if (id(rival) < id(best)) {
         best = rival;
@@ -192,8 +194,10 @@ class Sampler {
       distance[v] = lane_numbers<Position>() + at == picked_at ? splat(kSpent) : load(leaf.distance + at);
     }
     apply(pick_);
-    for (Waiting& waiting = waiting_[index]; waiting.count > 0;) {
-      apply(Points<T>::splat(picks_[waiting.picks[--waiting.count]].data()));
+    Waiting& waiting = waiting_[index];
+    while (waiting.count > 0) {
+      --waiting.count;
+      apply(Points<T>::splat(picks_[waiting.picks[waiting.count]].data()));
     }
     PK_UNROLL
     for (int v = 0; v < kVectors; ++v) {
@@ -209,12 +213,13 @@ class Sampler {
     return {largest, lowest_id(tied, largest, [=](int at) { return index * kLeafSize + at; })};
   }
 
-  // Lists the pick with each of these leaves that has room, and returns those.
+  // Adds the latest pick to the waiting list of each leaf in the mask. Returns the leaves that had room.
   PK_INLINE uint32_t put_off(int64_t first_leaf, uint32_t leaves) {
     for (uint32_t left = leaves; left; left &= left - 1) {
       Waiting& waiting = waiting_[first_leaf + std::countr_zero(left)];
       if (waiting.count < Waiting::kCapacity) [[likely]] {
-        waiting.picks[waiting.count++] = picks_.size() - 1;
+        waiting.picks[waiting.count] = picks_.size() - 1;
+        ++waiting.count;
       } else {
         leaves &= ~(left & -left);
       }
@@ -271,7 +276,8 @@ template <class T>
 std::vector<Job> plan(const SamplingArgs<T>& args) {
   std::vector<Job> jobs;
   const int64_t* offsets = args.offsets.host();
-  for (int64_t cloud = 0, first_pick = 0; cloud < args.clouds; ++cloud) {
+  int64_t first_pick = 0;
+  for (int64_t cloud = 0; cloud < args.clouds; ++cloud) {
     require(!offsets || (0 <= offsets[cloud] && offsets[cloud] <= offsets[cloud + 1] &&
                          offsets[cloud + 1] <= args.rows),
             args.op, "offsets must ascend within xyz");
@@ -281,7 +287,11 @@ std::vector<Job> plan(const SamplingArgs<T>& args) {
     args.require_enough(cloud, rows, picks);
     require(rows == 0 || (0 <= start && start < rows), args.op, "start must be one of the ", rows,
             " points of cloud ", cloud, ", got ", start);
-    jobs.push_back({offsets ? offsets[cloud] : cloud * rows, rows, start, first_pick, picks});
+    jobs.push_back({.first_row = offsets ? offsets[cloud] : cloud * rows,
+                    .rows = rows,
+                    .start = start,
+                    .first_pick = first_pick,
+                    .picks = picks});
     first_pick += picks;
   }
   return jobs;
@@ -321,8 +331,8 @@ Tensor batch_offsets(Tensor batch_in, std::optional<int64_t> batch_size, std::st
   const auto offsets = call.output<int64_t>({clouds + 1});
   int64_t id = 0;
   for (const CloudRows& cloud : present) {
-    while (id <= cloud.id) {
-      offsets.host()[id++] = cloud.begin;
+    for (; id <= cloud.id; ++id) {
+      offsets.host()[id] = cloud.begin;
     }
   }
   std::fill(offsets.host() + id, offsets.host() + clouds + 1, batch.size(0));

@@ -62,16 +62,16 @@ std::tuple<Tensor, Tensor> scatter(Tensor features, Tensor index, int64_t size, 
     const InvertedIndex members(args.index.host(), args.rows, size);
     T* out = writable(args.out);
     int64_t* trace = writable(args.trace);
-    parallel_ranges(
-        size, grain_for(args.channels * (1 + args.rows / (1 + size))), [&](int64_t begin, int64_t end) {
-          for (int64_t row = begin; row < end; ++row) {
-            if (args.picks_extreme()) {
-              pick_extremes(args, members[row], out + row * args.channels, trace + row * args.channels);
-            } else {
-              add_members(args, members[row], out + row * args.channels, trace + row);
-            }
-          }
-        });
+    const int64_t grain = grain_for(args.channels * (1 + args.rows / (1 + size)));
+    parallel_ranges(size, grain, [&](int64_t begin, int64_t end) {
+      for (int64_t row = begin; row < end; ++row) {
+        if (args.picks_extreme()) {
+          pick_extremes(args, members[row], out + row * args.channels, trace + row * args.channels);
+        } else {
+          add_members(args, members[row], out + row * args.channels, trace + row);
+        }
+      }
+    });
     return std::tuple(args.out.tensor(), args.trace.tensor());
   });
 }

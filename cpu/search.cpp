@@ -19,8 +19,9 @@ constexpr int kPacketsWorthATree = 6;    // building costs about this many passe
 constexpr int kMaxScannedVectors = 256;  // a longer scan loses to the tree
 constexpr int kScanStep = 64;            // points between looks at the slots
 
-constexpr int64_t kHitsOnTrust = 1 << 26;  // a radius search that lists more stops, and counts them all first
-constexpr size_t kShortList = 64;          // is not worth an atomic addition
+// A radius search that lists more hits than this stops, and counts them all before it tries again.
+constexpr int64_t kHitsOnTrust = 1 << 26;
+constexpr size_t kShortList = 64;  // lists up to this long are left out of the shared, atomic total
 
 using RowList = std::vector<int32_t>;
 
@@ -72,7 +73,8 @@ class RowWriter {
 
   PK_INLINE void operator()(int64_t id, T dist2) {
     idx_[used_] = first_row_ + id;
-    dist2_[used_++] = dist2;
+    dist2_[used_] = dist2;
+    ++used_;
   }
 
   PK_INLINE void operator()(int64_t id) { (*this)(id, squared_distance(x_ + 3 * id, centre_)); }
@@ -282,20 +284,31 @@ void fill_slots(const Cloud<T>& cloud) {
 
   const bool fits_list = cloud.usable_slots() <= kMaxListSlots;
   if (cloud.rule.nearest_first) {
-    if (cloud.wants_tree()) {
-      return fits_list ? search_tree<NearestList<T>>(cloud) : search_tree<Selection<T, true>>(cloud);
+    if (cloud.wants_tree() && fits_list) {
+      search_tree<NearestList<T>>(cloud);
+    } else if (cloud.wants_tree()) {
+      search_tree<Selection<T, true>>(cloud);
+    } else if (fits_list) {
+      search_all_pairs<NearestList<T>>(cloud);
+    } else {
+      search_all_pairs<Selection<T, true>>(cloud);
     }
-    return fits_list ? search_all_pairs<NearestList<T>>(cloud) : search_all_pairs<Selection<T, true>>(cloud);
+  } else if (cloud.wants_scan()) {
+    scan_in_index_order(cloud);
+  } else if (fits_list) {
+    search_tree<LowestList<T>>(cloud);
+  } else {
+    search_tree<Selection<T, false>>(cloud);
   }
-  if (cloud.wants_scan()) {
-    return scan_in_index_order(cloud);
-  }
-  fits_list ? search_tree<LowestList<T>>(cloud) : search_tree<Selection<T, false>>(cloud);
 }
 
 template <class T>
 void fill_lists(const Cloud<T>& cloud) {
-  cloud.wants_scan() ? scan_in_index_order<ListWriter>(cloud) : search_tree<WholeBall<T>, ListWriter>(cloud);
+  if (cloud.wants_scan()) {
+    scan_in_index_order<ListWriter>(cloud);
+  } else {
+    search_tree<WholeBall<T>, ListWriter>(cloud);
+  }
 }
 
 template <class T>
@@ -311,10 +324,18 @@ std::vector<Cloud<T>> match_clouds(const SearchArgs<T>& args, Lists* lists = nul
   T* dist2 = writable(args.dist2);
   std::vector<Cloud<T>> clouds;
   const auto add = [&](const CloudRows& x, const CloudRows& y) {
-    clouds.push_back({args.rule, args.radius2, args.dims, args.x.host() + x.begin * args.dims,
-                      x.end - x.begin, args.dense ? 0 : x.begin, args.y.host() + y.begin * args.dims,
-                      y.end - y.begin, idx + y.begin * args.rule.slots, dist2 + y.begin * args.rule.slots,
-                      lists, y.begin});
+    clouds.push_back({.rule = args.rule,
+                      .radius2 = args.radius2,
+                      .dims = args.dims,
+                      .x = args.x.host() + x.begin * args.dims,
+                      .support = x.end - x.begin,
+                      .first_row = args.dense ? 0 : x.begin,
+                      .y = args.y.host() + y.begin * args.dims,
+                      .centres = y.end - y.begin,
+                      .idx = idx + y.begin * args.rule.slots,
+                      .dist2 = dist2 + y.begin * args.rule.slots,
+                      .lists = lists,
+                      .first_centre = y.begin});
   };
   if (args.dense) {
     for (int64_t id = 0; id < args.clouds; ++id) {
@@ -413,10 +434,13 @@ std::tuple<Tensor, Tensor, Tensor> radius_search(Tensor x, Tensor y, OptionalTen
     int64_t* rows = writable(idx);
     T* distances = writable(dist2);
     parallel_ranges(args.centres, grain_for(hits / (1 + args.centres)), [&](int64_t begin, int64_t end) {
-      for (int64_t id = begin, at = starts[begin]; id < end; ++id) {
-        for (const int64_t row : std::exchange(lists[id], {})) {
+      int64_t at = starts[begin];
+      for (int64_t id = begin; id < end; ++id) {
+        const RowList list = std::move(lists[id]);  // freed as soon as it is copied
+        for (const int64_t row : list) {
           rows[at] = row;
-          distances[at++] = squared_distance(args.x.host() + 3 * row, args.y.host() + 3 * id);
+          distances[at] = squared_distance(args.x.host() + 3 * row, args.y.host() + 3 * id);
+          ++at;
         }
       }
     });

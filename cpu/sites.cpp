@@ -34,7 +34,8 @@ std::tuple<Tensor, Tensor, Tensor> sort_sites(Tensor coords, std::vector<int64_t
   int32_t* row = writable(rows);
   parallel_ranges(count, grain_for(2), [&](int64_t begin, int64_t end) {
     for (int64_t rank = begin; rank < end; ++rank) {
-      to[rank] = order.site(rank), row[rank] = order.row(rank);
+      to[rank] = order.site(rank);
+      row[rank] = order.row(rank);
     }
   });
   *duplicates.host() = count - order.count_distinct();
@@ -62,7 +63,8 @@ Tensor reach_sites(Tensor coords, Tensor offsets, std::vector<int64_t> up, std::
   const SiteOrder order(reached.get(), count, box);
   const auto distinct = output_sites(args, order.count_distinct());
   Site* sites = writable(distinct);
-  for (int64_t rank = 0, at = -1; rank < count; ++rank) {
+  int64_t at = -1;
+  for (int64_t rank = 0; rank < count; ++rank) {
     at += !order.repeats_previous(rank);
     sites[at] = order.site(rank);
   }

@@ -20,7 +20,8 @@ std::pair<SiteBox, bool> find_cells(const VoxelizeArgs<T>& args, int64_t begin, 
   // Coordinates are taken as one stream, beside the grid's three values repeated.
   double origin[3 * kBatch], size[3 * kBatch];
   for (int at = 0; at < 3 * min<int64_t>(kBatch, end - begin); ++at) {
-    origin[at] = args.grid.origin.at[at % 3], size[at] = args.grid.size.at[at % 3];
+    origin[at] = args.grid.origin.at[at % 3];
+    size[at] = args.grid.size.at[at % 3];
   }
   const int64_t* batch = args.batch.host();
   auto lo = std::bit_cast<Vec<int32_t, 4>>(SiteBox().lo), hi = std::bit_cast<Vec<int32_t, 4>>(SiteBox().hi);
@@ -29,18 +30,21 @@ std::pair<SiteBox, bool> find_cells(const VoxelizeArgs<T>& args, int64_t begin, 
     const int count = min<int64_t>(kBatch, end - first);
     const T* points = args.points.host() + 3 * first;
     double cells[3 * kBatch];
-    int32_t whole[1 + 3 * kBatch], misfits = whole[0] = 0;
+    int32_t whole[1 + 3 * kBatch];  // the cells as integers, after one spare value
+    whole[0] = 0;
+    int32_t misfits = 0;
     for (int at = 0; at < 3 * count; ++at) {
       cells[at] = VoxelGrid::cell(points[at], origin[at], size[at]);
       misfits |= !VoxelGrid::fits(cells[at]);
       whole[1 + at] = static_cast<int32_t>(min<double>(max<double>(cells[at], INT32_MIN), INT32_MAX));
     }
     for (int at = 0; at < count; ++at) {
-      Vec<int32_t, 4> site;  // the value before the cell gives way to the batch id
+      Vec<int32_t, 4> site;  // loaded from one value before the cell, which the batch id then replaces
       std::memcpy(&site, &whole[3 * at], sizeof site);
       site[0] = batch ? static_cast<int32_t>(batch[first + at]) : 0;
       if (!misfits || std::all_of(cells + 3 * at, cells + 3 * at + 3, VoxelGrid::fits)) [[likely]] {
-        lo = min(lo, site), hi = max(hi, site);
+        lo = min(lo, site);
+        hi = max(hi, site);
       } else {
         if (is_finite(points + 3 * at)) {
           args.fail_out_of_range(first + at);
@@ -73,7 +77,8 @@ std::pair<SiteBox, int64_t> find_sites(const VoxelizeArgs<T>& args, Site* sites)
     const Site nowhere = {{kNoVoxel, box.lo.at[1], box.lo.at[2], box.lo.at[3]}};
     for (int64_t row = 0; row < args.rows; ++row) {
       if (sites[row].at[0] == kNoVoxel) {
-        sites[row] = nowhere, ++skipped;
+        sites[row] = nowhere;
+        ++skipped;
       }
     }
     box.include(nowhere);
@@ -110,15 +115,19 @@ Voxels voxelize(Tensor points, OptionalTensor batch, std::vector<double> size, s
       const auto [begin, first_voxel] = parts[index];
       const auto [end, end_voxel] = parts[index + 1];
       // Without a branch on where runs end: each voxel's size first holds the rank at which it ends.
-      for (int64_t rank = begin, voxel = first_voxel - 1; rank < end; ++rank) {
-        voxel += !order.repeats_previous(rank);
-        voxel_of[order.row(rank)] = voxel;
-        sizes[voxel] = rank + 1;
+      int64_t current = first_voxel - 1;
+      for (int64_t rank = begin; rank < end; ++rank) {
+        current += !order.repeats_previous(rank);
+        voxel_of[order.row(rank)] = current;
+        sizes[current] = rank + 1;
       }
-      for (int64_t voxel = first_voxel, rank = begin; voxel < end_voxel; ++voxel) {
-        cells[voxel] = order.site(rank);
-        first_row[voxel] = order.row(rank);
-        sizes[voxel] -= std::exchange(rank, sizes[voxel]);
+      int64_t run_begin = begin;
+      for (int64_t voxel = first_voxel; voxel < end_voxel; ++voxel) {
+        const int64_t run_end = sizes[voxel];
+        cells[voxel] = order.site(run_begin);
+        first_row[voxel] = order.row(run_begin);
+        sizes[voxel] = run_end - run_begin;
+        run_begin = run_end;
       }
     });
     return Voxels(coords.tensor(), inverse.tensor(), first.tensor(), counts.tensor());

@@ -45,7 +45,7 @@ PK_DEVICE int splits_of(const Convolution<T>& conv) {
   return Tiling::kRows == kTallTileRows ? 1 : conv.splits;
 }
 
-// What one block computes.
+// Tile coordinates: which outputs, channels and share of the reduction a block computes.
 struct Tile {
   uint32_t first_position;
   int group, column_block, split;
@@ -62,8 +62,9 @@ struct Tile {
   }
 };
 
-// Adds this split's share of one run's products. A step is one stage of one tap. `fetch(t, rows)` gets the
-// input rows that this thread gathers at the run's tap t. It is called a tap early, since it may take a load.
+// The main loop, over this split's share of one run of taps. A step multiplies one stage of one tap.
+// `fetch(t, rows)` gets the input rows that this thread gathers at the run's tap t. It is called a tap early,
+// which hides the latency of its loads.
 template <class Tiling, class Fetch, class T = typename Tiling::Value>
 PK_DEVICE void run_main_loop(const Convolution<T>& conv, const Tile& tile, TapRun run, const Fetch& fetch,
                              typename Tiling::Stage (&stages)[Tiling::kStages],
@@ -90,7 +91,9 @@ PK_DEVICE void run_main_loop(const Convolution<T>& conv, const Tile& tile, TapRu
   fetch(next_tap, next_rows);
   const int own_stages = (tile.group * shape.column_blocks + tile.column_block) * shape.depth_steps;
   const Chunk<T>* weights = nullptr;
-  uint32_t highest = 0;  // counting from -1. A stray row is not read, so its report can wait for the loop.
+  // The highest input row plus one. The gather skips a row that is out of range, so one check after the loop
+  // is enough.
+  uint32_t highest = 0;
   const auto start_tap = [&] {
     const int64_t tap = run.first_tap + next_tap;
     weights = conv.weights + (tap * shape.stages_per_tap + own_stages) * decltype(Stage::b)::kChunks;
@@ -100,8 +103,8 @@ PK_DEVICE void run_main_loop(const Convolution<T>& conv, const Tile& tile, TapRu
       highest = max(highest, rows[pass] + 1u);
     }
     run.taps &= run.taps - 1;
-    next_tap =
-        run.taps ? lowest_bit(run.taps) : next_tap;  // the last is fetched again, which spares a branch
+    // After the last tap, that one is fetched again, which spares a branch.
+    next_tap = run.taps ? lowest_bit(run.taps) : next_tap;
     fetch(next_tap, next_rows);
   };
   if (depth > 0) {
@@ -122,6 +125,49 @@ PK_DEVICE void run_main_loop(const Convolution<T>& conv, const Tile& tile, TapRu
   };
   run_pipeline(stages, steps, load, [&](const Stage& stage) { product.add(stage.a, stage.b); });
   checked_below(highest, conv.plan.table.inputs + 1);
+}
+
+template <int Count, class ValueOf>
+PK_DEVICE void fill(int32_t (&values)[Count], const ValueOf& value_of) {
+#pragma unroll
+  for (int i = 0; i < Count; ++i) {
+    values[i] = value_of(i);
+  }
+}
+
+// A table plan holds each output's input row at each tap, and all its taps fit one run.
+template <class Tiling, class T = typename Tiling::Value>
+PK_DEVICE void main_loop_over_table(const Convolution<T>& conv, const Tile& tile,
+                                    typename Tiling::Stage (&stages)[Tiling::kStages],
+                                    typename Tiling::Product& product) {
+  using Rows = decltype(Tiling::Stage::a);
+  const TablePlan& plan = conv.plan.table;
+  const auto fetch = [&](int tap, int32_t (&rows)[Rows::kPasses]) {
+    const uint32_t first = tile.first_position + Rows::gathered_row(0);
+    if (plan.identity) {
+      return fill(rows, [&](int pass) { return plan.own_row(first + pass * Rows::kRowsPerPass); });
+    }
+    const int32_t* own = plan.source_rows(tap) + first;
+    fill(rows, [&](int pass) { return own[pass * Rows::kRowsPerPass]; });
+  };
+  const TapRun run = taps_of_tile<Tiling::kRows>(plan, tile.first_position);
+  run_main_loop<Tiling>(conv, tile, run, fetch, stages, product);
+}
+
+// A link plan is turned into such a table in shared memory, one run of taps at a time.
+template <class Tiling, class T = typename Tiling::Value>
+PK_DEVICE void main_loop_over_links(const Convolution<T>& conv, const Tile& tile, LinkTable<kTileRows>& table,
+                                    typename Tiling::Stage (&stages)[Tiling::kStages],
+                                    typename Tiling::Product& product) {
+  using Rows = decltype(Tiling::Stage::a);
+  const LinkPlan& plan = conv.plan.links;
+  auto links = threadIdx.x < kTileRows ? plan.output(tile.first_position + threadIdx.x) : LinkPlan::Output{};
+  const auto fetch = [&](int tap, int32_t (&rows)[Rows::kPasses]) {
+    fill(rows, [&](int pass) { return table.source_row(tap, Rows::gathered_row(pass)); });
+  };
+  for (TapRun run = table.advance(plan, links); run.taps; run = table.advance(plan, links)) {
+    run_main_loop<Tiling>(conv, tile, run, fetch, stages, product);
+  }
 }
 
 // The sums pass through shared memory, those of four warps at a time, so that rows are written in chunks.
@@ -161,8 +207,9 @@ PK_DEVICE void write_rows(const Convolution<T>& conv, const Tile& tile, uint32_t
       Sum<T>* partial = conv.partials + (tile.split * conv.outputs + row) * conv.out.width + channel;
 #pragma unroll
       for (int i = 0; i < kPerChunk<T>; ++i) {
-        if (i < count)
+        if (i < count) {
           partial[i] = sums.at[i];
+        }
       }
     });
   }
@@ -183,9 +230,10 @@ PK_DEVICE void write_rows(const Convolution<T>& conv, const Tile& tile, uint32_t
   });
 }
 
+// The epilogue: moves the tile's sums from registers to shared memory, and from there to their output rows.
 template <class Tiling, class T = typename Tiling::Value>
-PK_DEVICE void write_tile(const Convolution<T>& conv, const Tile& tile,
-                          const typename Tiling::Product& product, FinishedRows<Tiling>& finished) {
+PK_DEVICE void run_epilogue(const Convolution<T>& conv, const Tile& tile,
+                            const typename Tiling::Product& product, FinishedRows<Tiling>& finished) {
   if (!conv.epilogue.changes_nothing() && threadIdx.x < Tiling::kColumns) {
     const int in_group =
         min<int>(tile.column_block * Tiling::kColumns + threadIdx.x, conv.shape.group_out - 1);
@@ -205,18 +253,9 @@ PK_DEVICE void write_tile(const Convolution<T>& conv, const Tile& tile,
   }
 }
 
-template <int Count, class ValueOf>
-PK_DEVICE void fill(int32_t (&values)[Count], const ValueOf& value_of) {
-#pragma unroll
-  for (int i = 0; i < Count; ++i) {
-    values[i] = value_of(i);
-  }
-}
-
 template <class Tiling>
 __global__ void __launch_bounds__(Tiling::kThreads, Tiling::kMinBlocks)
     conv_kernel(const Convolution<typename Tiling::Value> conv) {
-  using Rows = decltype(Tiling::Stage::a);
   union Buffers {
     typename Tiling::Stage stages[Tiling::kStages];
     FinishedRows<Tiling> finished;
@@ -229,30 +268,12 @@ __global__ void __launch_bounds__(Tiling::kThreads, Tiling::kMinBlocks)
   const Tile tile(conv.shape, splits_of<Tiling>(conv), Tiling::kRows);
   typename Tiling::Product product;
   if (is_tabled<Tiling>(conv.plan)) {
-    const TablePlan& plan = conv.plan.table;
-    const auto fetch = [&](int tap, int32_t (&rows)[Rows::kPasses]) {
-      const uint32_t first = tile.first_position + Rows::gathered_row(0);
-      if (plan.identity) {
-        return fill(rows, [&](int pass) { return plan.own_row(first + pass * Rows::kRowsPerPass); });
-      }
-      const int32_t* own = plan.source_rows(tap) + first;
-      fill(rows, [&](int pass) { return own[pass * Rows::kRowsPerPass]; });
-    };
-    const TapRun run = taps_of_tile<Tiling::kRows>(plan, tile.first_position);
-    run_main_loop<Tiling>(conv, tile, run, fetch, buffers.stages, product);
+    main_loop_over_table<Tiling>(conv, tile, buffers.stages, product);
   } else if constexpr (Tiling::kRows == kTileRows) {
     PK_SHARED(table, LinkTable<kTileRows>);
-    const LinkPlan& plan = conv.plan.links;
-    auto links =
-        threadIdx.x < kTileRows ? plan.output(tile.first_position + threadIdx.x) : LinkPlan::Output{};
-    const auto fetch = [&](int tap, int32_t (&rows)[Rows::kPasses]) {
-      fill(rows, [&](int pass) { return table.source_row(tap, Rows::gathered_row(pass)); });
-    };
-    for (TapRun run = table.advance(plan, links); run.taps; run = table.advance(plan, links)) {
-      run_main_loop<Tiling>(conv, tile, run, fetch, buffers.stages, product);
-    }
+    main_loop_over_links<Tiling>(conv, tile, table, buffers.stages, product);
   }
-  write_tile(conv, tile, product, buffers.finished);
+  run_epilogue(conv, tile, product, buffers.finished);
 }
 
 template <class T>
@@ -270,7 +291,7 @@ __global__ void sum_splits_kernel(const Convolution<T> conv) {
 
 template <class T, int Rows, int Columns, bool TensorCores>
 void convolve_in_tiles(const Device& device, const ConvArgs<T>& args, const Plan& plan) {
-  using Tiles = Tiling<T, Rows, Columns, true, TensorCores>;
+  using Tiles = Tiling<T, Rows, Columns, /*DepthAlongRows=*/true, TensorCores>;
   const Channels& channels = args.channels;
   const KernelMapView& map = args.map;
   const PackedShape shape(args, channels, Columns, kStageDepth<T>);
@@ -279,7 +300,8 @@ void convolve_in_tiles(const Device& device, const ConvArgs<T>& args, const Plan
   device.launch_threads(pack_weights_kernel<T>, chunks, Weights<T>(args), shape, chunks, packed);
 
   const int64_t blocks = ceil_divide(map.outputs, Rows) * shape.groups * shape.column_blocks;
-  // Of an average output. The pairs may not have been counted, and a surface fills about a third of a kernel.
+  // An estimate of the steps that an output takes. `map.pairs` may be only an upper bound, so it is capped at
+  // a third of the taps, which is about what a surface fills.
   const int64_t steps =
       min(ceil_divide(map.pairs, map.outputs), ceil_divide(map.taps, 3)) * shape.depth_steps;
   const int splits = std::clamp<int64_t>(
@@ -338,7 +360,7 @@ template <class T>
 void launch_convolution(const Device& device, const ConvArgs<T>& args, const Plan& plan, bool tf32) {
   const Channels& channels = args.channels;
   if (channels.depthwise()) {
-    return Sweep(args.map.outputs, channels.out, true)
+    return Sweep(args.map.outputs, channels.out, /*channels_adjacent=*/true)
         .launch(device, depthwise_conv_kernel<T>, plan, channels.out, args.features, Weights<T>(args),
                 Epilogue<T>(args.epilogue, channels.out, 1), args.out);
   }
@@ -372,14 +394,20 @@ Tensor convolve(Tensor features, Tensor weight, OptionalTensor bias, Tensor sour
                 OptionalTensor variance, OptionalTensor norm_weight, OptionalTensor norm_bias, double eps,
                 OptionalTensor residual, bool relu) {
   return dispatch_features("sparse_conv", features, [&]<class T>() {
-    const ConvArgs<T> args(features, weight, bias, {sources, targets, tap_starts, source_rows, target_rows},
-                           groups, {transposed, mirrored, rounded},
-                           {mean, variance, norm_weight, norm_bias, eps, residual, relu});
-    const KernelMapView& map = args.map;
+    const MapTensors map = {sources, targets, tap_starts, source_rows, target_rows};
+    const WeightOptions options = {.transposed = transposed, .mirrored = mirrored, .rounded = rounded};
+    const EpilogueTensors epilogue = {.mean = mean,
+                                      .variance = variance,
+                                      .weight = norm_weight,
+                                      .bias = norm_bias,
+                                      .eps = eps,
+                                      .residual = residual,
+                                      .relu = relu};
+    const ConvArgs<T> args(features, weight, bias, map, groups, options, epilogue);
     const Device device(args);
     if (args.out.numel() > 0) {
-      const auto words = plan_for(device, args, plan, map);
-      launch_convolution(device, args, Plan(map, words), tf32);
+      const auto words = plan_for(device, args, plan, args.map);
+      launch_convolution(device, args, Plan(args.map, words), tf32);
     }
     return args.out.tensor();
   });
@@ -390,7 +418,9 @@ Tensor sparse_conv(Tensor features, Tensor weight, OptionalTensor bias, Tensor s
                    Tensor tap_starts, Tensor source_rows, Tensor target_rows, OptionalTensor plan,
                    OptionalTensor /*reversed_plan*/, int64_t groups, bool tf32) {
   return convolve(features, weight, bias, sources, targets, tap_starts, source_rows, target_rows, plan,
-                  groups, tf32, false, false, false, {}, {}, {}, {}, 0, {}, false);
+                  groups, tf32, /*transposed=*/false, /*mirrored=*/false, /*rounded=*/false, /*mean=*/{},
+                  /*variance=*/{}, /*norm_weight=*/{}, /*norm_bias=*/{}, /*eps=*/0, /*residual=*/{},
+                  /*relu=*/false);
 }
 
 }  // namespace

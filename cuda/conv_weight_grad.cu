@@ -12,8 +12,9 @@ constexpr int kBlocksToFill = 4;  // for each multiprocessor
 constexpr int kMinSlab = 256;     // pairs; fewer would not pay for writing the slab's sums
 constexpr int kTabledPairs = 512;
 
-// Slabs end at multiples of a length and at the ends of taps. Counting both kinds of end numbers them without
-// a running sum, and without the host knowing how many pairs there are. Some numbers get none.
+// A slab ends at each multiple of length() and at the end of each tap, so pair p of tap t is in slab
+// t + p / length(). That needs no running sum, and the host need not know how many pairs there are. Some
+// slabs are empty.
 struct Slabs {
   PairLists map;
   uint32_t wanted;
@@ -150,12 +151,12 @@ void sum_in_slabs(const Device& device, const WeightGradArgs<T>& args, int64_t b
   const Slabs slabs = {PairLists(args.map), static_cast<uint32_t>(wanted)};
   const int64_t tap_size = channels.group_in * channels.out;
   const auto partials = device.scratch<Sum<T>>(slabs.count() * tap_size);
-  launch(WeightGradient<T>{slabs,
-                           channels,
-                           {args.features, channels.in, channels.group_in},
-                           {args.grad, channels.out, channels.group_out},
-                           partials},
-         slabs.count() * blocks_per_slab);
+  const WeightGradient<T> job = {.slabs = slabs,
+                                 .channels = channels,
+                                 .features = {args.features, channels.in, channels.group_in},
+                                 .grad = {args.grad, channels.out, channels.group_out},
+                                 .partials = partials};
+  launch(job, slabs.count() * blocks_per_slab);
   device.launch_threads(sum_slabs_kernel<Sum<T>>, args.out.numel(), slabs, partials, tap_size, args.out);
 }
 
@@ -164,8 +165,8 @@ void sum_in_tiles(const Device& device, const WeightGradArgs<T>& args) {
   const int64_t down = ceil_divide(args.channels.group_in, Side),
                 across = ceil_divide(args.channels.group_out, Side);
   sum_in_slabs(device, args, args.channels.groups * down * across, [&](const auto& job, int64_t blocks) {
-    device.launch(weight_grad_kernel<Tiling<T, Side, Side, false, TensorCores>>, blocks, kProductThreads, job,
-                  down, across);
+    device.launch(weight_grad_kernel<Tiling<T, Side, Side, /*DepthAlongRows=*/false, TensorCores>>, blocks,
+                  kProductThreads, job, down, across);
   });
 }
 

@@ -104,7 +104,9 @@ __global__ void spread_ordered_kernel(Sweep sweep, Links<Sum<T>> links, Ptr<cons
   }
   const int64_t cloud = links.points.cloud_of(share.item);
   RowPart<Sum<T>> sums = {share};
-  for (int64_t at = starts[share.item], end = starts[share.item + 1]; at < end; ++at) {
+  const int64_t begin = starts[share.item];
+  const int64_t end = starts[share.item + 1];
+  for (int64_t at = begin; at < end; ++at) {
     const int64_t link = positions[at], start = links.queries.start_of_item(cloud, link / links.neighbours);
     sums.add(links.weight_of(link), values + start, links.queries.channel_pitch);
   }

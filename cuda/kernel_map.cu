@@ -62,14 +62,18 @@ struct Pairing {
         }
         const auto matches = [&](int64_t i) { return i < fine_count && fine[i] == key; };
         equal.begin = equal.end;
-        if (matches(equal.end) && matches(++equal.end)) {
-          equal.end = partition_point(equal.end, fine_count, matches);
+        if (matches(equal.end)) {
+          ++equal.end;
+          if (matches(equal.end)) {  // only duplicate coordinates need a second search
+            equal.end = partition_point(equal.end, fine_count, matches);
+          }
         }
         hits = {equal.begin, transposed ? equal.end : min(equal.end, equal.begin + 1)};
         last = key;
         searched = true;
       }
-      const uint32_t own = hits.size(), through_lane = warp_running_sum(own);  // distinct, so under 2^31
+      const uint32_t own = hits.size();
+      const uint32_t through_lane = warp_running_sum(own);  // the lanes' hits are distinct, so under 2^31
       if (lane() == kWarpSize - 1) {
         warp_hits[tap & 1][warp_in_block()] = through_lane;
       }
@@ -121,8 +125,15 @@ std::tuple<Tensor, Tensor, Tensor> kernel_map(Tensor fine, Tensor coarse, Tensor
   device.launch_threads(wide_key_kernel, fine_count, args.fine, fine_count, keys);
 
   const uint32_t stretches = ceil_divide(coarse_count, kBlockSize);
-  const Pairing pairing = {keys,      args.coarse, args.offsets, fine_count, coarse_count,
-                           args.taps, stretches,   args.stride,  transposed};
+  const Pairing pairing = {.fine = keys,
+                           .coarse = args.coarse,
+                           .offsets = args.offsets,
+                           .fine_count = fine_count,
+                           .coarse_count = coarse_count,
+                           .taps = args.taps,
+                           .stretches = stretches,
+                           .stride = args.stride,
+                           .transposed = transposed};
   const int64_t blocks = stretches * ceil_divide(args.taps, kTapsPerBlock);
   const auto counts = args.output<int64_t>({args.taps * stretches});
   device.launch(count_pairs_kernel, blocks, kBlockSize, pairing, counts);

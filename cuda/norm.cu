@@ -8,7 +8,7 @@
 namespace pk::gpu {
 namespace {
 
-// For each thread. The gradient loads up to three chunks of a row.
+// The rows that each thread loads at once. The gradient takes fewer, since it loads three chunks for each.
 constexpr int kRowsInFlight = 4, kGradRowsInFlight = 2;
 
 template <class T>
@@ -61,7 +61,14 @@ __global__ void __launch_bounds__(kSlabThreads) normalise_kernel(Slabs<T> slabs,
 Tensor normalise(Tensor x, OptionalTensor mean, OptionalTensor variance, OptionalTensor weight,
                  OptionalTensor bias, double eps, OptionalTensor residual, bool relu) {
   return dispatch_features("normalise", x, [&]<class T>() {
-    const NormaliseArgs<T> args("normalise", x, {mean, variance, weight, bias, eps, residual, relu});
+    const EpilogueTensors epilogue = {.mean = mean,
+                                      .variance = variance,
+                                      .weight = weight,
+                                      .bias = bias,
+                                      .eps = eps,
+                                      .residual = residual,
+                                      .relu = relu};
+    const NormaliseArgs<T> args("normalise", x, epilogue);
     const Device device(args);
     Slabs<T>(device, args.rows, args.channels).launch(device, normalise_kernel<T>, Normalisation<T>(args));
     return args.out.tensor();
@@ -103,7 +110,11 @@ struct StatisticsTargets {
   double momentum;
 
   PK_DEVICE Statistics<S> statistics() const {
-    return {mean, variance, running_mean, running_variance, momentum};
+    return {.mean = mean,
+            .variance = variance,
+            .running_mean = running_mean,
+            .running_variance = running_variance,
+            .momentum = momentum};
   }
 };
 
@@ -133,14 +144,19 @@ NormResults batch_norm(Tensor x, OptionalTensor running_mean, OptionalTensor run
                        OptionalTensor batches, double momentum, OptionalTensor weight, OptionalTensor bias,
                        double eps, OptionalTensor residual, bool relu) {
   return dispatch_features("batch_norm", x, [&]<class T>() {
-    const BatchNormArgs<T> args(x, running_mean, running_variance, batches,
-                                {{}, {}, weight, bias, eps, residual, relu});
+    const EpilogueTensors epilogue = {
+        .weight = weight, .bias = bias, .eps = eps, .residual = residual, .relu = relu};
+    const BatchNormArgs<T> args(x, running_mean, running_variance, batches, epilogue);
     const Device device(args);
     const Slabs<T> slabs(device, args.rows, args.channels);
     const auto sums = slabs.allocate_sums(device);
     const Normalisation<T> job(args);
-    const StatisticsTargets<Sum<T>> targets = {
-        args.mean, args.variance, args.running_mean, args.running_variance, args.batches, momentum};
+    const StatisticsTargets<Sum<T>> targets = {.mean = args.mean,
+                                               .variance = args.variance,
+                                               .running_mean = args.running_mean,
+                                               .running_variance = args.running_variance,
+                                               .batches = args.batches,
+                                               .momentum = momentum};
     slabs.launch(device, moments_kernel<T>, job.x, sums);
     slabs.launch(device, batch_norm_kernel<T>, job, sums, targets);
     return args.results();
@@ -213,8 +229,8 @@ __global__ void __launch_bounds__(kSlabThreads)
     job.grad_bias[channel] = total.sum;
     job.grad_weight[channel] = total.squares * inverse_deviation;
   }
-  const auto own =
-      load_columns(slabs, affine, job.epilogue);  // whose barrier serves the offsets and slopes too
+  // The barrier in load_columns also publishes the offsets and slopes.
+  const auto own = load_columns(slabs, affine, job.epilogue);
 
   const auto part = slabs.part();
   const auto load = [&](int64_t row) { return job.load(own, row); };
@@ -229,15 +245,18 @@ __global__ void __launch_bounds__(kSlabThreads)
       grad_residual.at[i] = T(grad);
     }
     job.grad_x.store(row, own.first, own.count, grad_x);
-    if (job.result.values)
+    if (job.result.values) {
       job.grad_residual.store(row, own.first, own.count, grad_residual);
+    }
   });
 }
 
 NormGrads batch_norm_grad(Tensor grad, Tensor x, Tensor mean, Tensor variance, OptionalTensor weight,
                           OptionalTensor bias, double eps, OptionalTensor result, bool relu) {
   return dispatch_features("batch_norm_grad", x, [&]<class T>() {
-    const NormGradArgs<T> args(grad, x, {mean, variance, weight, bias, eps, std::nullopt, relu}, result);
+    const EpilogueTensors epilogue = {
+        .mean = mean, .variance = variance, .weight = weight, .bias = bias, .eps = eps, .relu = relu};
+    const NormGradArgs<T> args(grad, x, epilogue, result);
     const Device device(args);
     const int64_t width = args.channels;
     const NormGradient<T> job = {.grad = {args.grad, width, width},

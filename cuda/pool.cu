@@ -91,7 +91,7 @@ std::tuple<Tensor, Tensor> pool(Tensor features, Tensor sources, Tensor targets,
       device.zero(args.trace);  // nothing will be divided by these counts
     } else {
       const auto words = plan_for(device, args, plan, args.map);
-      Sweep(args.map.outputs, args.channels, true)
+      Sweep(args.map.outputs, args.channels, /*channels_adjacent=*/true)
           .launch(device, maximum ? pool_maxima_kernel<T> : pool_means_kernel<T>, Plan(args.map, words),
                   args.channels, args.features, args.out, args.trace);
     }
@@ -108,7 +108,7 @@ Tensor pool_by_trace(Tensor values, Tensor trace, Tensor sources, Tensor targets
     const Device device(args);
     if (args.out.numel() > 0) {
       const auto words = plan_for(device, args, plan, args.map);
-      Sweep(args.map.outputs, args.channels, true)
+      Sweep(args.map.outputs, args.channels, /*channels_adjacent=*/true)
           .launch(device, pool_by_trace_kernel<T>, Plan(args.map, words), args.channels, maximum, adjoint,
                   args.values, args.trace, args.out);
     }

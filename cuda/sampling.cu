@@ -40,7 +40,8 @@ template <class T>
 struct Sampling {
   Ptr<const T> xyz;
   Clouds clouds;
-  Ptr<const int64_t> start, pick_ends;  // with no `pick_ends`, every cloud has `npoint` picks
+  Ptr<const int64_t> start;
+  Ptr<const int64_t> pick_ends;  // without these, every cloud has `npoint` picks
   int64_t npoint;
   Ptr<int64_t> out;
 
@@ -64,8 +65,8 @@ struct Sampling {
         finalists[slot & 1][warp_in_block()] = own;
       }
       __syncthreads();
-      uint32_t row =
-          warp_min(lane() * kWarpSize < blockDim.x ? finalists[slot & 1][lane()] : Key<T>::none()).row;
+      const bool warp_exists = lane() * kWarpSize < blockDim.x;
+      uint32_t row = warp_min(warp_exists ? finalists[slot & 1][lane()] : Key<T>::none()).row;
       if (row == kNoRow) {
         break;
       }
@@ -110,16 +111,19 @@ __global__ void __launch_bounds__(kThreads, 1)
     int winner = 0;
 #pragma unroll
     for (int i = 1; i < PerThread; ++i) {
-      if (distances[i] > greatest)
-        greatest = distances[i], winner = i;
+      if (distances[i] > greatest) {
+        greatest = distances[i];
+        winner = i;
+      }
     }
     return farthest_first(greatest, first_row + winner);
   };
   job.run(rows, farthest(), [&](Pick<T> pick) {
     pick.row -= first_row;
 #pragma unroll
-    for (int i = 0; i < PerThread; ++i)
+    for (int i = 0; i < PerThread; ++i) {
       distances[i] = pick.update(distances[i], points[i], i);
+    }
     return farthest();
   });
 }
@@ -129,6 +133,8 @@ template <class T>
 struct alignas(16) Bucket {
   Box<T> box;
   Key<T> farthest;
+
+  PK_DEVICE static Bucket empty() { return {Box<T>::empty(), Key<T>::none()}; }
 
   // The whole warp updates each bucket that `pick` could change, with `update(its owner's lane)`.
   // Returns whether this lane's was one of them.
@@ -149,6 +155,99 @@ struct alignas(16) Bucket {
 // A cloud's buckets lie at its first row divided by this, which leaves room to round up to whole groups.
 constexpr int kRowsPerBucket = 4;
 
+// One warp's share of a large cloud: its leaves, one to a lane in each group, and the groups above them.
+template <class T>
+class WarpTree {
+ public:
+  PK_DEVICE WarpTree(Range rows, const Point<T>* points, T* distances, Bucket<T>* buckets)
+      : rows_(rows),
+        points_(points),
+        distances_(distances),
+        group_count_(ceil_divide(rows.size(), kThreads * kWarpSize)),
+        leaves_(buckets + rows.begin / kRowsPerBucket),
+        groups_(leaves_ + group_count_ * (kThreads + warp_in_block())) {}
+
+  // Sets the distances and buckets for before the first pick. Returns this thread's farthest point.
+  PK_DEVICE Key<T> build() const {
+    Key<T> farthest = Key<T>::none();
+    for (int group = 0; group < group_count_; ++group) {
+      const Bucket<T> leaf = build_leaf(leaf_start(group, lane()));
+      own_leaf(group) = leaf;
+      const Bucket<T> whole = {leaf.box.across_warp(), warp_min(leaf.farthest)};
+      if (lane() == group % kWarpSize) {
+        groups_[group] = whole;
+      }
+      farthest = min(farthest, leaf.farthest);
+    }
+    return farthest;
+  }
+
+  // The whole warp applies a pick. Returns the farthest point in this lane's groups.
+  PK_DEVICE Key<T> update(const Pick<T>& pick) const {
+    Key<T> best = Key<T>::none();
+    for (int first = 0; first < group_count_; first += kWarpSize) {
+      const int own = first + lane();
+      Bucket<T> group = own < group_count_ ? groups_[own] : Bucket<T>::empty();
+      const bool changed = group.refresh(pick, [&](int owner) { return update_group(pick, first + owner); });
+      if (changed) {
+        groups_[own].farthest = group.farthest;
+      }
+      best = min(best, group.farthest);
+    }
+    return best;
+  }
+
+ private:
+  // The position on the curve of the first point of lane `owner`'s leaf.
+  PK_DEVICE int64_t leaf_start(int64_t group, int owner) const {
+    return rows_.begin + ((group * kWarpSize + owner) * kWarps + warp_in_block()) * kWarpSize;
+  }
+
+  PK_DEVICE Bucket<T>& own_leaf(int group) const { return leaves_[group * kThreads + threadIdx.x]; }
+
+  PK_DEVICE Bucket<T> build_leaf(int64_t begin) const {
+    Bucket<T> leaf = Bucket<T>::empty();
+    for (int64_t at = begin; at < min(begin + kWarpSize, rows_.end); ++at) {
+      const Point<T> point = points_[at];
+      const T distance = point.row == kNoRow ? kSpent<T> : kInfinity<T>;
+      distances_[at] = distance;
+      leaf = {leaf.box.with(point.at, point.at), min(leaf.farthest, farthest_first(distance, point.row))};
+    }
+    return leaf;
+  }
+
+  // Each lane takes one leaf of the group, and returns that leaf's farthest point.
+  PK_DEVICE Key<T> update_group(const Pick<T>& pick, int group) const {
+    Bucket<T>& stored = own_leaf(group);
+    Bucket<T> leaf = stored;  // a copy in registers, written back only if it changes
+    const bool changed =
+        leaf.refresh(pick, [&](int owner) { return update_leaf(pick, leaf_start(group, owner)); });
+    if (changed) {
+      stored.farthest = leaf.farthest;
+    }
+    return leaf.farthest;
+  }
+
+  // Each lane takes one point of the leaf, and returns that point's key.
+  PK_DEVICE Key<T> update_leaf(const Pick<T>& pick, int64_t begin) const {
+    const int64_t at = begin + lane();
+    if (at >= rows_.end) {
+      return Key<T>::none();
+    }
+    const Point<T> point = points_[at];
+    const T distance = pick.update(distances_[at], point.at, point.row);
+    distances_[at] = distance;
+    return farthest_first(distance, point.row);
+  }
+
+  Range rows_;
+  const Point<T>* points_;
+  T* distances_;
+  int group_count_;
+  Bucket<T>* leaves_;
+  Bucket<T>* groups_;
+};
+
 template <class T>
 __global__ void __launch_bounds__(kThreads, 1)
     sample_pruned_kernel(Sampling<T> job, int least, Ptr<const Point<T>> points, Ptr<T> distances,
@@ -157,57 +256,8 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (rows.size() < least) {
     return;
   }
-  const int group_count = ceil_divide(rows.size(), kThreads * kWarpSize);
-  Bucket<T>* leaves = buckets + rows.begin / kRowsPerBucket;
-  Bucket<T>* groups = leaves + group_count * (kThreads + warp_in_block());
-  const auto leaf_start = [&](int64_t group, int owner) {
-    return rows.begin + ((group * kWarpSize + owner) * kWarps + warp_in_block()) * kWarpSize;
-  };
-
-  Key<T> farthest = Key<T>::none();
-  for (int group = 0; group < group_count; ++group) {
-    Bucket<T> leaf = {Box<T>::empty(), Key<T>::none()};
-    const int64_t begin = leaf_start(group, lane());
-    for (int64_t at = begin; at < min(begin + kWarpSize, rows.end); ++at) {
-      const Point<T> point = points[at];
-      const T distance = distances[at] = point.row == kNoRow ? kSpent<T> : kInfinity<T>;
-      leaf = {leaf.box.with(point.at, point.at), min(leaf.farthest, farthest_first(distance, point.row))};
-    }
-    leaves[group * kThreads + threadIdx.x] = leaf;
-    const Bucket<T> whole = {leaf.box.across_warp(), warp_min(leaf.farthest)};
-    if (lane() == group % kWarpSize) {
-      groups[group] = whole;
-    }
-    farthest = min(farthest, leaf.farthest);
-  }
-
-  job.run(rows, farthest, [&](const Pick<T>& pick) {
-    const auto update_leaf = [&](int64_t begin) {
-      const int64_t at = begin + lane();
-      if (at >= rows.end) {
-        return Key<T>::none();
-      }
-      const Point<T> point = points[at];
-      return farthest_first(distances[at] = pick.update(distances[at], point.at, point.row), point.row);
-    };
-    const auto update_group = [&](int group) {
-      Bucket<T>&stored = leaves[group * kThreads + threadIdx.x], leaf = stored;
-      if (leaf.refresh(pick, [&](int owner) { return update_leaf(leaf_start(group, owner)); })) {
-        stored.farthest = leaf.farthest;
-      }
-      return leaf.farthest;
-    };
-    Key<T> best = Key<T>::none();
-    for (int first = 0; first < group_count; first += kWarpSize) {
-      const int own = first + lane();
-      Bucket<T> group = own < group_count ? groups[own] : Bucket<T>{Box<T>::empty(), Key<T>::none()};
-      if (group.refresh(pick, [&](int owner) { return update_group(first + owner); })) {
-        groups[own].farthest = group.farthest;
-      }
-      best = min(best, group.farthest);
-    }
-    return best;
-  });
+  const WarpTree<T> tree(rows, points, distances, buckets);
+  job.run(rows, tree.build(), [&](const Pick<T>& pick) { return tree.update(pick); });
 }
 
 // `smallest` and `largest` bound the sizes of the clouds.
@@ -268,9 +318,17 @@ Tensor furthest_point_sample(Tensor xyz, OptionalTensor offsets, Tensor start, i
       largest = device.read(most);
     }
     const auto out = args.template output<int64_t>(offsets ? Shape{picks} : Shape{args.clouds, npoint});
-    const Clouds clouds = {rows, args.rows, {}, args.offsets, args.offsets.numel()};
-    sample<T>(device, {args.xyz, clouds, args.start, pick_ends, npoint, out}, args.clouds,
-              offsets ? 0 : args.rows, largest);
+    const Sampling<T> job = {.xyz = args.xyz,
+                             .clouds = {.rows = rows,
+                                        .each = args.rows,
+                                        .offsets = args.offsets,
+                                        .offset_count = args.offsets.numel()},
+                             .start = args.start,
+                             .pick_ends = pick_ends,
+                             .npoint = npoint,
+                             .out = out};
+    const int64_t smallest = offsets ? 0 : args.rows;
+    sample(device, job, args.clouds, smallest, largest);
     return out.tensor();
   });
 }

@@ -149,9 +149,10 @@ std::tuple<Tensor, Tensor> scatter(Tensor features, Tensor index, int64_t size, 
     const auto partials = device.scratch<Partial<Sum<T>>>(job.first_run(top + 1) * args.channels);
     job.partials = partials;
     for (int level = 1; level <= top; ++level) {
-      Sweep(job.runs(level), args.channels, true).launch(device, scatter_runs_kernel<T>, job, level);
+      Sweep(job.runs(level), args.channels, /*channels_adjacent=*/true)
+          .launch(device, scatter_runs_kernel<T>, job, level);
     }
-    Sweep(size, args.channels, true).launch(device, scatter_kernel<T>, job, top);
+    Sweep(size, args.channels, /*channels_adjacent=*/true).launch(device, scatter_kernel<T>, job, top);
     return std::tuple(args.out.tensor(), args.trace.tensor());
   });
 }

@@ -22,8 +22,8 @@ struct Search {
   int64_t dims;
   Ranking<T> ranking;
   bool dense, repeat_first;
-  int64_t slots;               // for each centre, unless it has its own number
-  Ptr<const int64_t> offsets;  // in which case this says where its slots lie
+  int64_t slots;               // for each centre, if there are no `offsets`
+  Ptr<const int64_t> offsets;  // where each centre's slots start, in a radius search
   Ptr<int64_t> idx;
   Ptr<T> dist2;
 };
@@ -252,7 +252,7 @@ __global__ void tree_level_kernel(const Tree<T> tree, int level) {
 template <class T, class Use>
 void with_walker(const Device& device, const Search<T>& search, const Use& use) {
   const int64_t rows = search.support.rows, cloud = search.support.each;
-  // A few centres leave most of the GPU idle, so they scan no sooner than four for each multiprocessor.
+  // Centres per multiprocessor. Fewer than four leave it partly idle, and take as long as four do.
   const int64_t share = max<int64_t>(4, search.centres.rows / device.multiprocessors());
   if (search.dims != 3 || cloud <= kMaxScannedCloud || cloud * share < kPairsWorthATree) {
     const auto planes = device.scratch<T>(rows * search.dims);
@@ -288,8 +288,8 @@ Search<T> describe(const Device& device, const SearchArgs<T>& args) {
   check_ascending(device, args.batch_y, args.batch_x ? INT64_MAX : 0);
   return {.x = args.x,
           .y = args.y,
-          .support = {args.clouds * args.support, args.support, args.batch_x},
-          .centres = {args.clouds * args.centres, args.centres, args.batch_y},
+          .support = {.rows = args.clouds * args.support, .each = args.support, .batch = args.batch_x},
+          .centres = {.rows = args.clouds * args.centres, .each = args.centres, .batch = args.batch_y},
           .dims = args.dims,
           .ranking = {args.radius2, args.rule.nearest_first},
           .dense = args.dense,

@@ -23,7 +23,9 @@ __global__ void list_sorted_kernel(Ptr<const Site> sites, Ptr<const int64_t> ord
     duplicates[0] = count > 0 ? count - distinct_so_far[count - 1] : 0;
   }
   if (rank < count) {
-    sorted[rank] = sites[rows[rank] = order[rank]];
+    const int32_t row = order[rank];
+    rows[rank] = row;
+    sorted[rank] = sites[row];
   }
 }
 

@@ -29,7 +29,9 @@ __global__ void list_voxels_kernel(Ptr<const Site> sites, Ptr<const int64_t> ord
   if (rank >= rows) {
     return;
   }
-  const int64_t row = order[rank], voxel = inverse[row] = distinct_so_far[rank] - 1;
+  const int64_t row = order[rank];
+  const int64_t voxel = distinct_so_far[rank] - 1;
+  inverse[row] = voxel;
   if (!starts_run(distinct_so_far, rank)) {
     return;
   }

@@ -27,7 +27,8 @@ class Cursor {
       started_ = true;
       bisect(key, count_);
     } else if (at_ < count_ && here_ < key) {
-      uint32_t end = ++at_;
+      ++at_;
+      uint32_t end = at_;
       for (uint32_t step = 1; end < count_ && key_at(end) < key; step *= 2) {
         at_ = end + 1;
         end += step;
@@ -63,7 +64,8 @@ class Cursor {
   bool started_ = false;
 };
 
-// Shares out the table. A stretch is a warp's coarse sites, and pairs are counted as [tap][stretch].
+// Which part of the table each thread fills. A stretch is a warp's coarse sites, and pairs are counted as
+// [tap][stretch].
 struct Grid {
   int64_t outputs, stretches;
   uint32_t blocks_per_plane;
@@ -167,8 +169,13 @@ PlannedMap window_map(Tensor fine, Tensor fine_rows, Tensor coarse, Tensor coars
     device.zero(tap_starts);
   }
   device.launch(list_pairs_kernel, blocks, kBlockSize, grid, table, ends, sources, targets, tap_starts);
-  const auto plan = make_table_plan(
-      device, NeighbourTable{table, args.fine_rows, args.coarse_rows, tap_starts, outputs, window.taps});
+  const NeighbourTable neighbours = {.ranks = table,
+                                     .source_rows = args.fine_rows,
+                                     .target_rows = args.coarse_rows,
+                                     .tap_starts = tap_starts,
+                                     .outputs = outputs,
+                                     .taps = window.taps};
+  const auto plan = make_table_plan(device, neighbours);
   return {sources.tensor(), targets.tensor(), tap_starts.tensor(), plan.tensor()};
 }
 

@@ -34,7 +34,7 @@ struct ChannelTerms {
     return normalising(channel, mean[channel] - offset, variance[channel]);
   }
 
-  // By statistics other than these. Equal ones give the same bits, which backward relies on.
+  // As at(), with the given statistics. For equal ones both give the same bits, which backward relies on.
   PK_HOST_DEVICE Affine<S> normalising(int64_t channel, S by_mean, S by_variance) const {
     const S scale = 1 / sqrt(by_variance + eps) * (weight ? weight[channel] : 1);
     return {by_mean, scale, bias ? bias[channel] : 0};
@@ -42,7 +42,8 @@ struct ChannelTerms {
 };
 
 struct Spread {
-  double mean, variance;  // which is biased
+  double mean;
+  double variance;  // biased
 };
 
 // Sums over a channel's rows: of deviations from some centre, and of their squares.
@@ -61,7 +62,7 @@ struct Moments {
 
   PK_HOST_DEVICE Spread spread(double centre, double rows) const {
     const double offset = sum / rows, variance = (squares - sum * offset) / rows;
-    return {centre + offset, variance < 0 ? 0 : variance};  // by rounding; NaN stays
+    return {centre + offset, variance < 0 ? 0 : variance};  // rounding can make it negative; NaN stays
   }
 };
 

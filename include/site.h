@@ -14,8 +14,9 @@ struct Site {
   int32_t at[4];
 
   PK_HOST_DEVICE bool operator==(const Site& other) const {
-    return ((at[0] ^ other.at[0]) | (at[1] ^ other.at[1]) | (at[2] ^ other.at[2]) | (at[3] ^ other.at[3])) ==
-           0;
+    const int32_t differing_bits =
+        (at[0] ^ other.at[0]) | (at[1] ^ other.at[1]) | (at[2] ^ other.at[2]) | (at[3] ^ other.at[3]);
+    return differing_bits == 0;
   }
 };
 

@@ -117,7 +117,8 @@ class NearestList {
       return;
     }
     if (filled_ < slots_) {
-      list_[++filled_] = Entry::pack(worst_);
+      ++filled_;
+      list_[filled_] = Entry::pack(worst_);
     }
     const Entry candidate = Entry::pack({dist2, splat(id)});
     for (int slot = filled_; slot > 0; --slot) {
@@ -174,7 +175,8 @@ class LowestList {
       return;
     }
     if (filled_ < slots_) {
-      list_[++filled_] = splat(Id{kNoId});
+      ++filled_;
+      list_[filled_] = splat(Id{kNoId});
     }
     const Vec<Id> candidate = dist2 <= radius2_ ? splat(id) : splat(Id{kNoId});
     for (int slot = filled_; slot > 0; --slot) {
@@ -197,7 +199,8 @@ class LowestList {
   Vec<Id> list_[kMaxListSlots + 1];  // entry 0 comes before any point
 };
 
-// Either rule, for any number of slots: each lane piles up twice what it needs, then keeps the better half.
+// The nearest points or the lowest ids, for any number of slots. Each lane piles up twice as many hits as it
+// needs, and then keeps the better half.
 template <class T, bool NearestFirst>
 class Selection {
  public:
@@ -213,7 +216,7 @@ class Selection {
     }
   }
 
-  // As a set of lanes.
+  // Bit i says whether lane i wants the point.
   PK_INLINE uint32_t wants(Vec<T> dist2, Id id) const {
     if constexpr (NearestFirst) {
       return bits(Ranked<T>{dist2, splat(id)}.before(worst_));
@@ -273,7 +276,7 @@ class WholeBall {
 
   void reset() { hits_.clear(); }
 
-  // As a set of lanes.
+  // Bit i says whether lane i wants the point.
   PK_INLINE uint32_t wants(Vec<T> dist2, Id) const { return bits(dist2 <= radius2_); }
 
   PK_INLINE void offer(Vec<T> dist2, Id id) {
@@ -295,7 +298,7 @@ class WholeBall {
 
  private:
   T radius2_;
-  std::vector<int64_t> hits_;  // an id above the set of lanes whose ball holds it
+  std::vector<int64_t> hits_;  // high half: an id; low half: a bit for each lane whose ball holds it
 };
 
 // How many points lie within a radius. It drains that number in place of ids.

@@ -42,17 +42,20 @@ struct Box {
       Vec<T> lo[kVectors], hi[kVectors];
       PK_UNROLL
       for (int v = 0; v < kVectors; ++v) {
-        lo[v] = hi[v] = load(lanes_of(end - kPoints) + v * kLanes<T>);
+        lo[v] = load(lanes_of(end - kPoints) + v * kLanes<T>);
+        hi[v] = lo[v];
       }
       for (; end - begin > kPoints; begin += kPoints) {
         PK_UNROLL
         for (int v = 0; v < kVectors; ++v) {
           const Vec<T> lanes = load(lanes_of(begin) + v * kLanes<T>);
-          lo[v] = min(lo[v], lanes), hi[v] = max(hi[v], lanes);
+          lo[v] = min(lo[v], lanes);
+          hi[v] = max(hi[v], lanes);
         }
       }
       T lows[kPoints][4], highs[kPoints][4];
-      std::memcpy(lows, lo, sizeof lo), std::memcpy(highs, hi, sizeof hi);
+      std::memcpy(lows, lo, sizeof lo);
+      std::memcpy(highs, hi, sizeof hi);
       PK_UNROLL
       for (int point = 0; point < kPoints; ++point) {
         box.include(lows[point], highs[point]);
@@ -100,7 +103,9 @@ struct Points {
   }
 
   PK_INLINE void store(T* planes, int64_t pitch) const {
-    PK_ISA::store(planes, x), PK_ISA::store(planes + pitch, y), PK_ISA::store(planes + 2 * pitch, z);
+    PK_ISA::store(planes, x);
+    PK_ISA::store(planes + pitch, y);
+    PK_ISA::store(planes + 2 * pitch, z);
   }
 
   PK_INLINE Vec<T> squared_norm() const { return (x * x + y * y) + z * z; }
@@ -170,7 +175,8 @@ class Curve {
     size_ = all_finite ? rows : 0;
     for (int64_t row = size_; row < rows; ++row) {
       if (is_finite(points_[row].at)) {
-        points_[size_++] = points_[row];
+        points_[size_] = points_[row];
+        ++size_;
       }
     }
   }
@@ -182,7 +188,7 @@ class Curve {
   void sort(int64_t fine_enough) { refine(0, size_, fine_enough); }
 
   // For building a tree from the top: cuts a stretch where the curve crosses the coarsest cell wall.
-  // `coded` says whether the stretch has codes yet; each half does.
+  // `coded` says whether the stretch is already encoded and sorted. Afterwards both halves are.
   int64_t split(int64_t begin, int64_t end, bool coded) {
     if (!coded || code(begin) == code(end - 1)) {
       if (!encode_and_sort(begin, end)) {
@@ -208,7 +214,8 @@ class Curve {
     }
     std::vector<std::pair<int64_t, int64_t>> crowded;
     for (int64_t first = begin; first + fine_enough < end;) {
-      // A longer stretch must hold both of these, or start after the last change of code between them.
+      // A run of equal codes that is too long either holds both `first` and `last`, or starts after the last
+      // change of code between them.
       int64_t last = first + fine_enough;
       if (code(first) == code(last)) {
         while (last < end && code(last) == code(first)) {
@@ -222,12 +229,12 @@ class Curve {
       }
       first = last;
     }
-    parallel_ranges(crowded.size(), grain_for(4 * (end - begin) / (1 + crowded.size())),
-                    [&](int64_t first, int64_t last) {
-                      for (int64_t at = first; at < last; ++at) {
-                        refine(crowded[at].first, crowded[at].second, fine_enough);
-                      }
-                    });
+    const int64_t grain = grain_for(4 * (end - begin) / (1 + crowded.size()));
+    parallel_ranges(crowded.size(), grain, [&](int64_t first, int64_t last) {
+      for (int64_t at = first; at < last; ++at) {
+        refine(crowded[at].first, crowded[at].second, fine_enough);
+      }
+    });
   }
 
   // Returns whether the points could be told apart.
@@ -244,7 +251,9 @@ class Curve {
     const uint64_t* sorted = radix_sort(keys, spare_keys_ + begin, count, 32, 32 + 3 * levels);
     parallel_ranges(count, grain_for(2), [=, moved = moved_ + begin](int64_t first, int64_t last) {
       for (int64_t at = first; at < last; ++at) {
-        moved[at] = points[static_cast<uint32_t>(keys[at] = sorted[at])];
+        const uint64_t key = sorted[at];
+        keys[at] = key;
+        moved[at] = points[static_cast<uint32_t>(key)];
       }
     });
     if (count == size_) {
@@ -308,7 +317,8 @@ class Curve {
 
   Buffer<std::byte> storage_;
   Point<T>*points_, *moved_;
-  uint64_t *keys_, *spare_keys_;  // the code, above the point's position before the sort
+  uint64_t* keys_;  // high half: the code; low half: the point's position before the sort
+  uint64_t* spare_keys_;
   int64_t size_;
 };
 

@@ -13,8 +13,12 @@ class Epilogue {
   using S = Sum<T>;
 
   Epilogue(const EpilogueArgs<T>& args, int64_t channels)
-      : terms{args.conv_bias.host(), args.mean.host(), args.variance.host(),
-              args.weight.host(),    args.bias.host(), args.eps},
+      : terms{.conv_bias = args.conv_bias.host(),
+              .mean = args.mean.host(),
+              .variance = args.variance.host(),
+              .weight = args.weight.host(),
+              .bias = args.bias.host(),
+              .eps = args.eps},
         residual_(args.residual.host()),
         relu_(args.relu),
         channels_(channels),
@@ -46,7 +50,7 @@ class Epilogue {
         value += load_wide(residual_ + start + c, count - c);
       }
       if (relu_) {
-        value = max(Vec<S>{}, value);  // which keeps NaN
+        value = max(Vec<S>{}, value);  // in this order, NaN stays NaN
       }
       store_narrow(out + start + c, value, count - c);
     }

@@ -17,6 +17,7 @@ namespace pk {
 inline void check_indices(const char* op, const char* name, const int64_t* indices, int64_t count,
                           int64_t size) {
   parallel_ranges(count, grain_for(1), [=](int64_t begin, int64_t end) {
+    // A branch-free pass sets the sign bit if any index is out of range. Only then is the culprit looked for.
     uint64_t signs = 0;
     for (int64_t at = begin; at < end; ++at) {
       const uint64_t index = indices[at];
@@ -66,10 +67,15 @@ class InvertedIndex {
     }
     int64_t placed = 0;
     for (int64_t& bound : bounds_) {
-      placed += std::exchange(bound, placed);
+      const int64_t members = bound;
+      bound = placed;
+      placed += members;
     }
     for (int64_t at = 0; at < count; ++at) {
-      positions_[bounds_[indices[at] + 1]++] = at;
+      int64_t& bound = bounds_[indices[at] + 1];
+      const int64_t slot = bound;
+      bound = slot + 1;
+      positions_[slot] = at;
     }
   }
 

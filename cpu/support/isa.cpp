@@ -25,7 +25,7 @@ Isa widest_supported() {
   return Isa::baseline;
 }
 
-// One past the last set if the variable names none. Static initialisers call this, so it cannot throw.
+// Static initialisers call this, so it cannot throw. An unknown name gives a value past the last set instead.
 Isa cap() {
   const char* name = std::getenv(kVariable);
   if (!name || !*name) {

@@ -42,7 +42,10 @@ class KdTree {
     Node node;
     if (end - begin <= kLeafSize) {
       const Point<T>* points = curve_.points();
-      node = {Box<T>::around(points + begin, points + end), INT32_MAX, int32_t(begin), int32_t(end - begin)};
+      node = {.box = Box<T>::around(points + begin, points + end),
+              .lowest_id = INT32_MAX,
+              .first = int32_t(begin),
+              .points = int32_t(end - begin)};
       for (int64_t at = begin; at < end; ++at) {
         node.lowest_id = min<int32_t>(node.lowest_id, points[at].id);
       }
@@ -52,7 +55,10 @@ class KdTree {
       build(first, begin, middle);
       build(first + 1, middle, end);
       const Node &left = nodes_[first], &right = nodes_[first + 1];
-      node = {left.box, min(left.lowest_id, right.lowest_id), int32_t(first), kInner};
+      node = {.box = left.box,
+              .lowest_id = min(left.lowest_id, right.lowest_id),
+              .first = int32_t(first),
+              .points = kInner};
       node.box.include(right.box.lo, right.box.hi);
     }
     nodes_[index] = node;
@@ -62,8 +68,9 @@ class KdTree {
   void visit(const Node& node, const Points<T>& centres, Collector& collector) const {
     if (node.points != kInner) {
       const Points<T> lanes = centres;
-      for (const Point<T>*point = curve_.points() + node.first, *end = point + node.points; point != end;
-           ++point) {
+      const Point<T>* begin = curve_.points() + node.first;
+      const Point<T>* end = begin + node.points;
+      for (const Point<T>* point = begin; point != end; ++point) {
         collector.offer(lanes.distance_to(Points<T>::splat(point->at)), point->id);
       }
       return;

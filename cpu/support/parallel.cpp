@@ -34,7 +34,7 @@ void run_tasks(int64_t count, void (*task)(const void*, int64_t), const void* co
   int64_t failed_index = count;
   torch::stable::parallel_for(0, workers, 1, [&](int64_t, int64_t) {
     inside_loop = true;
-    for (int64_t index; (index = next++) < count;) {
+    for (int64_t index = next.fetch_add(1); index < count; index = next.fetch_add(1)) {
       try {
         task(context, index);
       } catch (...) {

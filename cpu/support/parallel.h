@@ -8,7 +8,7 @@
 
 namespace pk {
 
-// One inside another parallel loop, and in a forked child, whose inherited pool would hang.
+// It is 1 inside another parallel loop, and in a forked child, whose inherited pool would hang.
 int available_threads();
 
 // Hands tasks to threads as they fall idle, and rethrows the lowest failed task's exception.

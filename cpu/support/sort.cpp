@@ -39,7 +39,8 @@ void sort_by_digit(const uint64_t* from, uint64_t* to, int64_t count, int shift,
       uint32_t* cursor = &cursors[begin / stretch * buckets];
       const uint64_t mask = buckets - 1;
       const int right = shift;
-      for (const uint64_t *key = from + begin, *last = from + end; key != last; ++key) {
+      const uint64_t* last = from + end;
+      for (const uint64_t* key = from + begin; key != last; ++key) {
         visit(*key, cursor[*key >> right & mask]);
       }
     });
@@ -48,10 +49,16 @@ void sort_by_digit(const uint64_t* from, uint64_t* to, int64_t count, int shift,
   uint32_t placed = 0;
   for (int64_t bucket = 0; bucket < buckets; ++bucket) {
     for (int64_t part = 0; part < parts; ++part) {
-      placed += std::exchange(cursors[part * buckets + bucket], placed);
+      uint32_t& cursor = cursors[part * buckets + bucket];
+      const uint32_t size = cursor;
+      cursor = placed;
+      placed += size;
     }
   }
-  for_each_key([to](uint64_t key, uint32_t& cursor) { to[cursor++] = key; });
+  for_each_key([to](uint64_t key, uint32_t& cursor) {
+    to[cursor] = key;
+    ++cursor;
+  });
 }
 
 }  // namespace
@@ -97,26 +104,33 @@ SiteOrder::SiteOrder(const Site* sites, int64_t count, const SiteBox& box)
     keys_hold_sites_ = column == 3;
     std::fill_n(masks_, 4, 0);
     int bits = row_bits;
-    for (int width; column >= 0 && bits + (width = bit_width(box.extent(column) - 1)) < 64; --column) {
+    for (; column >= 0; --column) {
+      const int width = bit_width(box.extent(column) - 1);
+      if (bits + width >= 64) {
+        break;
+      }
       shifts_[column] = bits;
       masks_[column] = (uint64_t{1} << width) - 1;
       bits += width;
     }
-    parallel_ranges(count, grain_for(2),
-                    [&, keys = keys_, first = keys_hold_sites_](int64_t begin, int64_t end) {
-                      uint32_t lo[4], masks[4], shifts[4];  // copies, which no store can change
-                      for (int c = 0; c < 4; ++c) {
-                        lo[c] = lo_.at[c], masks[c] = masks_[c], shifts[c] = shifts_[c];
-                      }
-                      for (int64_t rank = begin; rank < end; ++rank) {
-                        uint64_t key = first ? rank : row(rank);
-                        const Site site = sites[key];
-                        for (int c = 0; c < 4; ++c) {
-                          key |= uint64_t{(site.at[c] - lo[c]) & masks[c]} << shifts[c];
-                        }
-                        keys[rank] = key;
-                      }
-                    });
+    const auto pack_keys = [&, keys = keys_, first = keys_hold_sites_](int64_t begin, int64_t end) {
+      // Local copies stay in registers, since no store to the keys can change them.
+      uint32_t lo[4], masks[4], shifts[4];
+      for (int c = 0; c < 4; ++c) {
+        lo[c] = lo_.at[c];
+        masks[c] = masks_[c];
+        shifts[c] = shifts_[c];
+      }
+      for (int64_t rank = begin; rank < end; ++rank) {
+        uint64_t key = first ? rank : row(rank);
+        const Site site = sites[key];
+        for (int c = 0; c < 4; ++c) {
+          key |= uint64_t{(site.at[c] - lo[c]) & masks[c]} << shifts[c];
+        }
+        keys[rank] = key;
+      }
+    };
+    parallel_ranges(count, grain_for(2), pack_keys);
     uint64_t* spare = storage_.get() + (keys_ == storage_.get() ? count : 0);
     keys_ = radix_sort(keys_, spare, count, row_bits, bits);
   }

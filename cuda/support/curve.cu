@@ -9,14 +9,16 @@
 namespace pk::gpu {
 namespace {
 
-constexpr int kReach = 16;  // of the grid, in median distances: a LiDAR sweep spans about ten
+// Half the grid's width, in median distances from its middle. A LiDAR sweep spans about ten.
+constexpr int kHalfWidth = 16;
 
+// The cube that a cloud's grid covers.
 template <class T>
 struct Frame {
-  T middle[3], reach;
+  T middle[3], half_width;
 };
 
-// Of the values that are not NaN; NaN if there are none.
+// The median of the lanes' values that are not NaN, or NaN if there are none.
 template <class T>
 PK_DEVICE T warp_median(T value) {
   int rank = 0;
@@ -28,8 +30,9 @@ PK_DEVICE T warp_median(T value) {
   return from_lane(value, lowest_bit(ballot(value == value && rank == count / 2)));
 }
 
-// Clouds of up to 32 rows need no order. So at most one cloud that starts in each 32 rows needs a frame, and
-// it holds the last of those rows.
+// The host does not know how many clouds there are, so frames are stored in one slot for every 32 rows, with
+// a warp for each. A cloud uses the slot of its first row. Clouds of up to 32 rows need no order and no
+// frame, and a longer one covers the last row of its slot, so no two compete for a slot.
 template <class T>
 __global__ void frame_kernel(Ptr<const T> xyz, Clouds clouds, Ptr<Frame<T>> frames) {
   const int64_t slot = warp_number(), last_row = slot * kWarpSize + kWarpSize - 1;
@@ -41,7 +44,7 @@ __global__ void frame_kernel(Ptr<const T> xyz, Clouds clouds, Ptr<Frame<T>> fram
     return;
   }
 
-  // Steps of the golden ratio do not fall in with a scanner's period.
+  // Each lane samples one point. Golden-ratio steps keep the samples from lining up with a scanner's rings.
   const T* sample = xyz + 3 * (cloud.begin + (cloud.size() * (lane() * 0x9e3779b9u) >> 32));
   const bool usable = is_finite(sample);
   Frame<T> frame;
@@ -51,7 +54,7 @@ __global__ void frame_kernel(Ptr<const T> xyz, Clouds clouds, Ptr<Frame<T>> fram
     frame.middle[axis] = warp_median(usable ? sample[axis] : kNaN<T>);
     distance = fmax(distance, fabs(sample[axis] - frame.middle[axis]));
   }
-  frame.reach = kReach * warp_median(usable && distance > 0 ? distance : kNaN<T>);
+  frame.half_width = kHalfWidth * warp_median(usable && distance > 0 ? distance : kNaN<T>);
   if (lane() == 0) {
     frames[slot] = frame;
   }
@@ -85,7 +88,7 @@ __global__ void curve_key_kernel(Ptr<const T> xyz, Clouds clouds, Ptr<const Fram
   uint64_t code = 0;
   if (cloud.size() > kWarpSize) {
     const Frame<T> frame = frames[slot];
-    const T half = 1 << (levels - 1), scale = half / frame.reach;
+    const T half = 1 << (levels - 1), scale = half / frame.half_width;
     uint32_t cell[3];
 #pragma unroll
     for (int axis = 0; axis < 3; ++axis) {  // points beyond the grid join its edge, and NaN its corner

@@ -35,7 +35,14 @@ class Epilogue {
         eps_(args.eps),
         residual_(args.residual, channels, group_width) {}
 
-  PK_DEVICE ChannelTerms<S> terms() const { return {conv_bias_, mean_, variance_, weight_, bias_, eps_}; }
+  PK_DEVICE ChannelTerms<S> terms() const {
+    return {.conv_bias = conv_bias_,
+            .mean = mean_,
+            .variance = variance_,
+            .weight = weight_,
+            .bias = bias_,
+            .eps = eps_};
+  }
 
   PK_DEVICE bool changes_nothing() const { return !(conv_bias_ || mean_ || residual_.values || relu); }
 
@@ -63,7 +70,7 @@ class Epilogue {
   const bool relu;
 
  private:
-  PK_DEVICE T activated(S value) const { return T(relu && value < 0 ? 0 : value); }  // which keeps NaN
+  PK_DEVICE T activated(S value) const { return T(relu && value < 0 ? 0 : value); }  // NaN stays NaN
 
   Ptr<const S> conv_bias_, mean_, variance_, weight_, bias_;
   S eps_;

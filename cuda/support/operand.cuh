@@ -37,8 +37,8 @@ class Operand {
     return &chunks_[place(row, column / kPerChunk<T>)].at[column % kPerChunk<T>];
   }
 
-  // The swizzle repeats every eight rows. Where a caller says that it skips a multiple of those, its
-  // addresses share their arithmetic.
+  // As at(row + skipped_rows, column), for a multiple of eight `skipped_rows`. The swizzle repeats every
+  // eight rows, so such addresses differ by a constant and share their arithmetic.
   PK_DEVICE const T* at(uint32_t row, uint32_t column, int skipped_rows) const {
     return at(row, column) + skipped_rows * kChunksPerRow * kPerChunk<T>;
   }
@@ -69,8 +69,9 @@ class Operand {
     copy_rows([&](Chunk<T>& to, const T* source, bool present) {
       Chunk<T> values;
 #pragma unroll
-      for (int i = 0; i < kPerChunk<T>; ++i)
+      for (int i = 0; i < kPerChunk<T>; ++i) {
         values.at[i] = present && i < count ? source[i] : T{};
+      }
       to = values;
     });
   }

@@ -6,7 +6,7 @@ namespace {
 
 constexpr int kMaskBits = 31;  // more taps than this share bits with their neighbours
 
-// The spare room sorts last.
+// Unused slots at the end of the pair lists get the largest key, and so sort last.
 __global__ void target_key_kernel(PairLists map, Ptr<int32_t> keys) {
   const int64_t pair = thread_number();
   if (pair >= map.pairs) {
@@ -75,8 +75,9 @@ View<int32_t> make_link_plan(const Device& device, const KernelMapView& map) {
 
   const auto starts = device.call.output<int32_t>({map.outputs + 1});
   const auto keys = device.call.output<int32_t>({map.outputs});
-  device.launch_threads(tap_mask_kernel, map.outputs + 1, lists,
-                        {words, map.pairs, map.taps, map.inputs, map.outputs}, by_target.keys, starts, keys);
+  const LinkPlan plan = {
+      .words = words, .pairs = map.pairs, .taps = map.taps, .inputs = map.inputs, .outputs = map.outputs};
+  device.launch_threads(tap_mask_kernel, map.outputs + 1, lists, plan, by_target.keys, starts, keys);
   const auto by_mask = sort<int32_t>(device, keys.tensor()).origins;
   device.launch_threads(list_outputs_kernel, map.outputs, lists, by_mask, starts, words);
   return words;

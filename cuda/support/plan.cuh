@@ -60,7 +60,7 @@ struct PairLists {
 // A plan orders the outputs by which taps they have, so that a tile of them needs few, and says what each
 // reads. It is one int32 tensor, whose length tells which form it has.
 
-// The outputs go by their masks' places in the Gray code, along which few bits change at a time.
+// A mask's position in the Gray code sequence. Outputs are sorted by it, so neighbours differ in few taps.
 PK_DEVICE uint32_t gray_place(uint32_t mask) {
 #pragma unroll
   for (int shift = 1; shift < 32; shift *= 2) {
@@ -108,7 +108,7 @@ struct TablePlan {
     return identity ? own_row(position) : checked_below(words[position] + 1u, outputs + 1) - 1;
   }
 
-  // Whoever reads these checks them, and so can have many loads in flight.
+  // These are unchecked, so that a caller can have many loads in flight. It must check the values afterwards.
   PK_DEVICE const int32_t* masks() const { return words + columns; }
   PK_DEVICE const int32_t* source_rows(uint32_t tap) const {
     return words + uint64_t{columns} * (kHeaderRows + tap);
@@ -129,7 +129,7 @@ struct LinkPlan {
     int32_t tap, source_row;
   };
 
-  // It takes one word more wherever it could be mistaken for a table.
+  // A plan's length tells its form, so a link plan that would be as long as a table takes one more word.
   static int64_t length_for(const KernelMapView& map) {
     const int64_t length = 3 * map.outputs + 2 * map.pairs;
     return length + (length == TablePlan::length_for(map.taps, map.outputs));
@@ -155,7 +155,11 @@ struct LinkPlan {
 
 struct Plan {
   Plan(const KernelMapView& map, const View<const int32_t>& words)
-      : links{words, map.pairs, map.taps, map.inputs, map.outputs},
+      : links{.words = words,
+              .pairs = map.pairs,
+              .taps = map.taps,
+              .inputs = map.inputs,
+              .outputs = map.outputs},
         table(map, words),
         tabled(words.numel() != LinkPlan::length_for(map)) {}
 

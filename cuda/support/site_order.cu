@@ -114,8 +114,8 @@ SiteOrder::SiteOrder(const Device& device, Ptr<const Site> sites, int64_t count,
       packing.weights[column] = cells;
       cells *= box.extent(column);
     }
-    rows =
-        (cells <= INT32_MAX ? sort_again<int32_t> : sort_again<int64_t>)(device, sites, count, packing, rows);
+    const auto sort_by_key = cells <= INT32_MAX ? sort_again<int32_t> : sort_again<int64_t>;
+    rows = sort_by_key(device, sites, count, packing, rows);
   }
   const auto starts = device.call.output<int32_t>({count});
   device.launch_threads(run_start_kernel, count, sites, rows, count, starts);

@@ -75,7 +75,11 @@ class Slabs {
     const int64_t first = slab() * length_;
     const int64_t end = channel < channels ? min(rows, first + length_) : 0;
     const int step = kSlabThreads >> lane_bits_;
-    return {first + (threadIdx.x >> lane_bits_), end, step, channel, channels - channel};
+    return {.first_row = first + (threadIdx.x >> lane_bits_),
+            .end_row = end,
+            .step = step,
+            .channel = channel,
+            .count = channels - channel};
   }
 
   // The first threads of a block each lead one of its channels. For the others this is -1.

@@ -18,7 +18,7 @@ Sorted<Key> sort(const Device& device, const Tensor& keys);
 // Item i is the sum of `counts` up to and including i.
 View<const int64_t> running_sums(const Device& device, const Tensor& counts);
 
-// The last of them, or 0. Syncs.
+// The last of the running sums, or 0 if there are none. Syncs.
 inline int64_t read_total(const Device& device, const View<const int64_t>& sums) {
   return sums.numel() > 0 ? device.read(sums, sums.numel() - 1) : 0;
 }

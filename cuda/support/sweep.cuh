@@ -61,12 +61,15 @@ class Sweep {
     const int64_t first =
         int64_t{blockIdx.x / item_blocks} * Share::kChannels * step + (threadIdx.x & (step - 1));
     const int64_t left = item < items_ ? (channels_ - first + step - 1) >> lane_bits_ : 0;
-    return {item, first, step, static_cast<int>(min<int64_t>(left, Share::kChannels))};
+    return {.item = item,
+            .first = first,
+            .step = step,
+            .count = static_cast<int>(min<int64_t>(left, Share::kChannels))};
   }
 
  private:
-  static constexpr int kMinLanes =
-      16;  // fill a 32-byte sector even in half; more would leave each too little to do
+  // This many fill a 32-byte sector even in half precision. More would leave each lane too little to do.
+  static constexpr int kMinLanes = 16;
 
   int64_t items_, channels_;
   int lane_bits_;

@@ -35,7 +35,7 @@ struct KeyedMask {
   uint32_t mask = 0, key = 0;
 };
 
-// A rank past the last pads the plan.
+// Writes one output's column of the plan. A rank past the last output writes a column of padding.
 PK_DEVICE void write_column(const NeighbourTable& table, int64_t rank, uint32_t mask, int32_t* word) {
   const int64_t columns = TablePlan::columns_for(table.outputs);
   word[0] = rank < table.outputs ? checked_below(table.target_rows[rank], table.outputs) : -1;
@@ -88,7 +88,7 @@ __global__ void count_keys_kernel(NeighbourTable table, Ptr<Counted> counted, Pt
     by_warp[warp][threadIdx.x] = 0;
   }
   PK_SHARED(tap_keys, KeyedMask::TapKeys);
-  const KeyedMask own(table, tap_keys);  // whose barrier serves those zeros too
+  const KeyedMask own(table, tap_keys);  // its barrier also publishes the zeros above
   const bool exists = thread_number() < table.outputs;
   uint32_t equal = ballot(exists);
 #pragma unroll
@@ -162,8 +162,13 @@ View<int32_t> make_table_plan(const Device& device, const KernelMapView& map) {
   const auto ranks = device.call.output<int32_t>({map.taps, map.outputs});
   device.fill_bytes(ranks, 0xff);
   device.launch_threads(tabulate_pairs_kernel, map.pairs, PairLists(map), ranks);
-  return make_table_plan(device, NeighbourTable{ranks, map.source_rows, map.target_rows, map.tap_starts,
-                                                map.outputs, static_cast<int>(map.taps)});
+  const NeighbourTable table = {.ranks = ranks,
+                                .source_rows = map.source_rows,
+                                .target_rows = map.target_rows,
+                                .tap_starts = map.tap_starts,
+                                .outputs = map.outputs,
+                                .taps = static_cast<int>(map.taps)};
+  return make_table_plan(device, table);
 }
 
 }  // namespace pk::gpu

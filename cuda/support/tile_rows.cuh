@@ -34,8 +34,9 @@ PK_DEVICE TapRun taps_of_tile(const TablePlan& plan, uint32_t first) {
 template <int Rows>
 class LinkTable {
  public:
-  // The whole block tables the next run. `links` are those of thread r's output, r, that have yet to be
-  // tabled. Where duplicate coordinates give an output one tap twice, the second waits for the next run.
+  // The whole block fills the table for the next run of taps. Thread r owns the tile's output r, and `links`
+  // are those of its links that no run has taken yet. Where duplicate coordinates give an output one tap
+  // twice, the second link waits for the next run.
   PK_DEVICE TapRun advance(const LinkPlan& plan, LinkPlan::Output& links) {
     const auto peek = [&] {
       return links.begin < links.end ? plan.link(links.begin) : LinkPlan::Link{INT32_MAX};

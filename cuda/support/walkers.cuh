@@ -72,7 +72,8 @@ struct Tree {
 
   PK_HOST_DEVICE uint32_t count(int level) const { return (last_row >> kBitsPerLevel * level) + 1; }
 
-  // Each level starts as far in as it is long, which keeps it clear of the higher, shorter ones.
+  // Where a level lies in `nodes`. The higher levels come first. Together they have fewer nodes than this
+  // offset, so no level needs the sum of the others' sizes.
   PK_HOST_DEVICE uint32_t start(int level) const { return count(level) + kMaxLevel - level; }
 
   // Depth first, and the most promising child first.
@@ -103,12 +104,14 @@ struct Tree {
     const int top = max(1, (31 - __clz(first ^ last)) / kBitsPerLevel);
     int level = top;
     uint32_t parent = first >> kBitsPerLevel * top >> kBitsPerLevel;
-    for (Key<T> own = key_of_child(level, parent);;) {
+    Key<T> own = key_of_child(level, parent);
+    while (true) {
       const Key<T> best = warp_min(own);
       if (!(best < collector.bound())) {
-        if (level++ == top) {
+        if (level == top) {
           return;
         }
+        ++level;
         parent /= kWarpSize;
         own = unvisited[level - 1][threadIdx.x];
         continue;
@@ -120,7 +123,8 @@ struct Tree {
       if (level == 1) {
         collector.offer(key_of_child(0, parent * kWarpSize + owner));
       } else {
-        unvisited[--level][threadIdx.x] = own;
+        --level;
+        unvisited[level][threadIdx.x] = own;
         parent = parent * kWarpSize + owner;
         own = key_of_child(level, parent);
       }

@@ -26,7 +26,8 @@ template <class T>
 PK_DEVICE T from_lane(const T& value, int source) {
   struct Words {
     uint32_t at[sizeof(T) / sizeof(uint32_t)];
-  } words = bits_as<Words>(value);
+  };
+  Words words = bits_as<Words>(value);
 #pragma unroll
   for (uint32_t& word : words.at) {
     word = __shfl_sync(kAllLanes, word, source);

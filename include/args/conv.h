@@ -104,8 +104,10 @@ struct ConvArgs : Call {
  private:
   Channels channels_for(int64_t groups, bool transposed) const {
     require(0 < groups && groups <= kMaxChannels, op, "groups must be 1 to ", kMaxChannels, ", got ", groups);
-    const int64_t fewer = std::min(weight.size(1), kMaxChannels + 1) * groups, all = weight.size(2);
-    const Channels found(op, transposed ? all : fewer, transposed ? fewer : all, groups);
+    // The weight's middle axis counts one group's channels, and its last axis those of all groups.
+    const int64_t middle = std::min(weight.size(1), kMaxChannels + 1) * groups;
+    const int64_t last = weight.size(2);
+    const Channels found(op, transposed ? last : middle, transposed ? middle : last, groups);
     require(features.size(1) == found.in, op, "weight expects ", found.in, " channels, got ",
             features.size(1));
     return found;

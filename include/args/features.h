@@ -15,8 +15,9 @@ struct IndexedArgs : Call {
     channels = features.size(1);
     points = features.size(dense ? 2 : 0);
     idx = input<int64_t>("idx", idx_in, dense ? Shape{clouds, kAny, kAny} : Shape{kAny, kAny});
-    queries = idx.size(dense);
-    neighbours = idx.size(dense + 1);
+    const int query_axis = dense ? 1 : 0;
+    queries = idx.size(query_axis);
+    neighbours = idx.size(query_axis + 1);
   }
 
   Shape feature_shape(int64_t rows) const {

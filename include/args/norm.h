@@ -6,7 +6,8 @@
 
 namespace pk {
 
-// As the ops take them. `Epilogue` in points_kernels/ops/norm.py has the same fields.
+// The epilogue's arguments, as the ops take them. `Epilogue` in points_kernels/ops/norm.py has the same
+// fields.
 struct EpilogueTensors {
   OptionalTensor mean, variance, weight, bias;
   double eps = 0;
@@ -61,9 +62,9 @@ struct NormaliseArgs : RowArgs<T> {
   View<T> out;
 };
 
-using NormResults = std::tuple<Tensor, Tensor, Tensor>;  // the rows, and their mean and variance before
+using NormResults = std::tuple<Tensor, Tensor, Tensor>;  // the result, and the input's mean and variance
 
-// Its epilogue has no statistics, which are those of the rows themselves.
+// The epilogue comes without a mean and a variance, since the op computes them from the rows.
 template <class T>
 struct BatchNormArgs : NormaliseArgs<T> {
   using S = Sum<T>;

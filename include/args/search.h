@@ -16,17 +16,26 @@ struct SearchRule {
   bool repeat_first;   // what spare slots hold: the first hit, or -1
 
   static SearchRule knn(const char* op, int64_t k) {
-    return {op, k, std::numeric_limits<double>::infinity(), true, false};
+    return {.op = op,
+            .slots = k,
+            .radius = std::numeric_limits<double>::infinity(),
+            .nearest_first = true,
+            .repeat_first = false};
   }
 
   // Its results have no fixed number of slots, so the kernel allocates them.
   static SearchRule uncapped(const Tensor& x, double radius) {
     require(x.dim() == 2, "radius_search", "x must have shape [*, 3], got ", to_string(x.sizes().vec()));
-    return {"radius_search", 0, radius, false, false};
+    return {
+        .op = "radius_search", .slots = 0, .radius = radius, .nearest_first = false, .repeat_first = false};
   }
 
   static SearchRule ball(const Tensor& x, double radius, int64_t nsample, bool sort) {
-    return {"ball_query", nsample, radius, sort, x.dim() == 3};
+    return {.op = "ball_query",
+            .slots = nsample,
+            .radius = radius,
+            .nearest_first = sort,
+            .repeat_first = x.dim() == 3};
   }
 };
 
@@ -45,10 +54,11 @@ struct SearchArgs : Call {
       : Call(rule.op, x_in), rule(rule), dense(x_in.dim() == 3) {
     x = input<T>("x", x_in, shape(kAny, kAny, rule.nearest_first ? kAny : 3));
     clouds = dense ? x.size(0) : 1;
-    support = x.size(dense);
-    dims = x.size(dense + 1);
+    const int point_axis = dense ? 1 : 0;
+    support = x.size(point_axis);
+    dims = x.size(point_axis + 1);
     y = input<T>("y", y_in, shape(clouds, kAny, dims));
-    centres = y.size(dense);
+    centres = y.size(point_axis);
     require_rows(support, op, "x");
     require_rows(centres, op, "y");
     require_rows(rule.slots, op, "each neighbourhood");
@@ -73,7 +83,8 @@ struct SearchArgs : Call {
 
   SearchRule rule;
   bool dense;
-  int64_t clouds, support, centres, dims;  // packed input counts as one cloud here
+  int64_t clouds;  // packed input counts as one cloud here
+  int64_t support, centres, dims;
   T radius2;
   View<const T> x, y;
   View<const int64_t> batch_x, batch_y;
