@@ -16,11 +16,14 @@ Tensor copied_to_tensor(const Call& call, const std::vector<int64_t>& values) {
 std::tuple<Tensor, Tensor> grow_clusters(Tensor neighbours, int64_t min_size) {
   const Call call("grow_clusters", neighbours);
   const auto table = call.input<int64_t>("neighbours", neighbours, {kAny, kAny});
-  const int64_t rows = table.size(0), slots = table.size(1);
+  const int64_t rows = table.size(0);
+  const int64_t slots = table.size(1);
   check_indices(call.op, "neighbours", table.host(), table.numel(), rows);
 
   std::vector<bool> visited(rows);
-  std::vector<int64_t> members, sizes, pending;
+  std::vector<int64_t> members;
+  std::vector<int64_t> sizes;
+  std::vector<int64_t> pending;
   const auto visit = [&](int64_t row) {
     if (row < 0 || visited[row]) {
       return;

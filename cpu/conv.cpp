@@ -28,7 +28,9 @@ struct BatchRows {
 template <class S>
 struct Panel {
   const S* weights;
-  int64_t channel, depth, column;
+  int64_t channel;
+  int64_t depth;
+  int64_t column;
 };
 
 // sums[r][column...] += inputs[r][channel...] x panel, for `Rows` pairs from `first`.
@@ -117,7 +119,8 @@ class Convolution {
 
   void run() const {
     // Equal tiles, in a number that the threads share evenly.
-    const int64_t rows = args_.map.outputs, threads = available_threads();
+    const int64_t rows = args_.map.outputs;
+    const int64_t threads = available_threads();
     const int64_t most = max(kMinTileRows, kTileBytes / (pitch_ * int64_t{sizeof(S)}));
     const int64_t tile =
         ceil_divide(rows, round_up(ceil_divide(rows, most), rows > kPairsPerBatch ? threads : 1));
@@ -248,7 +251,8 @@ class Convolution {
 
   template <class SumsOf>
   PK_INLINE void scale_rows(Pairs::Batch batch, const SumsOf& sums_of) const {
-    const int64_t channels = channels_.in, end = batch.first + batch.count;
+    const int64_t channels = channels_.in;
+    const int64_t end = batch.first + batch.count;
     const S* weight = panel(batch.tap, 0);
     if (channels == 1) {  // as when neighbours are counted, or a mask is dilated
       for (int64_t pair = batch.first; pair < end; ++pair) {
@@ -270,7 +274,10 @@ class Convolution {
   Pairs pairs_;
   // A row of sums is made of runs of channels, each padded to whole vectors: one per group, or one if
   // depthwise.
-  int64_t runs_, run_length_, run_pitch_, pitch_;
+  int64_t runs_;
+  int64_t run_length_;
+  int64_t run_pitch_;
+  int64_t pitch_;
   Buffer<S> panels_;
   Epilogue<T> epilogue_;
   T* out_;

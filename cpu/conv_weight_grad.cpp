@@ -60,7 +60,9 @@ template <class S>
 struct Operands {
   const S* const* inputs;
   const S* const* grads;
-  int64_t channel, column, count;
+  int64_t channel;
+  int64_t column;
+  int64_t count;
   const char* const* ahead;
   int64_t ahead_offset;
 };
@@ -72,8 +74,8 @@ PK_MICRO_KERNEL void add_outer_products(const Operands<S>& operands, S* sums, in
   Vec<S> block[Rows][Vectors] = {};
   for (int64_t pair = 0; pair < operands.count; ++pair) {
     prefetch(operands.ahead[pair] + operands.ahead_offset);
-    const S *inputs = operands.inputs[pair] + operands.channel,
-            *grads = operands.grads[pair] + operands.column;
+    const S* inputs = operands.inputs[pair] + operands.channel;
+    const S* grads = operands.grads[pair] + operands.column;
     Vec<S> grad[Vectors];
     PK_UNROLL
     for (int v = 0; v < Vectors; ++v) {
@@ -106,7 +108,8 @@ PK_MICRO_KERNEL void add_outer_products(const Operands<S>& operands, S* sums, in
 template <int Vectors, class S>
 PK_INLINE int add_next_block(const Operands<S>& operands, S* sums, int64_t sum_pitch, int64_t rows,
                              int64_t columns) {
-  constexpr int kRows = kBlockRows<Vectors>, kShortRows = 4;
+  constexpr int kRows = kBlockRows<Vectors>;
+  constexpr int kShortRows = 4;
   static_assert(kRows == 6 || kRows == 8);
   if (rows <= kShortRows || (kRows == 6 && rows == 2 * kShortRows)) {
     add_outer_products<kShortRows, Vectors>(operands, sums, sum_pitch, rows, columns);
@@ -127,15 +130,18 @@ class WeightGradient {
                    kBatchBytes / ((channels_.in + channels_.out + 2 * kLanes<S>)*int64_t{sizeof(S)}))) {}
 
   void run() const {
-    const int64_t taps = args_.map.taps, outputs = args_.map.outputs, size = args_.out.numel(),
-                  tap_size = size / taps;
+    const int64_t taps = args_.map.taps;
+    const int64_t outputs = args_.map.outputs;
+    const int64_t size = args_.out.numel();
+    const int64_t tap_size = size / taps;
     const int64_t slab_rows = max(kMinSlabRows, kRowsPerPartialRow * size / (channels_.in + channels_.out));
     const int64_t slabs = max<int64_t>(1, ceil_divide(outputs, slab_rows));
     const Buffer<S> partials((slabs - 1) * size);
     S* out = writable(args_.out);
     const int64_t parts = min(taps, ceil_divide(kTasksPerThread * available_threads(), slabs));
     parallel_tasks(slabs * parts, [&](int64_t task) {
-      const int64_t slab = task / parts, part = task % parts;
+      const int64_t slab = task / parts;
+      const int64_t part = task % parts;
       const Pairs::Range own_taps = {taps * part / parts, taps * (part + 1) / parts};
       const Pairs::Range targets = {outputs * slab / slabs, outputs * (slab + 1) / slabs};
       S* sums = slab == 0 ? out : &partials[(slab - 1) * size];
@@ -179,7 +185,8 @@ class WeightGradient {
       inputs.put(at, input_row(batch.first + at), input_row(ahead));
       grads.put(at, grad_row(batch.first + at), grad_row(ahead));
     }
-    const int64_t depth = channels_.group_in, width = channels_.group_out;
+    const int64_t depth = channels_.group_in;
+    const int64_t width = channels_.group_out;
     const int64_t input_bytes = round_up(channels_.in * sizeof(T), kCacheLine);
     const int64_t last_byte = input_bytes + channels_.out * sizeof(T) - 1;
     int64_t fetched = 0;  // each block prefetches one more cache line of the next batch's rows
@@ -205,7 +212,8 @@ class WeightGradient {
   void add_depthwise(Pairs::Batch batch, S* sums) const {
     const int64_t channels = channels_.in;
     for (int64_t pair = batch.first; pair < batch.first + batch.count; ++pair) {
-      const T *input = input_row(pair), *grad = grad_row(pair);
+      const T* input = input_row(pair);
+      const T* grad = grad_row(pair);
       for (int64_t c = 0; c < channels; c += kLanes<S>) {
         const int64_t left = channels - c;
         const Vec<S> sum =

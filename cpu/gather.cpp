@@ -28,13 +28,14 @@ void gather_channels(const T* features, int64_t points, const int64_t* idx, int6
 template <class T>
 void gather_dense(const GatherArgs& args, const T* features, T* out) {
   const int64_t count = args.queries * args.neighbours;
-  const int64_t blocks = ceil_divide(args.channels, kChannelsAtOnce),
-                stretches = ceil_divide(count, kIndicesPerTask);
+  const int64_t blocks = ceil_divide(args.channels, kChannelsAtOnce);
+  const int64_t stretches = ceil_divide(count, kIndicesPerTask);
   parallel_ranges(args.clouds * blocks * stretches, grain_for(count), [&](int64_t begin, int64_t end) {
     for (int64_t task = begin; task < end; ++task) {
-      const int64_t first = task % stretches * kIndicesPerTask, cloud = task / stretches / blocks;
-      const int64_t channel = task / stretches % blocks * kChannelsAtOnce,
-                    plane = cloud * args.channels + channel;
+      const int64_t first = task % stretches * kIndicesPerTask;
+      const int64_t cloud = task / stretches / blocks;
+      const int64_t channel = task / stretches % blocks * kChannelsAtOnce;
+      const int64_t plane = cloud * args.channels + channel;
       const auto kernel =
           channel + 1 < args.channels ? gather_channels<kChannelsAtOnce, T> : gather_channels<1, T>;
       kernel(features + plane * args.points, args.points, args.idx.host() + cloud * count + first,
@@ -45,7 +46,8 @@ void gather_dense(const GatherArgs& args, const T* features, T* out) {
 
 template <class T>
 void gather_packed(const GatherArgs& args, const T* features, T* out) {
-  const int64_t *idx = args.idx.host(), channels = args.channels;
+  const int64_t* idx = args.idx.host();
+  const int64_t channels = args.channels;
   parallel_ranges(args.idx.numel(), grain_for(channels), [=](int64_t begin, int64_t end) {
     for (int64_t at = begin; at < end; ++at) {
       if (idx[at] < 0) {

@@ -61,7 +61,8 @@ struct ChannelBlock {
   }
 
   T* planes;
-  int64_t channels, rows;
+  int64_t channels;
+  int64_t rows;
 };
 
 template <class T, class Body>
@@ -87,7 +88,9 @@ PK_INLINE Vec<S> blend(const int64_t* idx, const S* weight, int64_t neighbours,
 template <class T>
 void run(const InterpolateArgs<T>& args) {
   using S = Sum<T>;
-  const int64_t *idx = args.idx.host(), neighbours = args.neighbours, channels = args.channels;
+  const int64_t* idx = args.idx.host();
+  const int64_t neighbours = args.neighbours;
+  const int64_t channels = args.channels;
   const S* weight = args.weight.host();
   const T* features = args.features.host();
   T* out = writable(args.out);
@@ -119,7 +122,9 @@ void run(const InterpolateArgs<T>& args) {
 template <class T>
 void run(const SpreadArgs<T>& args) {
   using S = Sum<T>;
-  const int64_t *idx = args.idx.host(), neighbours = args.neighbours, channels = args.channels;
+  const int64_t* idx = args.idx.host();
+  const int64_t neighbours = args.neighbours;
+  const int64_t channels = args.channels;
   const S* weight = args.weight.host();
   const T* values = args.values.host();
   T* out = writable(args.out);
@@ -167,8 +172,11 @@ void run(const SpreadArgs<T>& args) {
 template <class T>
 void run(const NeighbourDotArgs<T>& args) {
   using S = Sum<T>;
-  const int64_t *idx = args.idx.host(), neighbours = args.neighbours, channels = args.channels;
-  const T *features = args.features.host(), *values = args.values.host();
+  const int64_t* idx = args.idx.host();
+  const int64_t neighbours = args.neighbours;
+  const int64_t channels = args.channels;
+  const T* features = args.features.host();
+  const T* values = args.values.host();
   S* out = writable(args.out);
   std::fill_n(out, args.out.numel(), S{0});
   if (args.dense) {
@@ -192,7 +200,8 @@ void run(const NeighbourDotArgs<T>& args) {
       if (idx[at] < 0) {
         continue;
       }
-      const T *feature = features + idx[at] * channels, *value = values + at / neighbours * channels;
+      const T* feature = features + idx[at] * channels;
+      const T* value = values + at / neighbours * channels;
       Vec<S> dot = {};
       for (int64_t c = 0; c < channels; c += kLanes<S>) {
         dot = multiply_add(load_wide(feature + c, channels - c), load_wide(value + c, channels - c), dot);

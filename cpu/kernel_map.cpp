@@ -20,12 +20,15 @@ constexpr int64_t kKeptHits = 1 << 25;   // beyond these, hits are counted now a
 
 // Taps `first` to `first + height`, whose offsets climb from `offset` one step in z at a time.
 struct Column {
-  int32_t first, height;
+  int32_t first;
+  int32_t height;
   int64_t offset[3];
 };
 
 struct Hit {
-  int32_t fine, coarse, tap;
+  int32_t fine;
+  int32_t coarse;
+  int32_t tap;
 };
 
 std::vector<Column> columns_of(const int32_t* offsets, int64_t taps) {
@@ -97,26 +100,29 @@ class Merger {
 
  private:
   struct Probe {
-    int32_t coarse, fine;
-    int64_t foot_key, last_key;
+    int32_t coarse;
+    int32_t fine;
+    int64_t foot_key;
+    int64_t last_key;
   };
 
   int64_t probe(int64_t begin, int64_t end, const Column& column, Probe* probes) const {
     const SiteBox box = box_;
     const Stride stride = args_.stride;
     const Site* coarse = args_.coarse.host();
-    const int64_t *keys = keys_.get(), *cursor = nullptr;
+    const int64_t* keys = keys_.get();
+    const int64_t* cursor = nullptr;
     int64_t count = 0;
     for (int64_t rank = begin; rank < end; ++rank) {
       const Site& site = coarse[rank];
       if (args_.transposed && rank > 0 && site == coarse[rank - 1]) {
         continue;
       }
-      const int64_t x = site.at[1] * stride.at[0] + column.offset[0],
-                    y = site.at[2] * stride.at[1] + column.offset[1];
+      const int64_t x = site.at[1] * stride.at[0] + column.offset[0];
+      const int64_t y = site.at[2] * stride.at[1] + column.offset[1];
       const int64_t foot = site.at[3] * stride.at[2] + column.offset[2];
-      const int64_t low = max<int64_t>(foot, box.lo.at[3]),
-                    high = min<int64_t>(foot + column.height - 1, box.hi.at[3]);
+      const int64_t low = max<int64_t>(foot, box.lo.at[3]);
+      const int64_t high = min<int64_t>(foot + column.height - 1, box.hi.at[3]);
       if (!(box.spans(0, site.at[0]) & box.spans(1, x) & box.spans(2, y) & (low <= high))) {
         continue;
       }
@@ -161,10 +167,12 @@ std::tuple<Tensor, Tensor, Tensor> kernel_map(Tensor fine, Tensor coarse, Tensor
                                               std::vector<int64_t> stride, bool transposed) {
   const KernelMapArgs args(fine, coarse, offsets, stride, transposed);
   const Merger merger(args);
-  const int64_t taps = args.taps, searched = merger.mirrored() ? (taps + 1) / 2 : taps;
+  const int64_t taps = args.taps;
+  const int64_t searched = merger.mirrored() ? (taps + 1) / 2 : taps;
   const std::vector<Column> columns = columns_of(args.offsets.host(), searched);
 
-  const int64_t coarse_count = args.coarse.size(0), tasks = ceil_divide(coarse_count, kSitesPerTask);
+  const int64_t coarse_count = args.coarse.size(0);
+  const int64_t tasks = ceil_divide(coarse_count, kSitesPerTask);
   std::vector<std::optional<std::vector<Hit>>> kept(tasks);
   std::vector<int64_t> cursors(tasks * searched);  // each task's hits per tap, then where they go
   std::atomic<int64_t> total = 0;
@@ -204,8 +212,10 @@ std::tuple<Tensor, Tensor, Tensor> kernel_map(Tensor fine, Tensor coarse, Tensor
     starts[tap + 1] = pairs;
   }
 
-  const auto fine_ranks = args.output<int32_t>({pairs}), coarse_ranks = args.output<int32_t>({pairs});
-  int32_t *to_fine = writable(fine_ranks), *to_coarse = writable(coarse_ranks);
+  const auto fine_ranks = args.output<int32_t>({pairs});
+  const auto coarse_ranks = args.output<int32_t>({pairs});
+  int32_t* to_fine = writable(fine_ranks);
+  int32_t* to_coarse = writable(coarse_ranks);
   parallel_ranges(coarse_count, kSitesPerTask, [&](int64_t begin, int64_t end) {
     const int64_t task = begin / kSitesPerTask;
     const auto write = [&](const Hit& hit) {

@@ -15,7 +15,8 @@ constexpr int64_t kSlabRows = 32 * kBlockRows;
 // sums of one vector of channels.
 template <class S, class AddBlock>
 std::vector<Moments> sum_rows(int64_t rows, int64_t channels, const AddBlock& add_block) {
-  const int64_t slabs = ceil_divide(rows, kSlabRows), pitch = round_up(channels, kLanes<S>);
+  const int64_t slabs = ceil_divide(rows, kSlabRows);
+  const int64_t pitch = round_up(channels, kLanes<S>);
   std::vector<Moments> sums(slabs * pitch);
   parallel_ranges(rows, kSlabRows, [&](int64_t first, int64_t last) {
     Moments* own = sums.data() + first / kSlabRows * pitch;
@@ -52,7 +53,8 @@ void record_statistics(const BatchNormArgs<T>& args, double momentum) {
   const auto add_block = [&](int64_t first, int64_t last, int64_t c, Moments* sums) {
     const Vec<S> centre = load_wide(x + c, channels - c);
     const Vec<S> own_centre = load_wide(x + first * channels + c, channels - c);
-    Vec<S> sum = {}, squares = {};
+    Vec<S> sum = {};
+    Vec<S> squares = {};
     for (int64_t row = first; row < last; ++row) {
       prefetch(x + min(row + kBlockRows, args.rows - 1) * channels + c);
       const Vec<S> deviation = load_wide(x + row * channels + c, channels - c) - own_centre;
@@ -131,7 +133,8 @@ class NormGradient {
   //   grad_x = scale * (g - mean(g) - d * mean(g * d) / (variance + eps)).
   void run() const {
     const auto totals = sum_rows<S>(args_.rows, channels_, [this](auto... block) { add_block(block...); });
-    std::vector<S> offsets(channels_ + kLanes<S>), slopes(channels_ + kLanes<S>);
+    std::vector<S> offsets(channels_ + kLanes<S>);
+    std::vector<S> slopes(channels_ + kLanes<S>);
     for (int64_t c = 0; c < channels_; ++c) {
       const double inverse_deviation = epilogue_.terms.inverse_deviation(c);
       args_.grad_bias.host()[c] = totals[c].sum;
@@ -160,7 +163,8 @@ class NormGradient {
   using S = Sum<T>;
 
   struct Values {
-    Vec<S> grad, deviation;
+    Vec<S> grad;
+    Vec<S> deviation;
   };
 
   PK_INLINE Values read(int64_t at, int64_t c) const {
@@ -175,7 +179,8 @@ class NormGradient {
   }
 
   PK_INLINE void add_block(int64_t first, int64_t last, int64_t c, Moments* sums) const {
-    Vec<S> sum = {}, products = {};
+    Vec<S> sum = {};
+    Vec<S> products = {};
     for (int64_t row = first; row < last; ++row) {
       const int64_t ahead = min(row + kBlockRows, args_.rows - 1) * channels_ + c;
       prefetch(args_.x.host() + ahead);

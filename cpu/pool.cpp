@@ -24,7 +24,8 @@ void reduce_pairs(const char* op, const KernelMapView& map, const View<const T>&
   const int64_t block_rows = max(kMinBlockRows, kBlockValues / max<int64_t>(pitch, 1));
   T* results = writable(out);
   parallel_ranges(map.outputs, block_rows, [&](int64_t first, int64_t last) {
-    const Buffer<S> block((last - first) * pitch), input(pitch);
+    const Buffer<S> block((last - first) * pitch);
+    const Buffer<S> input(pitch);
     std::fill_n(block.get(), (last - first) * pitch, S{0});
     for (int64_t rank = first; rank < last; ++rank) {
       start(pairs.row_of_target(rank));

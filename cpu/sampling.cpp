@@ -63,16 +63,20 @@ class Sampler {
   }
 
  private:
-  static constexpr int kLeafSize = 64, kFanOut = kLanes<T>;
+  static constexpr int kLeafSize = 64;
+  static constexpr int kFanOut = kLanes<T>;
   static constexpr T kSpent = -1;  // the distance of a picked point, and of padding
   using Position = IntLike<T>;
 
   struct Leaf {
-    T planes[3][kLeafSize], distance[kLeafSize];
+    T planes[3][kLeafSize];
+    T distance[kLeafSize];
   };
 
   struct Node {
-    T lo[3][kFanOut], hi[3][kFanOut], distance[kFanOut];
+    T lo[3][kFanOut];
+    T hi[3][kFanOut];
+    T distance[kFanOut];
     Position farthest[kFanOut];
     T farthest_at[3][kFanOut];  // kept for leaves only
 
@@ -86,7 +90,8 @@ class Sampler {
   // The picks that a leaf's distances do not reflect yet.
   struct Waiting {
     static constexpr int kCapacity = 7;
-    int32_t count, picks[kCapacity];
+    int32_t count;
+    int32_t picks[kCapacity];
   };
 
   struct Farthest {
@@ -129,7 +134,8 @@ class Sampler {
   }
 
   void add_leaf(int64_t index) {
-    const int64_t first = index * kLeafSize, count = min<int64_t>(kLeafSize, curve_.size() - first);
+    const int64_t first = index * kLeafSize;
+    const int64_t count = min<int64_t>(kLeafSize, curve_.size() - first);
     const Point<T>* points = curve_.points() + first;
     Point<T> padded[kLeafSize];
     if (count < kLeafSize) {
@@ -180,7 +186,8 @@ class Sampler {
     constexpr int kVectors = kLeafSize / kLanes<T>;
     Leaf& leaf = leaves_[index];
     const auto picked_at = splat<Position>(picked_ - index * kLeafSize);
-    Vec<T> distance[kVectors], largest = splat(kSpent);
+    Vec<T> distance[kVectors];
+    Vec<T> largest = splat(kSpent);
     const auto apply = [&](const Points<T>& pick) {
       PK_UNROLL
       for (int v = 0; v < kVectors; ++v) {
@@ -233,8 +240,8 @@ class Sampler {
     const Vec<T> gap =
         pick_.distance_to(Points<T>::load(node.lo[0], kFanOut), Points<T>::load(node.hi[0], kFanOut));
     // The child that holds the pick must retire it, even if all its distances are already zero.
-    constexpr int kLeafBits = std::countr_zero(unsigned{kLeafSize}),
-                  kLevelBits = std::countr_zero(unsigned{kFanOut});
+    constexpr int kLeafBits = std::countr_zero(unsigned{kLeafSize});
+    constexpr int kLevelBits = std::countr_zero(unsigned{kFanOut});
     const uint64_t holder = (picked_ >> (kLeafBits + level * kLevelBits)) - index * kFanOut;
     const uint32_t holding = uint32_t{holder < kFanOut} << holder % kFanOut;
     uint32_t stale = bits(gap < distance) | holding;
@@ -269,7 +276,11 @@ class Sampler {
 };
 
 struct Job {
-  int64_t first_row, rows, start, first_pick, picks;
+  int64_t first_row;
+  int64_t rows;
+  int64_t start;
+  int64_t first_pick;
+  int64_t picks;
 };
 
 template <class T>
@@ -281,8 +292,8 @@ std::vector<Job> plan(const SamplingArgs<T>& args) {
     require(!offsets || (0 <= offsets[cloud] && offsets[cloud] <= offsets[cloud + 1] &&
                          offsets[cloud + 1] <= args.rows),
             args.op, "offsets must ascend within xyz");
-    const int64_t rows = offsets ? offsets[cloud + 1] - offsets[cloud] : args.rows,
-                  start = args.start.host()[cloud];
+    const int64_t rows = offsets ? offsets[cloud + 1] - offsets[cloud] : args.rows;
+    const int64_t start = args.start.host()[cloud];
     const int64_t picks = args.ratio ? picks_at_ratio(*args.ratio, rows) : args.npoint;
     args.require_enough(cloud, rows, picks);
     require(rows == 0 || (0 <= start && start < rows), args.op, "start must be one of the ", rows,
@@ -306,7 +317,8 @@ Tensor furthest_point_sample(Tensor xyz, OptionalTensor offsets, Tensor start, i
     const auto out = args.template output<int64_t>(offsets ? Shape{total} : Shape{args.clouds, npoint});
     parallel_tasks(jobs.size(), [&](int64_t cloud) {
       const Job& job = jobs[cloud];
-      int64_t *ids = out.host() + job.first_pick, found = 0;
+      int64_t* ids = out.host() + job.first_pick;
+      int64_t found = 0;
       if (job.rows > 0 && job.picks > 0) {
         found = Sampler<T>(args.xyz.host() + 3 * job.first_row, job.rows).sample(job.start, job.picks, ids);
       }

@@ -31,7 +31,8 @@ struct Lists {
 
   std::vector<RowList> rows;
   int64_t allowed;
-  std::atomic<int64_t> hits = 0, counted_centres = 0;
+  std::atomic<int64_t> hits = 0;
+  std::atomic<int64_t> counted_centres = 0;
 };
 
 // One cloud's points, centres and results: slots, or for a radius search a list per centre.
@@ -41,7 +42,8 @@ struct Cloud {
   T radius2;
   int64_t dims;
   const T* x;
-  int64_t support, first_row;
+  int64_t support;
+  int64_t first_row;
   const T* y;
   int64_t centres;
   int64_t* idx;
@@ -85,8 +87,11 @@ class RowWriter {
   }
 
  private:
-  const T *x_, *centre_;
-  int64_t first_row_, slots_, used_ = 0;
+  const T* x_;
+  const T* centre_;
+  int64_t first_row_;
+  int64_t slots_;
+  int64_t used_ = 0;
   bool repeat_first_;
   int64_t* idx_;
   T* dist2_;
@@ -197,7 +202,8 @@ void search_all_pairs(const Cloud<T>& cloud) {
   const int64_t dims = cloud.dims;
   const std::vector<int32_t> points = finite_rows(cloud.x, cloud.support, dims);
   const std::vector<int32_t> centres = finite_rows(cloud.y, cloud.centres, dims);
-  const int64_t point_count = points.size(), centre_count = centres.size();
+  const int64_t point_count = points.size();
+  const int64_t centre_count = centres.size();
 
   const auto centre_id = [&](int64_t at) { return centres[min(at, centre_count - 1)]; };
   const int64_t grain = grain_for(point_count * dims);

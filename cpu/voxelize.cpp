@@ -18,13 +18,15 @@ constexpr int kBatch = 256;  // points whose cells are found in one vector loop
 template <class T>
 std::pair<SiteBox, bool> find_cells(const VoxelizeArgs<T>& args, int64_t begin, int64_t end, Site* sites) {
   // Coordinates are taken as one stream, beside the grid's three values repeated.
-  double origin[3 * kBatch], size[3 * kBatch];
+  double origin[3 * kBatch];
+  double size[3 * kBatch];
   for (int at = 0; at < 3 * min<int64_t>(kBatch, end - begin); ++at) {
     origin[at] = args.grid.origin.at[at % 3];
     size[at] = args.grid.size.at[at % 3];
   }
   const int64_t* batch = args.batch.host();
-  auto lo = std::bit_cast<Vec<int32_t, 4>>(SiteBox().lo), hi = std::bit_cast<Vec<int32_t, 4>>(SiteBox().hi);
+  auto lo = std::bit_cast<Vec<int32_t, 4>>(SiteBox().lo);
+  auto hi = std::bit_cast<Vec<int32_t, 4>>(SiteBox().hi);
   bool skipped = false;
   for (int64_t first = begin; first < end; first += kBatch) {
     const int count = min<int64_t>(kBatch, end - first);
@@ -103,10 +105,12 @@ Voxels voxelize(Tensor points, OptionalTensor batch, std::vector<double> size, s
     const int64_t voxels = parts.back().distinct_before;
     const auto coords = output_sites(args, voxels);
     const auto inverse = args.template output<int64_t>({args.rows});
-    const auto first = args.template output<int64_t>({voxels}),
-               counts = args.template output<int64_t>({voxels});
+    const auto first = args.template output<int64_t>({voxels});
+    const auto counts = args.template output<int64_t>({voxels});
 
-    int64_t *voxel_of = writable(inverse), *first_row = writable(first), *sizes = writable(counts);
+    int64_t* voxel_of = writable(inverse);
+    int64_t* first_row = writable(first);
+    int64_t* sizes = writable(counts);
     Site* cells = writable(coords);
     for (int64_t rank = 0; rank < parts[0].rank; ++rank) {
       voxel_of[order.row(rank)] = -1;

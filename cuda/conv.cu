@@ -15,11 +15,13 @@ namespace {
 // A tall tile reads the weights half as often, and takes fewer instructions a row. It is for tensor cores,
 // where there are enough rows to fill the GPU. It has registers only for table plans, and features that move
 // in whole chunks.
-constexpr int kTileRows = 64, kTallTileRows = TablePlan::kMaxTileRows;
+constexpr int kTileRows = 64;
+constexpr int kTallTileRows = TablePlan::kMaxTileRows;
 
 // With fewer blocks than this for each multiprocessor, the reduction is split to make more.
 constexpr int kBlocksToFill = 2;
-constexpr int kMinStepsPerSplit = 8, kMaxSplits = 16;
+constexpr int kMinStepsPerSplit = 8;
+constexpr int kMaxSplits = 16;
 
 template <class T>
 struct Convolution {
@@ -48,7 +50,9 @@ PK_DEVICE int splits_of(const Convolution<T>& conv) {
 // Tile coordinates: which outputs, channels and share of the reduction a block computes.
 struct Tile {
   uint32_t first_position;
-  int group, column_block, split;
+  int group;
+  int column_block;
+  int split;
 
   // Blocks that read the same rows are neighbours, so they find them in the L2 cache. The plan ends with the
   // outputs that have most taps, and those go first, so that no long tile is left to run alone.
@@ -72,7 +76,8 @@ PK_DEVICE void run_main_loop(const Convolution<T>& conv, const Tile& tile, TapRu
   using Stage = typename Tiling::Stage;
   using Rows = decltype(Stage::a);
   const PackedShape& shape = conv.shape;
-  int steps = __popc(run.taps) * shape.depth_steps, depth = 0;
+  int steps = __popc(run.taps) * shape.depth_steps;
+  int depth = 0;
   if (splits_of<Tiling>(conv) > 1) {
     const int begin = steps * tile.split / conv.splits;
     steps = steps * (tile.split + 1) / conv.splits - begin;
@@ -86,7 +91,8 @@ PK_DEVICE void run_main_loop(const Convolution<T>& conv, const Tile& tile, TapRu
     return;
   }
 
-  int32_t rows[Rows::kPasses], next_rows[Rows::kPasses];
+  int32_t rows[Rows::kPasses];
+  int32_t next_rows[Rows::kPasses];
   int next_tap = lowest_bit(run.taps);
   fetch(next_tap, next_rows);
   const int own_stages = (tile.group * shape.column_blocks + tile.column_block) * shape.depth_steps;
@@ -186,7 +192,8 @@ PK_DEVICE void write_rows(const Convolution<T>& conv, const Tile& tile, uint32_t
   constexpr int kAcross = Tiling::kColumns / kPerChunk<T>;
   const int column = threadIdx.x % kAcross * kPerChunk<T>;
   const int in_group = tile.column_block * Tiling::kColumns + column;
-  const int channel = tile.group * conv.shape.group_out + in_group, count = conv.shape.group_out - in_group;
+  const int channel = tile.group * conv.shape.group_out + in_group;
+  const int count = conv.shape.group_out - in_group;
   if (count <= 0) {
     return;
   }
@@ -278,7 +285,8 @@ __global__ void __launch_bounds__(Tiling::kThreads, Tiling::kMinBlocks)
 
 template <class T>
 __global__ void sum_splits_kernel(const Convolution<T> conv) {
-  const int64_t at = thread_number(), size = conv.outputs * conv.out.width;
+  const int64_t at = thread_number();
+  const int64_t size = conv.outputs * conv.out.width;
   if (at >= size) {
     return;
   }

@@ -45,7 +45,8 @@ template <class T>
 struct WeightGradient {
   Slabs slabs;
   Channels channels;
-  Matrix<const T> features, grad;
+  Matrix<const T> features;
+  Matrix<const T> grad;
   Ptr<Sum<T>> partials;  // [slab][input channel of a group][output channel]
 };
 
@@ -61,11 +62,14 @@ __global__ void __launch_bounds__(kProductThreads, Tiling::kMinBlocks)
   }
 
   const Channels& channels = job.channels;
-  const uint32_t groups = channels.groups, matrix = blockIdx.x / across / down;
-  const int64_t slab = matrix / groups, group = matrix % groups;
-  const int64_t first_in = blockIdx.x / across % down * Tiling::kRows,
-                first_out = blockIdx.x % across * Tiling::kColumns;
-  const int64_t input_base = group * channels.group_in, grad_base = group * channels.group_out;
+  const uint32_t groups = channels.groups;
+  const uint32_t matrix = blockIdx.x / across / down;
+  const int64_t slab = matrix / groups;
+  const int64_t group = matrix % groups;
+  const int64_t first_in = blockIdx.x / across % down * Tiling::kRows;
+  const int64_t first_out = blockIdx.x % across * Tiling::kColumns;
+  const int64_t input_base = group * channels.group_in;
+  const int64_t grad_base = group * channels.group_out;
   const Range pairs = job.slabs.pairs_of(slab);
   if (pairs.size() <= 0) {
     return;
@@ -109,7 +113,8 @@ __global__ void __launch_bounds__(kBlockSize, 1)
     depthwise_weight_grad_kernel(const WeightGradient<T> job, uint32_t across) {
   constexpr int kWarps = kBlockSize / kWarpSize;
   PK_SHARED(sums, Sum<T>[kWarps][kWarpSize]);
-  const int64_t channels = job.channels.out, slab = blockIdx.x / across;
+  const int64_t channels = job.channels.out;
+  const int64_t slab = blockIdx.x / across;
   const int64_t channel = int64_t{blockIdx.x % across} * kWarpSize + lane();
   const Range pairs = job.slabs.pairs_of(slab);
   Sum<T> sum = 0;
@@ -130,7 +135,8 @@ __global__ void __launch_bounds__(kBlockSize, 1)
 
 template <class S>
 __global__ void sum_slabs_kernel(Slabs slabs, Ptr<const S> partials, int64_t tap_size, Ptr<S> out) {
-  const int64_t at = thread_number(), tap = at / tap_size;
+  const int64_t at = thread_number();
+  const int64_t tap = at / tap_size;
   if (tap >= slabs.map.taps) {
     return;
   }
@@ -162,8 +168,8 @@ void sum_in_slabs(const Device& device, const WeightGradArgs<T>& args, int64_t b
 
 template <class T, int Side, bool TensorCores>
 void sum_in_tiles(const Device& device, const WeightGradArgs<T>& args) {
-  const int64_t down = ceil_divide(args.channels.group_in, Side),
-                across = ceil_divide(args.channels.group_out, Side);
+  const int64_t down = ceil_divide(args.channels.group_in, Side);
+  const int64_t across = ceil_divide(args.channels.group_out, Side);
   sum_in_slabs(device, args, args.channels.groups * down * across, [&](const auto& job, int64_t blocks) {
     device.launch(weight_grad_kernel<Tiling<T, Side, Side, /*DepthAlongRows=*/false, TensorCores>>, blocks,
                   kProductThreads, job, down, across);

@@ -177,7 +177,8 @@ PK_DEVICE void atomic_add(T* sums, int64_t at, int64_t count, T value) {
         return __ushort_as_bfloat16(bits);
       }
     };
-    const One own = from_bits(value.x), nothing = from_bits(0x8000);
+    const One own = from_bits(value.x);
+    const One nothing = from_bits(0x8000);
     if ((at | 1) < count) {
       atomicAdd(reinterpret_cast<Two*>(sums) + at / 2, at % 2 ? Two{nothing, own} : Two{own, nothing});
     } else {

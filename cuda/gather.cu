@@ -14,8 +14,10 @@ __global__ void gather_kernel(Sweep sweep, Ptr<const Piece> features, Layout fro
   if (share.count <= 0) {
     return;
   }
-  const int64_t cloud = to.cloud_of(share.item), row = checked_index(idx[share.item], from.rows);
-  const int64_t source = from.start(cloud, row), target = to.start_of_item(cloud, share.item);
+  const int64_t cloud = to.cloud_of(share.item);
+  const int64_t row = checked_index(idx[share.item], from.rows);
+  const int64_t source = from.start(cloud, row);
+  const int64_t target = to.start_of_item(cloud, share.item);
   Piece pieces[Share::kChannels] = {};  // all loads come first, so that they are in flight together
   if (row >= 0) {
     share.for_each_channel([&](int i, int64_t c) { pieces[i] = features[source + c * from.channel_pitch]; });
@@ -25,7 +27,8 @@ __global__ void gather_kernel(Sweep sweep, Ptr<const Piece> features, Layout fro
 
 template <class Piece, class... Narrower>
 void gather_in_pieces(const Device& device, const GatherArgs& args) {
-  const int64_t element = args.features.tensor().element_size(), size = sizeof(Piece);
+  const int64_t element = args.features.tensor().element_size();
+  const int64_t size = sizeof(Piece);
   const int64_t adjacent = args.dense ? element : element * args.channels;
   if constexpr (sizeof...(Narrower) > 0) {
     if (adjacent % size != 0 || !Ptr<const Piece>(args.features).aligned_to(size)) {

@@ -36,7 +36,8 @@ struct Links {
   Ptr<const int64_t> idx;
   Ptr<const S> weight;
   int64_t neighbours;
-  Layout points, queries;
+  Layout points;
+  Layout queries;
 };
 
 // A thread's channels of one row.
@@ -107,7 +108,8 @@ __global__ void spread_ordered_kernel(Sweep sweep, Links<Sum<T>> links, Ptr<cons
   const int64_t begin = starts[share.item];
   const int64_t end = starts[share.item + 1];
   for (int64_t at = begin; at < end; ++at) {
-    const int64_t link = positions[at], start = links.queries.start_of_item(cloud, link / links.neighbours);
+    const int64_t link = positions[at];
+    const int64_t start = links.queries.start_of_item(cloud, link / links.neighbours);
     sums.add(links.weight_of(link), values + start, links.queries.channel_pitch);
   }
   sums.store(out + links.points.start_of_item(cloud, share.item), links.points.channel_pitch);
@@ -118,12 +120,14 @@ template <class T>
 __global__ void neighbour_dot_kernel(Links<Sum<T>> links, int64_t count, int64_t channels, int lane_bits,
                                      Ptr<const T> features, Ptr<const T> values, Ptr<Sum<T>> out) {
   using S = Sum<T>;
-  const int width = 1 << lane_bits, first = threadIdx.x & (width - 1);
+  const int width = 1 << lane_bits;
+  const int first = threadIdx.x & (width - 1);
   const int64_t link = thread_number() >> lane_bits;
   const int64_t row = link < count ? checked_index(links.idx[link], links.points.rows) : -1;
   S dot = 0;
   if (row >= 0) {
-    const int64_t query = link / links.neighbours, cloud = links.queries.cloud_of(query);
+    const int64_t query = link / links.neighbours;
+    const int64_t cloud = links.queries.cloud_of(query);
     const T* feature = features + links.points.start(cloud, row);
     const T* value = values + links.queries.start_of_item(cloud, query);
     for (int64_t c = first; c < channels; c += width) {

@@ -27,7 +27,9 @@ struct Pairing {
   Ptr<const WideKey> fine;
   Ptr<const Site> coarse;
   Ptr<const int32_t> offsets;
-  int64_t fine_count, coarse_count, taps;
+  int64_t fine_count;
+  int64_t coarse_count;
+  int64_t taps;
   uint32_t stretches;
   Stride stride;
   bool transposed;
@@ -37,7 +39,8 @@ struct Pairing {
   template <class Body>
   PK_DEVICE void for_each_tap(const Body& body) const {
     PK_SHARED(warp_hits, int64_t[2][kBlockSize / kWarpSize]);  // used in turn, which saves a second barrier
-    const int64_t stretch = blockIdx.x % stretches, rank = stretch * kBlockSize + threadIdx.x;
+    const int64_t stretch = blockIdx.x % stretches;
+    const int64_t rank = stretch * kBlockSize + threadIdx.x;
     const int64_t first_tap = int64_t{blockIdx.x / stretches} * kTapsPerBlock;
     const bool active = rank < coarse_count && !(transposed && rank > 0 && coarse[rank] == coarse[rank - 1]);
     const Site site = active ? coarse[rank] : Site{};
@@ -78,7 +81,8 @@ struct Pairing {
         warp_hits[tap & 1][warp_in_block()] = through_lane;
       }
       __syncthreads();
-      int64_t before = through_lane - own, total = 0;
+      int64_t before = through_lane - own;
+      int64_t total = 0;
 #pragma unroll
       for (int warp = 0; warp < kBlockSize / kWarpSize; ++warp) {
         total += warp_hits[tap & 1][warp];
@@ -120,7 +124,8 @@ std::tuple<Tensor, Tensor, Tensor> kernel_map(Tensor fine, Tensor coarse, Tensor
                                               std::vector<int64_t> stride, bool transposed) {
   const KernelMapArgs args(fine, coarse, offsets, stride, transposed);
   const Device device(args);
-  const int64_t fine_count = args.fine.size(0), coarse_count = args.coarse.size(0);
+  const int64_t fine_count = args.fine.size(0);
+  const int64_t coarse_count = args.coarse.size(0);
   const auto keys = device.scratch<WideKey>(fine_count);
   device.launch_threads(wide_key_kernel, fine_count, args.fine, fine_count, keys);
 
@@ -141,7 +146,8 @@ std::tuple<Tensor, Tensor, Tensor> kernel_map(Tensor fine, Tensor coarse, Tensor
   const int64_t pairs = read_total(device, ends);
   require_pairs(pairs);
 
-  const auto fine_ranks = args.output<int32_t>({pairs}), coarse_ranks = args.output<int32_t>({pairs});
+  const auto fine_ranks = args.output<int32_t>({pairs});
+  const auto coarse_ranks = args.output<int32_t>({pairs});
   const auto tap_starts = args.output<int64_t>({args.taps + 1});
   device.zero(tap_starts);
   device.launch(write_pairs_kernel, blocks, kBlockSize, pairing, ends, fine_ranks, coarse_ranks, tap_starts);

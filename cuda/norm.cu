@@ -9,7 +9,8 @@ namespace pk::gpu {
 namespace {
 
 // The rows that each thread loads at once. The gradient takes fewer, since it loads three chunks for each.
-constexpr int kRowsInFlight = 4, kGradRowsInFlight = 2;
+constexpr int kRowsInFlight = 4;
+constexpr int kGradRowsInFlight = 2;
 
 template <class T>
 using BlockTerms = Affine<Sum<T>>[kSlabChannels];
@@ -87,7 +88,8 @@ __global__ void __launch_bounds__(kSlabThreads)
   const bool has_rows = part.first_row < part.end_row;
   const Chunk<T> centre = has_rows ? load(0) : Chunk<T>{};
   const Chunk<T> own_centre = has_rows ? load(part.first_row) : Chunk<T>{};
-  S sum[kPerChunk<T>] = {}, squares[kPerChunk<T>] = {};
+  S sum[kPerChunk<T>] = {};
+  S squares[kPerChunk<T>] = {};
   int rows = 0;
   part.template for_each_row<kRowsInFlight>(load, [&](int64_t, const Chunk<T>& chunk) {
     ++rows;
@@ -105,7 +107,10 @@ __global__ void __launch_bounds__(kSlabThreads)
 
 template <class S>
 struct StatisticsTargets {
-  Ptr<S> mean, variance, running_mean, running_variance;
+  Ptr<S> mean;
+  Ptr<S> variance;
+  Ptr<S> running_mean;
+  Ptr<S> running_variance;
   Ptr<int64_t> batches;
   double momentum;
 
@@ -171,13 +176,19 @@ struct NormGradient {
   using Columns = typename Epilogue<T>::Columns;
 
   struct Row {
-    Chunk<T> grad, x, result;
+    Chunk<T> grad;
+    Chunk<T> x;
+    Chunk<T> result;
   };
 
-  Matrix<const T> grad, x, result;
+  Matrix<const T> grad;
+  Matrix<const T> x;
+  Matrix<const T> result;
   Epilogue<T> epilogue;
-  Matrix<T> grad_x, grad_residual;
-  Ptr<S> grad_weight, grad_bias;
+  Matrix<T> grad_x;
+  Matrix<T> grad_residual;
+  Ptr<S> grad_weight;
+  Ptr<S> grad_bias;
 
   PK_DEVICE Row load(const Columns& own, int64_t row) const {
     return {grad.load(row, own.first, own.count), x.load(row, own.first, own.count),
@@ -197,7 +208,8 @@ __global__ void __launch_bounds__(kSlabThreads)
   PK_SHARED(affine, BlockTerms<T>);
   PK_SHARED(by_warp, WarpSums);
   const auto own = load_columns(slabs, affine, job.epilogue);
-  S sum[kPerChunk<T>] = {}, products[kPerChunk<T>] = {};
+  S sum[kPerChunk<T>] = {};
+  S products[kPerChunk<T>] = {};
   const auto load = [&](int64_t row) { return job.load(own, row); };
   slabs.part().template for_each_row<kGradRowsInFlight>(load, [&](int64_t, const auto& values) {
 #pragma unroll
@@ -235,7 +247,8 @@ __global__ void __launch_bounds__(kSlabThreads)
   const auto part = slabs.part();
   const auto load = [&](int64_t row) { return job.load(own, row); };
   part.template for_each_row<kGradRowsInFlight>(load, [&](int64_t row, const auto& values) {
-    Chunk<T> grad_x, grad_residual;
+    Chunk<T> grad_x;
+    Chunk<T> grad_residual;
 #pragma unroll
     for (int i = 0; i < kPerChunk<T>; ++i) {
       const int at = part.channel_in_block() + i;

@@ -10,7 +10,8 @@
 namespace pk::gpu {
 namespace {
 
-constexpr int kThreads = 512, kWarps = kThreads / kWarpSize;
+constexpr int kThreads = 512;
+constexpr int kWarps = kThreads / kWarpSize;
 constexpr int kFewPerThread = 4;
 template <class T>
 constexpr int kManyPerThread = sizeof(T) == 4 ? 16 : 6;  // as many as a thread's 128 registers can work on
@@ -49,7 +50,8 @@ struct Sampling {
   // next.
   template <class Update>
   PK_DEVICE void run(Range rows, Key<T> farthest, const Update& update) const {
-    const int64_t cloud = blockIdx.x, first = start[cloud];
+    const int64_t cloud = blockIdx.x;
+    const int64_t first = start[cloud];
     const Range slots = pick_ends ? Range{cloud > 0 ? pick_ends[cloud - 1] : 0, pick_ends[cloud]}
                                   : Range{cloud * npoint, (cloud + 1) * npoint};
     if (rows.size() > 0) {
@@ -96,7 +98,8 @@ __global__ void __launch_bounds__(kThreads, 1)
   }
   // A thread's rows are consecutive, so they cost one register between them. The strided load happens once.
   const uint32_t first_row = rows.begin + threadIdx.x * PerThread;
-  T points[PerThread][3], distances[PerThread];
+  T points[PerThread][3];
+  T distances[PerThread];
 #pragma unroll
   for (int i = 0; i < PerThread; ++i) {
     const int64_t row = int64_t{first_row} + i;
@@ -263,7 +266,8 @@ __global__ void __launch_bounds__(kThreads, 1)
 // `smallest` and `largest` bound the sizes of the clouds.
 template <class T>
 void sample(const Device& device, const Sampling<T>& job, int64_t clouds, int64_t smallest, int64_t largest) {
-  constexpr int kFew = kThreads * kFewPerThread, kMany = kThreads * kManyPerThread<T>;
+  constexpr int kFew = kThreads * kFewPerThread;
+  constexpr int kMany = kThreads * kManyPerThread<T>;
   static_assert(kMany / kRowsPerBucket > (kMany / (kThreads * kWarpSize) + 1) * (kThreads + kWarps));
   const auto in_registers = [&](auto kernel, int per_thread, int least, int most) {
     if (largest < least || smallest > most) {
@@ -307,7 +311,8 @@ Tensor furthest_point_sample(Tensor xyz, OptionalTensor offsets, Tensor start, i
     check_ascending(device, args.offsets, rows);
 
     View<const int64_t> pick_ends;
-    int64_t largest = args.rows, picks = args.clouds * npoint;
+    int64_t largest = args.rows;
+    int64_t picks = args.clouds * npoint;
     if (ratio) {  // the result's size needs a sync, which can also tell whether any cloud is large
       const auto counts = args.template output<int64_t>({args.clouds});
       const auto most = device.scratch<int32_t>(1);

@@ -11,7 +11,8 @@
 namespace pk::gpu {
 namespace {
 
-constexpr int kBitsPerLevel = 5, kRun = 1 << kBitsPerLevel;
+constexpr int kBitsPerLevel = 5;
+constexpr int kRun = 1 << kBitsPerLevel;
 constexpr int kMaxTopRuns = 4 * kRun;  // a further level would cost more to launch than it could save
 
 template <class S>
@@ -27,7 +28,8 @@ struct Partial {
     if (row < 0 || other.row < 0) {
       return row < 0 ? other : *this;
     }
-    const bool nan = value != value, other_nan = other.value != other.value;
+    const bool nan = value != value;
+    const bool other_nan = other.value != other.value;
     if ((nan && other_nan) || value == other.value) {
       return row < other.row ? *this : other;
     }
@@ -40,8 +42,11 @@ struct Scatter {
   using P = Partial<Sum<T>>;
 
   Reduce reduce;
-  int64_t rows, channels;
-  Ptr<const int64_t> index, starts, members;
+  int64_t rows;
+  int64_t channels;
+  Ptr<const int64_t> index;
+  Ptr<const int64_t> starts;
+  Ptr<const int64_t> members;
   Ptr<const T> features;
   Ptr<P> partials;  // [run][channel], where level 1's runs come first
   Ptr<T> out;

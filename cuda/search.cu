@@ -17,11 +17,14 @@ constexpr int kLongListPerLane = 4;
 
 template <class T>
 struct Search {
-  Ptr<const T> x, y;
-  Clouds support, centres;
+  Ptr<const T> x;
+  Ptr<const T> y;
+  Clouds support;
+  Clouds centres;
   int64_t dims;
   Ranking<T> ranking;
-  bool dense, repeat_first;
+  bool dense;
+  bool repeat_first;
   int64_t slots;               // for each centre, if there are no `offsets`
   Ptr<const int64_t> offsets;  // where each centre's slots start, in a radius search
   Ptr<int64_t> idx;
@@ -131,7 +134,9 @@ class SortedList {
   }
 
   int first_rank_;
-  Key<T> floor_, bound_, entries_[PerLane];
+  Key<T> floor_;
+  Key<T> bound_;
+  Key<T> entries_[PerLane];
 };
 
 template <class T, class Walker, int PerLane>
@@ -142,7 +147,8 @@ __global__ void __launch_bounds__(kBlockSize, 2)
     return;
   }
   const Query<T> query(search, warp_number());
-  Key<T> floor = {}, least = Key<T>::none();
+  Key<T> floor = {};
+  Key<T> least = Key<T>::none();
   int found = 0;
   while (found < query.slots) {
     List list(min(query.slots - found, List::kCapacity), floor);
@@ -251,7 +257,8 @@ __global__ void tree_level_kernel(const Tree<T> tree, int level) {
 // Builds whichever walker suits the sizes, for `use(walker)`.
 template <class T, class Use>
 void with_walker(const Device& device, const Search<T>& search, const Use& use) {
-  const int64_t rows = search.support.rows, cloud = search.support.each;
+  const int64_t rows = search.support.rows;
+  const int64_t cloud = search.support.each;
   // Centres per multiprocessor. Fewer than four leave it partly idle, and take as long as four do.
   const int64_t share = max<int64_t>(4, search.centres.rows / device.multiprocessors());
   if (search.dims != 3 || cloud <= kMaxScannedCloud || cloud * share < kPairsWorthATree) {

@@ -14,7 +14,9 @@ __global__ void find_cells_kernel(Ptr<const T> points, Ptr<const int64_t> batch,
     return;
   }
   const T* point = points + 3 * row;
-  const double x = grid.cell(point[0], 0), y = grid.cell(point[1], 1), z = grid.cell(point[2], 2);
+  const double x = grid.cell(point[0], 0);
+  const double y = grid.cell(point[1], 1);
+  const double z = grid.cell(point[2], 2);
   if (VoxelGrid::fits(x) && VoxelGrid::fits(y) && VoxelGrid::fits(z)) {
     sites[row] = {{batch ? static_cast<int32_t>(batch[row]) : 0, int32_t(x), int32_t(y), int32_t(z)}};
   } else {

@@ -59,7 +59,8 @@ class Cursor {
   }
 
   const AlignedSite* sites_;
-  uint32_t count_, at_ = 0;
+  uint32_t count_;
+  uint32_t at_ = 0;
   WideKey here_ = {};
   bool started_ = false;
 };
@@ -67,9 +68,11 @@ class Cursor {
 // Which part of the table each thread fills. A stretch is a warp's coarse sites, and pairs are counted as
 // [tap][stretch].
 struct Grid {
-  int64_t outputs, stretches;
+  int64_t outputs;
+  int64_t stretches;
   uint32_t blocks_per_plane;
-  int taps, taps_per_plane;
+  int taps;
+  int taps_per_plane;
 
   PK_DEVICE int plane() const { return blockIdx.x / blocks_per_plane; }
   PK_DEVICE int64_t rank() const { return int64_t{blockIdx.x % blocks_per_plane} * kBlockSize + threadIdx.x; }
@@ -149,7 +152,8 @@ PlannedMap window_map(Tensor fine, Tensor fine_rows, Tensor coarse, Tensor coars
   const Window window("kernel_map", size, stride, padding, dilation);
   const WindowMapArgs args(fine, fine_rows, coarse, coarse_rows, window);
   const Device device(args);
-  const int64_t outputs = args.coarse.size(0), planes = size[0];
+  const int64_t outputs = args.coarse.size(0);
+  const int64_t planes = size[0];
   const Grid grid = {.outputs = outputs,
                      .stretches = ceil_divide(outputs, kWarpSize),
                      .blocks_per_plane = static_cast<uint32_t>(ceil_divide(outputs, kBlockSize)),
@@ -163,7 +167,8 @@ PlannedMap window_map(Tensor fine, Tensor fine_rows, Tensor coarse, Tensor coars
   const auto ends = running_sums(device, counts.tensor());
 
   const int64_t room = table.numel() <= kMaxPairsUncounted ? table.numel() : read_total(device, ends);
-  const auto sources = args.output<int32_t>({room}), targets = args.output<int32_t>({room});
+  const auto sources = args.output<int32_t>({room});
+  const auto targets = args.output<int32_t>({room});
   const auto tap_starts = args.output<int64_t>({window.taps + 1});
   if (outputs == 0) {
     device.zero(tap_starts);

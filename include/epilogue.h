@@ -11,7 +11,9 @@ namespace pk {
 
 template <class S>
 struct Affine {
-  S mean, scale, shift;
+  S mean;
+  S scale;
+  S shift;
 };
 
 // Each points to one value per channel, or is null.
@@ -48,7 +50,8 @@ struct Spread {
 
 // Sums over a channel's rows: of deviations from some centre, and of their squares.
 struct Moments {
-  double sum, squares;
+  double sum;
+  double squares;
 
   PK_HOST_DEVICE void add(const Moments& other) {
     sum += other.sum;
@@ -61,7 +64,8 @@ struct Moments {
   }
 
   PK_HOST_DEVICE Spread spread(double centre, double rows) const {
-    const double offset = sum / rows, variance = (squares - sum * offset) / rows;
+    const double offset = sum / rows;
+    const double variance = (squares - sum * offset) / rows;
     return {centre + offset, variance < 0 ? 0 : variance};  // rounding can make it negative; NaN stays
   }
 };

@@ -23,7 +23,9 @@ PK_HOST_DEVICE constexpr int64_t round_up(int64_t value, int64_t step) {
 // The build turns contraction off on both devices, so each step is rounded.
 template <class T>
 PK_HOST_DEVICE inline T squared_distance(const T* a, const T* b) {
-  const T dx = a[0] - b[0], dy = a[1] - b[1], dz = a[2] - b[2];
+  const T dx = a[0] - b[0];
+  const T dy = a[1] - b[1];
+  const T dz = a[2] - b[2];
   return (dx * dx + dy * dy) + dz * dz;
 }
 

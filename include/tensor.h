@@ -76,7 +76,8 @@ struct OutOfMemory : std::runtime_error {
   OutOfMemory(const std::string& op, const std::string& purpose, int device)
       : std::runtime_error(op + ": out of memory for " + purpose), op(op), purpose(purpose), device(device) {}
 
-  std::string op, purpose;
+  std::string op;
+  std::string purpose;
   int device;
 };
 

@@ -45,7 +45,8 @@ struct Ranked {
 
   // The entry that belongs between `previous` and this one once `candidate` has joined the list.
   PK_INLINE Ranked shifted(const Ranked& previous, const Ranked& candidate) const {
-    const auto moves = candidate.before(previous), lands = candidate.before(*this);
+    const auto moves = candidate.before(previous);
+    const auto lands = candidate.before(*this);
     return {moves   ? previous.dist2
             : lands ? candidate.dist2
                     : dist2,
@@ -83,7 +84,8 @@ struct RankedKeys {
   }
 
   PK_INLINE Ranked<float> unpack() const {
-    const auto a = Vec<float>(half[0]), b = Vec<float>(half[1]);
+    const auto a = Vec<float>(half[0]);
+    const auto b = Vec<float>(half[1]);
     return {Vec<float>(Vec<int32_t>(shuffle<Extract<1>>(a, b)) - kExponentBias),
             Vec<int32_t>(shuffle<Extract<0>>(a, b))};
   }
@@ -145,7 +147,8 @@ class NearestList {
  private:
   using Entry = std::conditional_t<std::is_same_v<T, float>, RankedKeys, Ranked<T>>;
 
-  int slots_, filled_;
+  int slots_;
+  int filled_;
   T radius2_;
   Ranked<T> worst_;
   Entry list_[kMaxListSlots + 1];  // entry 0 comes before any point
@@ -194,7 +197,8 @@ class LowestList {
   }
 
  private:
-  int slots_, filled_;
+  int slots_;
+  int filled_;
   T radius2_;
   Vec<Id> list_[kMaxListSlots + 1];  // entry 0 comes before any point
 };

@@ -36,10 +36,12 @@ struct Box {
 
   // A point is four lanes, so whole vectors of them need no shuffling. The ids' lanes are dropped at the end.
   static Box around(const Point<T>* begin, const Point<T>* end) {
-    constexpr int kPoints = 4, kVectors = 4 * kPoints / kLanes<T>;
+    constexpr int kPoints = 4;
+    constexpr int kVectors = 4 * kPoints / kLanes<T>;
     Box box;
     if (end - begin >= 2 * kPoints) {
-      Vec<T> lo[kVectors], hi[kVectors];
+      Vec<T> lo[kVectors];
+      Vec<T> hi[kVectors];
       PK_UNROLL
       for (int v = 0; v < kVectors; ++v) {
         lo[v] = load(lanes_of(end - kPoints) + v * kLanes<T>);
@@ -53,7 +55,8 @@ struct Box {
           hi[v] = max(hi[v], lanes);
         }
       }
-      T lows[kPoints][4], highs[kPoints][4];
+      T lows[kPoints][4];
+      T highs[kPoints][4];
       std::memcpy(lows, lo, sizeof lo);
       std::memcpy(highs, hi, sizeof hi);
       PK_UNROLL
@@ -79,7 +82,9 @@ struct Box {
 // One position per lane.
 template <class T>
 struct Points {
-  Vec<T> x, y, z;
+  Vec<T> x;
+  Vec<T> y;
+  Vec<T> z;
 
   PK_INLINE static Points splat(const T* at) {
     return {PK_ISA::splat(at[0]), PK_ISA::splat(at[1]), PK_ISA::splat(at[2])};
@@ -125,7 +130,8 @@ PK_INLINE Vec<int32_t> hilbert_codes(Vec<int32_t> (&cell)[3], int levels) {
   for (int32_t bit = 1 << (levels - 1); bit > 1; bit >>= 1) {
     PK_UNROLL
     for (int axis = 0; axis < 3; ++axis) {
-      const Vec<int32_t> below = splat(bit - 1), reflect = (cell[axis] & bit) != 0;
+      const Vec<int32_t> below = splat(bit - 1);
+      const Vec<int32_t> reflect = (cell[axis] & bit) != 0;
       const Vec<int32_t> exchange = (cell[0] ^ cell[axis]) & below & ~reflect;
       cell[0] ^= (below & reflect) | exchange;
       if (axis > 0) {
@@ -309,14 +315,15 @@ class Curve {
       cell[axis] = min(__builtin_convertvector((along / 2 - lo[axis] / 2) * scale, Vec<int32_t>),
                        splat<int32_t>((1 << levels) - 1));
     }
-    const Vec<int32_t> codes = hilbert_codes(cell, levels),
-                       positions = lane_numbers<int32_t>() + int32_t(position);
+    const Vec<int32_t> codes = hilbert_codes(cell, levels);
+    const Vec<int32_t> positions = lane_numbers<int32_t>() + int32_t(position);
     store(keys, Vec<uint64_t>(shuffle<Alternate<0>>(positions, codes)));
     store(keys + kCodesAtOnce / 2, Vec<uint64_t>(shuffle<Alternate<1>>(positions, codes)));
   }
 
   Buffer<std::byte> storage_;
-  Point<T>*points_, *moved_;
+  Point<T>* points_;
+  Point<T>* moved_;
   uint64_t* keys_;  // high half: the code; low half: the point's position before the sort
   uint64_t* spare_keys_;
   int64_t size_;

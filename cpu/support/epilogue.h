@@ -61,7 +61,8 @@ class Epilogue {
  private:
   const T* residual_;
   bool relu_;
-  int64_t channels_, pitch_;
+  int64_t channels_;
+  int64_t pitch_;
   Buffer<S> affine_;
 };
 

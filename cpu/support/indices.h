@@ -31,7 +31,9 @@ inline void check_indices(const char* op, const char* name, const int64_t* indic
 }
 
 struct CloudRows {
-  int64_t id, begin, end;
+  int64_t id;
+  int64_t begin;
+  int64_t end;
 };
 
 // The non-empty clouds of a batch vector, which must ascend from 0 or more. No vector means one cloud, id 0.

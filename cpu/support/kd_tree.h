@@ -50,11 +50,13 @@ class KdTree {
         node.lowest_id = min<int32_t>(node.lowest_id, points[at].id);
       }
     } else {
-      const int64_t middle = curve_.split(begin, end, /*coded=*/index > 0), first = nodes_.size();
+      const int64_t middle = curve_.split(begin, end, /*coded=*/index > 0);
+      const int64_t first = nodes_.size();
       nodes_.resize(first + 2);
       build(first, begin, middle);
       build(first + 1, middle, end);
-      const Node &left = nodes_[first], &right = nodes_[first + 1];
+      const Node& left = nodes_[first];
+      const Node& right = nodes_[first + 1];
       node = {.box = left.box,
               .lowest_id = min(left.lowest_id, right.lowest_id),
               .first = int32_t(first),

@@ -13,12 +13,14 @@ PK_ISA_BEGIN
 class Pairs {
  public:
   struct Range {
-    int64_t begin, end;
+    int64_t begin;
+    int64_t end;
   };
 
   // Some consecutive pairs of one tap.
   struct Batch {
-    int64_t tap, first;
+    int64_t tap;
+    int64_t first;
     int count;
   };
 
@@ -37,7 +39,8 @@ class Pairs {
     require(rows_exist, op, "the kernel map names a row that does not exist");
     parallel_ranges(map.taps, grain_for(map.pairs / map.taps / 8), [&](int64_t first, int64_t last) {
       for (int64_t tap = first; tap < last; ++tap) {
-        const int64_t begin = starts_[tap], count = starts_[tap + 1] - begin;
+        const int64_t begin = starts_[tap];
+        const int64_t count = starts_[tap + 1] - begin;
         require(ascend_below(sources_ + begin, count, map.inputs) &&
                     ascend_below(targets_ + begin, count, map.outputs),
                 op, "the kernel map's ranks must ascend and stay in range within each tap");
@@ -102,13 +105,17 @@ class Pairs {
     return count == 0 || (!falls && values[0] >= 0 && values[count - 1] < limit);
   }
 
-  const int32_t *sources_, *targets_, *source_rows_, *target_rows_;
+  const int32_t* sources_;
+  int64_t* targets_;
+  int64_t* source_rows_;
+  int64_t* target_rows_;
   const int64_t* starts_;
 };
 
 // A micro-kernel holds kBlockRows<V> x V vectors of sums in registers, beside V operands and one broadcast.
 // Rows stop at 8 because each needs a pointer register too.
-inline constexpr int kMaxBlockRows = 8, kMaxBlockVectors = kVectorRegisters / 8;
+inline constexpr int kMaxBlockRows = 8;
+inline constexpr int kMaxBlockVectors = kVectorRegisters / 8;
 template <int Vectors>
 inline constexpr int kBlockRows = std::min(kMaxBlockRows, (kVectorRegisters - Vectors - 2) / Vectors);
 

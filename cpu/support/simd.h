@@ -25,13 +25,17 @@
 PK_ISA_BEGIN
 
 #if defined(PK_ISA_AVX512)
-inline constexpr int kVectorBytes = 64, kVectorRegisters = 32;
+inline constexpr int kVectorBytes = 64;
+inline constexpr int kVectorRegisters = 32;
 #elif defined(PK_ISA_AVX2)
-inline constexpr int kVectorBytes = 32, kVectorRegisters = 16;
+inline constexpr int kVectorBytes = 32;
+inline constexpr int kVectorRegisters = 16;
 #elif defined(__aarch64__)
-inline constexpr int kVectorBytes = 16, kVectorRegisters = 32;
+inline constexpr int kVectorBytes = 16;
+inline constexpr int kVectorRegisters = 32;
 #else
-inline constexpr int kVectorBytes = 16, kVectorRegisters = 16;
+inline constexpr int kVectorBytes = 16;
+inline constexpr int kVectorRegisters = 16;
 #endif
 
 template <class T>
@@ -204,7 +208,8 @@ PK_INLINE void transpose(V* rows) {
     if (row & Block) {
       continue;
     }
-    const V a = rows[row], b = rows[row + Block];
+    const V a = rows[row];
+    const V b = rows[row + Block];
     rows[row] = shuffle<BlockExchange<Block, false>>(a, b);
     rows[row + Block] = shuffle<BlockExchange<Block, true>>(a, b);
   }

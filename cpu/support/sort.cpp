@@ -115,7 +115,9 @@ SiteOrder::SiteOrder(const Site* sites, int64_t count, const SiteBox& box)
     }
     const auto pack_keys = [&, keys = keys_, first = keys_hold_sites_](int64_t begin, int64_t end) {
       // Local copies stay in registers, since no store to the keys can change them.
-      uint32_t lo[4], masks[4], shifts[4];
+      uint32_t lo[4];
+      uint32_t masks[4];
+      uint32_t shifts[4];
       for (int c = 0; c < 4; ++c) {
         lo[c] = lo_.at[c];
         masks[c] = masks_[c];

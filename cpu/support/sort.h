@@ -44,7 +44,8 @@ class SiteOrder {
   }
 
   struct Part {
-    int64_t rank, distinct_before;
+    int64_t rank;
+    int64_t distinct_before;
   };
 
   // Cuts the ranks from `first` on into tasks, between runs of equal sites. The last part marks the end.
@@ -59,7 +60,8 @@ class SiteOrder {
   uint64_t* keys_;
   uint64_t row_mask_;
   Site lo_;
-  uint32_t shifts_[4] = {}, masks_[4] = {};
+  uint32_t shifts_[4] = {};
+  uint32_t masks_[4] = {};
   bool keys_hold_sites_ = true;  // whether one key was wide enough for all four columns
 };
 

@@ -10,8 +10,10 @@ void check_ascending(const Device& device, const View<const int64_t>& values, in
 
 // `rows` rows, divided by a checked batch vector, or by checked offsets, or else into clouds of `each`.
 struct Clouds {
-  int64_t rows, each;
-  Ptr<const int64_t> batch = {}, offsets = {};
+  int64_t rows;
+  int64_t each;
+  Ptr<const int64_t> batch = {};
+  Ptr<const int64_t> offsets = {};
   int64_t offset_count = 0;
 
   PK_DEVICE int64_t id_of(int64_t row) const {

@@ -15,7 +15,8 @@ constexpr int kHalfWidth = 16;
 // The cube that a cloud's grid covers.
 template <class T>
 struct Frame {
-  T middle[3], half_width;
+  T middle[3];
+  T half_width;
 };
 
 // The median of the lanes' values that are not NaN, or NaN if there are none.
@@ -35,7 +36,8 @@ PK_DEVICE T warp_median(T value) {
 // frame, and a longer one covers the last row of its slot, so no two compete for a slot.
 template <class T>
 __global__ void frame_kernel(Ptr<const T> xyz, Clouds clouds, Ptr<Frame<T>> frames) {
-  const int64_t slot = warp_number(), last_row = slot * kWarpSize + kWarpSize - 1;
+  const int64_t slot = warp_number();
+  const int64_t last_row = slot * kWarpSize + kWarpSize - 1;
   if (last_row >= clouds.rows) {
     return;
   }
@@ -88,7 +90,8 @@ __global__ void curve_key_kernel(Ptr<const T> xyz, Clouds clouds, Ptr<const Fram
   uint64_t code = 0;
   if (cloud.size() > kWarpSize) {
     const Frame<T> frame = frames[slot];
-    const T half = 1 << (levels - 1), scale = half / frame.half_width;
+    const T half = 1 << (levels - 1);
+    const T scale = half / frame.half_width;
     uint32_t cell[3];
 #pragma unroll
     for (int axis = 0; axis < 3; ++axis) {  // points beyond the grid join its edge, and NaN its corner
@@ -118,7 +121,8 @@ __global__ void arrange_kernel(Ptr<const T> xyz, Ptr<const int64_t> order, int64
 
 template <class T>
 View<Point<T>> sort_along_curve(const Device& device, Ptr<const T> xyz, const Clouds& clouds) {
-  const int64_t rows = clouds.rows, slots = ceil_divide(rows, kWarpSize);
+  const int64_t rows = clouds.rows;
+  const int64_t slots = ceil_divide(rows, kWarpSize);
   const int levels = (63 - static_cast<int>(std::bit_width(static_cast<uint64_t>(slots)))) / 3;
   const auto frames = device.scratch<Frame<T>>(slots);
   const auto keys = device.call.output<int64_t>({rows});

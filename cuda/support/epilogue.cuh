@@ -21,7 +21,8 @@ class Epilogue {
       }
     }
 
-    int first, count;
+    int first;
+    int count;
     Affine<S> affine[kPerChunk<T>];
   };
 
@@ -72,7 +73,11 @@ class Epilogue {
  private:
   PK_DEVICE T activated(S value) const { return T(relu && value < 0 ? 0 : value); }  // NaN stays NaN
 
-  Ptr<const S> conv_bias_, mean_, variance_, weight_, bias_;
+  Ptr<const S> conv_bias_;
+  Ptr<const S> mean_;
+  Ptr<const S> variance_;
+  Ptr<const S> weight_;
+  Ptr<const S> bias_;
   S eps_;
   Matrix<const T> residual_;
 };

@@ -25,7 +25,8 @@ __global__ void index_starts_kernel(Ptr<const int32_t> keys, int64_t count, int6
 
 InvertedIndex::InvertedIndex(const Device& device, const View<const int64_t>& indices, int64_t clouds,
                              int64_t rows) {
-  const int64_t count = indices.numel(), all_rows = clouds * rows;
+  const int64_t count = indices.numel();
+  const int64_t all_rows = clouds * rows;
   require_rows(count, device.call.op, "on CUDA, the indices of an ordered sum");
   require_rows(all_rows, device.call.op, "on CUDA, all clouds together");
   const auto keys = device.call.output<int32_t>({count});

@@ -22,8 +22,9 @@ class Operand {
   static constexpr int kRows = DepthAlongRows ? Span : kStageDepth<T>;
   static constexpr int kChunksPerRow = (DepthAlongRows ? kStageDepth<T> : Span) / kPerChunk<T>;
   static constexpr int kChunks = kRows * kChunksPerRow;
-  static constexpr int kThreads = Threads, kPasses = kChunks / Threads,
-                       kRowsPerPass = Threads / kChunksPerRow;
+  static constexpr int kThreads = Threads;
+  static constexpr int kPasses = kChunks / Threads;
+  static constexpr int kRowsPerPass = Threads / kChunksPerRow;
   static_assert(kChunks % Threads == 0);
 
   // Permutes each row's chunks, so that the rows that a warp reads together fall in different banks: eight
@@ -50,13 +51,15 @@ class Operand {
   // `gathered_row(pass)`. Whatever lies past `end`, or outside its `rows`, becomes zero.
   template <class RowOf>
   PK_DEVICE void gather(const Matrix<const T>& from, uint32_t rows, int first, int end, const RowOf& row_of) {
-    const int chunk = threadIdx.x % kChunksPerRow, count = end - first - chunk * kPerChunk<T>;
+    const int chunk = threadIdx.x % kChunksPerRow;
+    const int count = end - first - chunk * kPerChunk<T>;
     const T* column = from.values + (count > 0 ? end - count : 0);
     const uint32_t readable_rows = count > 0 ? rows : 0;
     const auto copy_rows = [&](const auto& copy) {
 #pragma unroll
       for (int pass = 0; pass < kPasses; ++pass) {
-        const int within = pass * kRowsPerPass % 8, skipped = pass * kRowsPerPass - within;
+        const int within = pass * kRowsPerPass % 8;
+        const int skipped = pass * kRowsPerPass - within;
         Chunk<T>& to = chunks_[place(gathered_row(0) + within, chunk) + skipped * kChunksPerRow];
         const uint32_t source_row = row_of(pass);
         const bool present = source_row < readable_rows;

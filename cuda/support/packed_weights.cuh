@@ -43,7 +43,13 @@ struct PackedShape {
     stages_per_tap = stages;
   }
 
-  int groups, group_in, group_out, columns, column_blocks, depth_steps, stages_per_tap;
+  int groups;
+  int group_in;
+  int group_out;
+  int columns;
+  int column_blocks;
+  int depth_steps;
+  int stages_per_tap;
 };
 
 template <class T>
@@ -59,10 +65,12 @@ __global__ void pack_weights_kernel(Weights<T> weights, PackedShape shape, int64
   const bool along_columns = weights.layout.out_pitch == 1;
   const int column = along_columns ? in_stage % shape.columns : in_stage / 4;
   const int chunk = along_columns ? in_stage / shape.columns : in_stage % 4;
-  const int64_t block = stage / shape.depth_steps, matrix = block / shape.column_blocks;
+  const int64_t block = stage / shape.depth_steps;
+  const int64_t matrix = block / shape.column_blocks;
   const int64_t in = (stage % shape.depth_steps * 4 + chunk) * kPerChunk<T>;
   const int64_t out = block % shape.column_blocks * shape.columns + column;
-  const int64_t tap = matrix / shape.groups, group = matrix % shape.groups;
+  const int64_t tap = matrix / shape.groups;
+  const int64_t group = matrix % shape.groups;
   Chunk<T> values = {};
 #pragma unroll
   for (int i = 0; i < kPerChunk<T>; ++i) {

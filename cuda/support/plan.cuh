@@ -52,9 +52,15 @@ struct PairLists {
     return checked_below(target_rows[checked_below(targets[pair], outputs)], outputs);
   }
 
-  Ptr<const int32_t> sources, targets, source_rows, target_rows;
+  Ptr<const int32_t> sources;
+  Ptr<const int32_t> targets;
+  Ptr<const int32_t> source_rows;
+  Ptr<const int32_t> target_rows;
   Ptr<const int64_t> tap_starts;
-  int64_t pairs, taps, inputs, outputs;
+  int64_t pairs;
+  int64_t taps;
+  int64_t inputs;
+  int64_t outputs;
 };
 
 // A plan orders the outputs by which taps they have, so that a tile of them needs few, and says what each
@@ -85,7 +91,9 @@ PK_DEVICE int bit_of_lanes_tap(const int64_t* tap_starts, int taps) {
 // the mask of its taps, and then its input row at each tap, or -1. Columns with row -1 and no taps pad it to
 // whole tiles. With no words at all, it is the identity: one tap, at which each output reads its own row.
 struct TablePlan {
-  static constexpr int kMaxTaps = 31, kHeaderRows = 2, kMaxTileRows = 128;
+  static constexpr int kMaxTaps = 31;
+  static constexpr int kHeaderRows = 2;
+  static constexpr int kMaxTileRows = 128;
 
   PK_HOST_DEVICE static int64_t columns_for(int64_t outputs) { return round_up(outputs, kMaxTileRows); }
   static int64_t length_for(int64_t taps, int64_t outputs) {
@@ -115,7 +123,10 @@ struct TablePlan {
   }
 
   Ptr<const int32_t> words;
-  uint32_t taps, inputs, outputs, columns;
+  uint32_t taps;
+  uint32_t inputs;
+  uint32_t outputs;
+  uint32_t columns;
   bool identity;
 };
 
@@ -123,10 +134,13 @@ struct TablePlan {
 // ascending tap.
 struct LinkPlan {
   struct Output {
-    int32_t row, begin, end;
+    int32_t row;
+    int32_t begin;
+    int32_t end;
   };
   struct Link {
-    int32_t tap, source_row;
+    int32_t tap;
+    int32_t source_row;
   };
 
   // A plan's length tells its form, so a link plan that would be as long as a table takes one more word.
@@ -150,7 +164,10 @@ struct LinkPlan {
   }
 
   Ptr<const int32_t> words;
-  int64_t pairs, taps, inputs, outputs;
+  int64_t pairs;
+  int64_t taps;
+  int64_t inputs;
+  int64_t outputs;
 };
 
 struct Plan {

@@ -17,7 +17,8 @@ class TensorCoreProduct {
   PK_DEVICE void add(const A& a, const B& b) {
 #pragma unroll
     for (int depth = 0; depth < kStageDepth<T>; depth += 2 * kPerChunk<T>) {
-      uint32_t left[kDown][4], right[4];
+      uint32_t left[kDown][4];
+      uint32_t right[4];
 #pragma unroll
       for (int i = 0; i < kDown; ++i) {
         load<true>(a, first_row(), 16 * i, depth, left[i]);
@@ -36,7 +37,8 @@ class TensorCoreProduct {
 
   template <class Visit>
   PK_DEVICE void for_each(const Visit& visit) const {
-    const int row = first_row() + lane() / 4, column = first_column() + lane() % 4 * 2;
+    const int row = first_row() + lane() / 4;
+    const int column = first_column() + lane() % 4 * 2;
 #pragma unroll
     for (int i = 0; i < kDown; ++i) {
 #pragma unroll
@@ -53,7 +55,8 @@ class TensorCoreProduct {
   using T = typename A::Value;
   static constexpr int kWarpRows = A::kSpan / (A::kThreads / kWarpSize / WarpsAcross);
   static constexpr int kWarpColumns = B::kSpan / WarpsAcross;
-  static constexpr int kDown = kWarpRows / 16, kAcross = kWarpColumns / 16;
+  static constexpr int kDown = kWarpRows / 16;
+  static constexpr int kAcross = kWarpColumns / 16;
 
   PK_DEVICE static int first_row() { return warp_in_block() / WarpsAcross * kWarpRows; }
   PK_DEVICE static int first_column() { return warp_in_block() % WarpsAcross * kWarpColumns; }
@@ -69,7 +72,8 @@ class TensorCoreProduct {
     const auto depth_of = [=](uint32_t quarter) {
       return (SpanFirst ? quarter / 2 : quarter % 2) * kPerChunk<T>;
     };
-    const uint32_t quarter = lane() / 8, row = lane() % 8;
+    const uint32_t quarter = lane() / 8;
+    const uint32_t row = lane() % 8;
     if constexpr (Operand::kDepthAlongRows) {
       ptx::ldmatrix<false>(quarters, operand.at(span_of(quarter) + row, depth + depth_of(quarter), skipped));
     } else if constexpr (sizeof(T) == 2) {
@@ -99,7 +103,8 @@ class FmaProduct {
   PK_DEVICE void add(const A& a, const B& b) {
 #pragma unroll 1
     for (int depth = 0; depth < kStageDepth<T>; depth += kVector) {
-      S left[kDown][kVector], right[kAcross][kVector];
+      S left[kDown][kVector];
+      S right[kAcross][kVector];
       load(a, threadIdx.x / 8, depth, left);
       load(b, threadIdx.x % 8, depth, right);
 #pragma unroll
@@ -129,7 +134,8 @@ class FmaProduct {
  private:
   using T = typename A::Value;
   using S = Sum<T>;
-  static constexpr int kDown = A::kSpan / 16, kAcross = B::kSpan / 8;
+  static constexpr int kDown = A::kSpan / 16;
+  static constexpr int kAcross = B::kSpan / 8;
   static constexpr int kVector = 16 / sizeof(S);
 
   // How many of a thread's positions along the span are adjacent.
@@ -174,10 +180,12 @@ class FmaProduct {
 template <class T, int Rows, int Columns, bool DepthAlongRows, bool TensorCores>
 struct Tiling {
   using Value = T;
-  static constexpr int kRows = Rows, kColumns = Columns;
+  static constexpr int kRows = Rows;
+  static constexpr int kColumns = Columns;
 
   // Four warps stand two by two, unless the tile is taller. Then each has 32 rows by up to 64 columns.
-  static constexpr int kWarpsDown = max(2, Rows / 32), kWarpsAcross = Rows > 64 ? max(1, Columns / 64) : 2;
+  static constexpr int kWarpsDown = max(2, Rows / 32);
+  static constexpr int kWarpsAcross = Rows > 64 ? max(1, Columns / 64) : 2;
   static constexpr int kThreads = kWarpsDown * kWarpsAcross * kWarpSize;
   static_assert(TensorCores || kThreads == kProductThreads);
 

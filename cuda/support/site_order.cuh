@@ -7,7 +7,8 @@
 namespace pk::gpu {
 
 // As batch ids, these mark rows that have no site, and rows whose site would not fit int32.
-inline constexpr int32_t kNoSite = -1, kBeyondRange = -2;
+inline constexpr int32_t kNoSite = -1;
+inline constexpr int32_t kBeyondRange = -2;
 
 struct Survey {
   SiteBox box;

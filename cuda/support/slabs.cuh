@@ -24,8 +24,11 @@ class Slabs {
  public:
   // A thread's rows are first_row, first_row + step, and so on; it may have none.
   struct Part {
-    int64_t first_row, end_row;
-    int step, channel, count;
+    int64_t first_row;
+    int64_t end_row;
+    int step;
+    int channel;
+    int count;
 
     PK_DEVICE int channel_in_block() const { return channel % kSlabChannels; }
 
@@ -145,7 +148,9 @@ class Slabs {
   PK_DEVICE int64_t slab() const { return blockIdx.x / column_blocks_; }
   PK_DEVICE int first_channel() const { return blockIdx.x % column_blocks_ * kSlabChannels; }
 
-  int lane_bits_, column_blocks_, count_;
+  int lane_bits_;
+  int column_blocks_;
+  int count_;
   int64_t length_;
 };
 

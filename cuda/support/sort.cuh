@@ -38,7 +38,8 @@ PK_DEVICE int64_t partition_point(int64_t begin, int64_t end, const Before& befo
 }
 
 struct Range {
-  int64_t begin, end;
+  int64_t begin;
+  int64_t end;
 
   PK_DEVICE int64_t size() const { return end - begin; }
 };

@@ -13,7 +13,8 @@ using Bits = std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>;
 // Orders by `major`, then by row. Distances are never negative, so their bits sort as they do.
 template <class T>
 struct alignas(2 * sizeof(T)) Key {
-  Bits<T> row, major;
+  Bits<T> row;
+  Bits<T> major;
 
   PK_DEVICE static Key none() { return {kNoRow, ~Bits<T>{0}}; }
   PK_DEVICE bool exists() const { return row != kNoRow; }
@@ -42,7 +43,8 @@ struct alignas(16) Point {
 
 template <class T>
 struct Box {
-  T lo[3], hi[3];
+  T lo[3];
+  T hi[3];
 
   PK_DEVICE static Box empty() {
     constexpr T kFar = kInfinity<T>;

@@ -22,8 +22,10 @@ inline int lane_bits_for(int64_t channels) {
 struct Share {
   static constexpr int kChannels = 8;  // at most; they share each load of an index
 
-  int64_t item, first;
-  int step, count;
+  int64_t item;
+  int64_t first;
+  int step;
+  int count;
 
   // Calls `body(i, channel)`. The loop unrolls, so arrays indexed by i stay in registers.
   template <class Body>
@@ -71,7 +73,8 @@ class Sweep {
   // This many fill a 32-byte sector even in half precision. More would leave each lane too little to do.
   static constexpr int kMinLanes = 16;
 
-  int64_t items_, channels_;
+  int64_t items_;
+  int64_t channels_;
   int lane_bits_;
   int64_t item_blocks_;
 };
@@ -92,7 +95,10 @@ struct Layout {
     return start(cloud, item - cloud * rows);
   }
 
-  int64_t rows, cloud_pitch, row_pitch, channel_pitch;
+  int64_t rows;
+  int64_t cloud_pitch;
+  int64_t row_pitch;
+  int64_t channel_pitch;
   bool dense;
 };
 

@@ -32,7 +32,8 @@ struct KeyedMask {
     }
   }
 
-  uint32_t mask = 0, key = 0;
+  uint32_t mask = 0;
+  uint32_t key = 0;
 };
 
 // Writes one output's column of the plan. A rank past the last output writes a column of padding.
@@ -76,7 +77,8 @@ __global__ void gather_columns_kernel(NeighbourTable table, Ptr<const uint32_t> 
 
 // What the counting sort's first kernel tells its second about an output.
 struct Counted {
-  uint8_t mask, key;
+  uint8_t mask;
+  uint8_t key;
   uint16_t equal_before;  // outputs of the same block and key
 };
 

@@ -7,7 +7,9 @@ namespace pk::gpu {
 
 // The rank of the input that each output reads at each tap, or -1: [tap][the output's rank].
 struct NeighbourTable {
-  Ptr<const int32_t> ranks, source_rows, target_rows;
+  Ptr<const int32_t> ranks;
+  Ptr<const int32_t> source_rows;
+  Ptr<const int32_t> target_rows;
   Ptr<const int64_t> tap_starts;
   int64_t outputs;
   int taps;

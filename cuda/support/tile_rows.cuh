@@ -82,7 +82,8 @@ class LinkTable {
   PK_DEVICE int32_t source_row(int tap_in_run, int output) const { return source_rows_[tap_in_run][output]; }
 
  private:
-  static constexpr int kRunLength = 32, kOwnerWarps = Rows / kWarpSize;
+  static constexpr int kRunLength = 32;
+  static constexpr int kOwnerWarps = Rows / kWarpSize;
 
   int32_t source_rows_[kRunLength][Rows];
   int32_t lowest_tap_[kOwnerWarps];

@@ -26,7 +26,8 @@ struct Scan {
   static constexpr int kPerLane = 4;  // points that share each load of the centre
 
   Ptr<const T> planes;  // [dims][rows], with NaN for anything not finite
-  int64_t rows, dims;
+  int64_t rows;
+  int64_t dims;
 
   template <class Collector>
   PK_DEVICE void walk(const T* centre, Range cloud, Ranking<T> ranking, Collector& collector) const {
@@ -59,11 +60,13 @@ struct Scan {
 // each higher level bounds items 32n to 32n + 31 of the one below. A cloud is a range of it at every level.
 template <class T>
 struct Tree {
-  static constexpr int kBitsPerLevel = 5, kMaxLevel = 6;  // whose two nodes span 2^31 points
+  static constexpr int kBitsPerLevel = 5;
+  static constexpr int kMaxLevel = 6;  // two nodes of this level span 2^31 points
 
   struct alignas(16) Node {
     Box<T> box;
-    Bits<T> lowest_row, unused;
+    Bits<T> lowest_row;
+    Bits<T> unused;
   };
 
   Ptr<const Point<T>> points;
@@ -84,7 +87,8 @@ struct Tree {
       return;
     }
     const T centre[3] = {centre_in[0], centre_in[1], centre_in[2]};
-    const uint32_t first = cloud.begin, last = cloud.end - 1;
+    const uint32_t first = cloud.begin;
+    const uint32_t last = cloud.end - 1;
 
     const auto key_of_child = [&](int level, uint32_t parent) {
       const uint32_t child = parent * kWarpSize + lane();

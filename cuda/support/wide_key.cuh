@@ -7,7 +7,8 @@
 namespace pk::gpu {
 
 struct alignas(16) WideKey {
-  int64_t batch_and_x, y_and_z;
+  int64_t batch_and_x;
+  int64_t y_and_z;
 
   PK_DEVICE static WideKey of(int32_t batch, int32_t x, int32_t y, int32_t z) {
     return {joined(batch, x), joined(y, z)};

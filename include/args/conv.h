@@ -27,9 +27,15 @@ struct KernelMapView {
     require_rows(outputs, call.op, "the output");
   }
 
-  View<const int32_t> sources, targets, source_rows, target_rows;
+  View<const int32_t> sources;
+  View<const int32_t> targets;
+  View<const int32_t> source_rows;
+  View<const int32_t> target_rows;
   View<const int64_t> tap_starts;
-  int64_t pairs, taps, inputs, outputs;
+  int64_t pairs;
+  int64_t taps;
+  int64_t inputs;
+  int64_t outputs;
 };
 
 struct Channels {
@@ -44,7 +50,11 @@ struct Channels {
 
   bool depthwise() const { return group_in == 1 && group_out == 1; }
 
-  int64_t in, out, groups, group_in, group_out;
+  int64_t in;
+  bool out;
+  bool groups;
+  bool group_in;
+  bool group_out;
 };
 
 // How a convolution reads its weight, so that no caller need copy it first.
@@ -69,7 +79,11 @@ struct WeightLayout {
     return first + tap * tap_pitch + group * group_pitch + in * in_pitch + out * out_pitch;
   }
 
-  int64_t first, tap_pitch, group_pitch, in_pitch, out_pitch;
+  int64_t first;
+  int64_t tap_pitch;
+  int64_t group_pitch;
+  int64_t in_pitch;
+  int64_t out_pitch;
 };
 
 template <class T>
@@ -125,7 +139,8 @@ struct WeightGradArgs : Call {
         out(output<Sum<T>>({map.taps, channels.group_in, channels.out})) {}
 
   KernelMapView map;
-  View<const T> features, grad;
+  View<const T> features;
+  View<const T> grad;
   Channels channels;
   View<Sum<T>> out;
 };

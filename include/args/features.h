@@ -28,7 +28,11 @@ struct IndexedArgs : Call {
   }
 
   bool dense;
-  int64_t clouds, channels, points, queries, neighbours;
+  int64_t clouds;
+  int64_t channels;
+  int64_t points;
+  int64_t queries;
+  int64_t neighbours;
   View<const int64_t> idx;
 };
 
@@ -84,7 +88,8 @@ struct NeighbourDotArgs : IndexedArgs {
         values(input<T>("values", values_in, feature_shape(queries))),
         out(output<Sum<T>>(index_shape())) {}
 
-  View<const T> features, values;
+  View<const T> features;
+  View<const T> values;
   View<Sum<T>> out;
 };
 
@@ -124,7 +129,9 @@ struct ScatterArgs : Call {
 
   Reduce reduce;
   View<const T> features;
-  int64_t rows, channels, size;
+  int64_t rows;
+  int64_t channels;
+  int64_t size;
   View<const int64_t> index;
   View<T> out;
   View<int64_t> trace;  // what backward needs: each extreme's row (-1 if none), or how many rows met

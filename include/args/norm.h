@@ -9,7 +9,10 @@ namespace pk {
 // The epilogue's arguments, as the ops take them. `Epilogue` in points_kernels/ops/norm.py has the same
 // fields.
 struct EpilogueTensors {
-  OptionalTensor mean, variance, weight, bias;
+  OptionalTensor mean;
+  OptionalTensor variance;
+  OptionalTensor weight;
+  OptionalTensor bias;
   double eps = 0;
   OptionalTensor residual;
   bool relu = false;
@@ -32,7 +35,11 @@ struct EpilogueArgs {
     require(bool(mean) == bool(variance), call.op, "a norm needs both its mean and its variance");
   }
 
-  View<const S> conv_bias, mean, variance, weight, bias;
+  View<const S> conv_bias;
+  View<const S> mean;
+  View<const S> variance;
+  View<const S> weight;
+  View<const S> bias;
   View<const T> residual;
   S eps;
   bool relu;
@@ -48,7 +55,8 @@ struct RowArgs : Call {
   }
 
   View<const T> x;
-  int64_t rows, channels;
+  int64_t rows;
+  int64_t channels;
 };
 
 template <class T>
@@ -85,9 +93,11 @@ struct BatchNormArgs : NormaliseArgs<T> {
 
   NormResults results() const { return {this->out.tensor(), mean.tensor(), variance.tensor()}; }
 
-  View<S> running_mean, running_variance;
+  View<S> running_mean;
+  NormResults running_variance;
   View<int64_t> batches;
-  View<S> mean, variance;
+  View<S> mean;
+  View<S> variance;
 };
 
 using NormGrads = std::tuple<Tensor, Tensor, Tensor, Tensor>;  // of x, weight, bias and residual
@@ -114,9 +124,12 @@ struct NormGradArgs : RowArgs<T> {
   }
 
   EpilogueArgs<T> epilogue;
-  View<const T> grad, result;
-  View<T> grad_x, grad_residual;
-  View<Sum<T>> grad_weight, grad_bias;
+  View<const T> grad;
+  View<const T> result;
+  View<T> grad_x;
+  View<T> grad_residual;
+  View<Sum<T>> grad_weight;
+  View<Sum<T>> grad_bias;
 };
 
 }  // namespace pk

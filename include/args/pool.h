@@ -52,7 +52,8 @@ struct PoolByTraceArgs : Call {
   KernelMapView map;
   View<const T> values;
   int64_t channels;
-  bool maximum, adjoint;
+  bool maximum;
+  bool adjoint;
   View<const int32_t> trace;
   View<T> out;
 };

@@ -44,8 +44,11 @@ struct SamplingArgs : Call {
   }
 
   View<const T> xyz;
-  View<const int64_t> start, offsets;
-  int64_t clouds, rows, npoint;
+  View<const int64_t> start;
+  View<const int64_t> offsets;
+  int64_t clouds;
+  int64_t rows;
+  int64_t npoint;
   std::optional<double> ratio;
 };
 

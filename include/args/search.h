@@ -84,10 +84,14 @@ struct SearchArgs : Call {
   SearchRule rule;
   bool dense;
   int64_t clouds;  // packed input counts as one cloud here
-  int64_t support, centres, dims;
+  int64_t support;
+  int64_t centres;
+  int64_t dims;
   T radius2;
-  View<const T> x, y;
-  View<const int64_t> batch_x, batch_y;
+  View<const T> x;
+  View<const T> y;
+  View<const int64_t> batch_x;
+  View<const int64_t> batch_y;
   View<int64_t> idx;
   View<T> dist2;
 

@@ -52,7 +52,8 @@ struct Stride : PerAxis<int64_t> {
 };
 
 struct VoxelGrid {
-  PerAxis<double> size, origin;
+  PerAxis<double> size;
+  PerAxis<double> origin;
 
   PK_HOST_DEVICE static double cell(double position, double origin, double size) {
     return floor((position - origin) / size);
@@ -91,15 +92,18 @@ struct VoxelizeArgs : Call {
 // Takes each site to floor((site * up + offset) / down), once per offset; if `exact`, only where that
 // divides.
 struct Reach {
-  Stride up, down;
+  Stride up;
+  Stride down;
   bool exact;
 
   // Returns whether there is such a site; `overflow` is set if it does not fit int32.
   PK_HOST_DEVICE bool apply(const Site& from, const int32_t* offset, Site& to, bool& overflow) const {
-    bool divides = true, fits = true;
+    bool divides = true;
+    bool fits = true;
     to.at[0] = from.at[0];
     for (int axis = 0; axis < 3; ++axis) {
-      const int64_t moved = from.at[axis + 1] * up.at[axis] + offset[axis], step = down.at[axis];
+      const int64_t moved = from.at[axis + 1] * up.at[axis] + offset[axis];
+      const int64_t step = down.at[axis];
       const int64_t cell = step == 1 ? moved : step == 2 ? moved >> 1 : floor_divide(moved, step);
       to.at[axis + 1] = static_cast<int32_t>(cell);
       divides &= cell * step == moved;
@@ -128,7 +132,8 @@ struct ReachArgs : Call {
 
   View<const Site> sites;
   View<const int32_t> offsets;
-  int64_t rows, taps;
+  int64_t rows;
+  int64_t taps;
   Reach reach;
 };
 
@@ -152,7 +157,8 @@ struct KernelMapArgs : Call {
     require_rows(taps, op, "offsets");
   }
 
-  View<const Site> fine, coarse;
+  View<const Site> fine;
+  View<const Site> coarse;
   View<const int32_t> offsets;
   int64_t taps;
   Stride stride;
@@ -185,7 +191,9 @@ struct Window {
     return dilation.at[axis] * i - padding.at[axis];
   }
 
-  PerAxis<int64_t> size, padding, dilation;
+  PerAxis<int64_t> size;
+  PerAxis<int64_t> padding;
+  PerAxis<int64_t> dilation;
   Stride stride;
   int taps = 1;
 };
@@ -203,8 +211,10 @@ struct WindowMapArgs : Call {
         coarse_rows(input<int32_t>("coarse_rows", coarse_rows_in, {coarse.size(0)})),
         window(window) {}
 
-  View<const Site> fine, coarse;
-  View<const int32_t> fine_rows, coarse_rows;
+  View<const Site> fine;
+  View<const Site> coarse;
+  View<const int32_t> fine_rows;
+  View<const int32_t> coarse_rows;
   Window window;
 };
 
