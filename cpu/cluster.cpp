@@ -18,7 +18,7 @@ std::tuple<Tensor, Tensor> grow_clusters(Tensor neighbours, int64_t min_size) {
   const auto table = call.input<int64_t>("neighbours", neighbours, {kAny, kAny});
   const int64_t rows = table.size(0);
   const int64_t slots = table.size(1);
-  check_indices(call.op, "neighbours", table.host(), table.numel(), rows);
+  check_indices(call.op, "neighbours", table.cpu_data(), table.numel(), rows);
 
   std::vector<bool> visited(rows);
   std::vector<int64_t> members;
@@ -33,13 +33,13 @@ std::tuple<Tensor, Tensor> grow_clusters(Tensor neighbours, int64_t min_size) {
     pending.push_back(row);
   };
   for (int64_t seed = 0; seed < rows && slots > 0; ++seed) {
-    if (visited[seed] || table.host()[seed * slots] < 0) {
+    if (visited[seed] || table.cpu_data()[seed * slots] < 0) {
       continue;  // only a non-finite point finds nothing
     }
     const int64_t begin = members.size();
     visit(seed);
     while (!pending.empty()) {
-      const int64_t* row = table.host() + pending.back() * slots;
+      const int64_t* row = table.cpu_data() + pending.back() * slots;
       pending.pop_back();
       std::for_each(row, row + slots, visit);
     }

@@ -18,48 +18,48 @@ constexpr int kPairsPerBatch = 48;     // a multiple of every kBlockRows, whose 
 // Each pair's input row and row of sums, and one input row of the next batch.
 template <class T>
 struct BatchRows {
-  const Sum<T>* inputs[kPairsPerBatch];
-  Sum<T>* sums[kPairsPerBatch];
+  const acc_t<T>* inputs[kPairsPerBatch];
+  acc_t<T>* sums[kPairsPerBatch];
   const T* ahead[kPairsPerBatch];
   int count;
 };
 
-// The weights from `depth` input channels, starting at `channel`, to a block of columns.
-template <class S>
+// The weights from `k_size` input channels, starting at `channel`, to a block of columns.
+template <class Acc>
 struct Panel {
-  const S* weights;
+  const Acc* weights;
   int64_t channel;
-  int64_t depth;
+  int64_t k_size;
   int64_t column;
 };
 
 // sums[r][column...] += inputs[r][channel...] x panel, for `Rows` pairs from `first`.
-template <int Rows, int Vectors, class T, class S>
-PK_INLINE void multiply_block(const BatchRows<T>& batch, int first, const Panel<S>& panel) {
+template <int Rows, int Vectors, class T, class Acc>
+PK_INLINE void multiply_block(const BatchRows<T>& batch, int first, const Panel<Acc>& panel) {
   constexpr int64_t kPerLine = kCacheLine / sizeof(T);
-  Vec<S> block[Rows][Vectors] = {};
-  const S* input[Rows];
+  Vec<Acc> block[Rows][Vectors] = {};
+  const Acc* input[Rows];
   PK_UNROLL
   for (int r = 0; r < Rows; ++r) {
     input[r] = batch.inputs[first + r];
   }
-  const S* next_weights = panel.weights;
-  const int64_t end = panel.channel + panel.depth;
+  const Acc* next_weights = panel.weights;
+  const int64_t end = panel.channel + panel.k_size;
   for (int64_t k = panel.channel; k < end;) {
     PK_UNROLL
     for (int r = 0; r < Rows; ++r) {
       prefetch(batch.ahead[first + r] + k);
     }
     for (const int64_t line_end = min(end, k + kPerLine); k < line_end; ++k) {
-      Vec<S> weights[Vectors];
+      Vec<Acc> weights[Vectors];
       PK_UNROLL
       for (int v = 0; v < Vectors; ++v) {
-        weights[v] = load(next_weights + v * kLanes<S>);
+        weights[v] = load(next_weights + v * kLanes<Acc>);
       }
-      next_weights += Vectors * kLanes<S>;
+      next_weights += Vectors * kLanes<Acc>;
       PK_UNROLL
       for (int r = 0; r < Rows; ++r) {
-        const Vec<S> value = splat(input[r][k]);
+        const Vec<Acc> value = splat(input[r][k]);
         PK_UNROLL
         for (int v = 0; v < Vectors; ++v) {
           block[r][v] = multiply_add(value, weights[v], block[r][v]);
@@ -70,16 +70,16 @@ PK_INLINE void multiply_block(const BatchRows<T>& batch, int first, const Panel<
   // Rows are added one after another, since duplicate coordinates can send two to the same sum.
   PK_UNROLL
   for (int r = 0; r < Rows; ++r) {
-    S* sum = batch.sums[first + r] + panel.column;
+    Acc* sum = batch.sums[first + r] + panel.column;
     PK_UNROLL
     for (int v = 0; v < Vectors; ++v) {
-      store(sum + v * kLanes<S>, load(sum + v * kLanes<S>) + block[r][v]);
+      store(sum + v * kLanes<Acc>, load(sum + v * kLanes<Acc>) + block[r][v]);
     }
   }
 }
 
-template <int Vectors, class T, class S>
-PK_MICRO_KERNEL void multiply_panel(const BatchRows<T>& batch, const Panel<S>& panel) {
+template <int Vectors, class T, class Acc>
+PK_MICRO_KERNEL void multiply_panel(const BatchRows<T>& batch, const Panel<Acc>& panel) {
   constexpr int kRows = kBlockRows<Vectors>;
   static_assert(kPairsPerBatch % kRows == 0);
   int first = 0;
@@ -100,7 +100,7 @@ class Convolution {
         pairs_(args.op, args.map),
         runs_(channels_.depthwise() ? 1 : channels_.groups),
         run_length_(channels_.out / runs_),
-        run_pitch_(round_up(run_length_, kLanes<S>)),
+        run_pitch_(round_up(run_length_, kLanes<Acc>)),
         pitch_(runs_ * run_pitch_),
         panels_(args.map.taps * channels_.group_in * pitch_),
         epilogue_(args.epilogue, channels_.out),
@@ -108,10 +108,10 @@ class Convolution {
     const int64_t grain = grain_for(channels_.group_in * pitch_);
     parallel_ranges(args.map.taps, grain, [this](int64_t first, int64_t last) {
       for (int64_t tap = first; tap < last; ++tap) {
-        if (args_.narrow_weight) {
+        if (args_.low_precision_weight) {
           pack_weights<T>(tap);
         } else {
-          pack_weights<S>(tap);
+          pack_weights<Acc>(tap);
         }
       }
     });
@@ -121,16 +121,16 @@ class Convolution {
     // Equal tiles, in a number that the threads share evenly.
     const int64_t rows = args_.map.outputs;
     const int64_t threads = available_threads();
-    const int64_t most = max(kMinTileRows, kTileBytes / (pitch_ * int64_t{sizeof(S)}));
+    const int64_t most = max(kMinTileRows, kTileBytes / (pitch_ * int64_t{sizeof(Acc)}));
     const int64_t tile =
         ceil_divide(rows, round_up(ceil_divide(rows, most), rows > kPairsPerBatch ? threads : 1));
     parallel_ranges(rows, tile, [this](int64_t first, int64_t last) { run_tile(first, last); });
   }
 
  private:
-  using S = Sum<T>;
+  using Acc = acc_t<T>;
 
-  S* panel(int64_t tap, int64_t column) const {
+  Acc* panel(int64_t tap, int64_t column) const {
     return &panels_[(tap * pitch_ + column) * channels_.group_in];
   }
 
@@ -138,19 +138,19 @@ class Convolution {
   template <class Stored>
   void pack_weights(int64_t tap) const {
     const WeightLayout& layout = args_.layout;
-    const int64_t depth = channels_.group_in;
+    const int64_t k_size = channels_.group_in;
     const int64_t column_pitch = channels_.depthwise() ? layout.group_pitch : layout.out_pitch;
     for (int64_t run = 0; run < runs_; ++run) {
-      const Stored* matrix = static_cast<const Stored*>(args_.weight.host()) + layout.at(tap, run, 0, 0);
-      for_each_block(run_pitch_ / kLanes<S>, [&]<int Vectors>(int64_t vector) {
-        S* to = panel(tap, run * run_pitch_ + vector * kLanes<S>);
+      const Stored* matrix = static_cast<const Stored*>(args_.weight.cpu_data()) + layout.at(tap, run, 0, 0);
+      for_each_block(run_pitch_ / kLanes<Acc>, [&]<int Vectors>(int64_t vector) {
+        Acc* to = panel(tap, run * run_pitch_ + vector * kLanes<Acc>);
         for (int v = 0; v < Vectors; ++v) {
-          const int64_t column = (vector + v) * kLanes<S>;
-          const auto put = [&](int64_t k, Vec<S> weights) {
-            store(to + (k * Vectors + v) * kLanes<S>, args_.rounded ? rounded_to<T>(weights) : weights);
+          const int64_t column = (vector + v) * kLanes<Acc>;
+          const auto put = [&](int64_t k, Vec<Acc> weights) {
+            store(to + (k * Vectors + v) * kLanes<Acc>, args_.rounded ? rounded_to<T>(weights) : weights);
           };
           if (column_pitch == 1) {
-            for (int64_t k = 0; k < depth; ++k) {
+            for (int64_t k = 0; k < k_size; ++k) {
               put(k, load_wide(matrix + k * layout.in_pitch + column, run_length_ - column));
             }
           } else {
@@ -165,14 +165,14 @@ class Convolution {
   template <class Stored, class Put>
   PK_INLINE void transpose_columns(const Stored* columns, int64_t pitch, int64_t count,
                                    const Put& put) const {
-    const int64_t depth = channels_.group_in;
-    for (int64_t first = 0; first < depth; first += kLanes<S>) {
-      Vec<S> square[kLanes<S>] = {};
-      for (int lane = 0; lane < min<int64_t>(kLanes<S>, count); ++lane) {
-        square[lane] = load_wide(columns + lane * pitch + first, depth - first);
+    const int64_t k_size = channels_.group_in;
+    for (int64_t first = 0; first < k_size; first += kLanes<Acc>) {
+      Vec<Acc> square[kLanes<Acc>] = {};
+      for (int lane = 0; lane < min<int64_t>(kLanes<Acc>, count); ++lane) {
+        square[lane] = load_wide(columns + lane * pitch + first, k_size - first);
       }
       transpose(square);
-      for (int k = 0; k < min<int64_t>(kLanes<S>, depth - first); ++k) {
+      for (int k = 0; k < min<int64_t>(kLanes<Acc>, k_size - first); ++k) {
         put(first + k, square[k]);
       }
     }
@@ -180,14 +180,16 @@ class Convolution {
 
   void run_tile(int64_t first, int64_t last) const {
     const int64_t rows = last - first;
-    const Buffer<S> sums((rows + 1) * pitch_);  // the extra row takes what padding computes
-    std::fill_n(sums.get(), (rows + 1) * pitch_, S{0});
-    const Buffer<S> widened(std::is_same_v<T, S> ? 0 : kPairsPerBatch * round_up(channels_.in, kLanes<S>));
+    const Buffer<Acc> sums((rows + 1) * pitch_);  // the extra row takes what padding computes
+    std::fill_n(sums.get(), (rows + 1) * pitch_, Acc{0});
+    const Buffer<Acc> widened(std::is_same_v<T, Acc> ? 0
+                                                     : kPairsPerBatch * round_up(channels_.in, kLanes<Acc>));
     const auto sums_of = [&](int64_t pair) { return &sums[(pairs_.target_rank(pair) - first) * pitch_]; };
     // Each batch prefetches a few output rows, so that all are in cache by the end. Narrow rows share their
     // cache lines, and are not worth prefetching.
-    const int64_t rows_per_batch =
-        channels_.out < kLanes<S> ? 0 : ceil_divide(kPairsPerBatch * args_.map.outputs, args_.map.pairs + 1);
+    const int64_t rows_per_batch = channels_.out < kLanes<Acc>
+                                       ? 0
+                                       : ceil_divide(kPairsPerBatch * args_.map.outputs, args_.map.pairs + 1);
     int64_t unfetched = first;
     const auto add_batch = [&](Pairs::Batch batch, Pairs::Batch next) {
       for (const int64_t end = min(last, unfetched + rows_per_batch); unfetched < end; ++unfetched) {
@@ -221,30 +223,30 @@ class Convolution {
   }
 
   const T* input_row(int64_t pair) const {
-    return args_.features.host() + pairs_.source_row(pair) * channels_.in;
+    return args_.features.cpu_data() + pairs_.source_row(pair) * channels_.in;
   }
 
   // The row itself, or a widened copy of it.
-  PK_INLINE const S* widened_row(int64_t pair, S* widened, int slot) const {
+  PK_INLINE const Acc* widened_row(int64_t pair, Acc* widened, int slot) const {
     const T* row = input_row(pair);
-    if constexpr (std::is_same_v<T, S>) {
+    if constexpr (std::is_same_v<T, Acc>) {
       return row;
     } else {
-      S* copy = widened + slot * round_up(channels_.in, kLanes<S>);
+      Acc* copy = widened + slot * round_up(channels_.in, kLanes<Acc>);
       widen_row(row, channels_.in, copy);
       return copy;
     }
   }
 
   void multiply_batch(int64_t tap, const BatchRows<T>& batch) const {
-    const int64_t depth = channels_.group_in;
+    const int64_t k_size = channels_.group_in;
     for (int64_t group = 0; group < channels_.groups; ++group) {
-      for_each_block(run_pitch_ / kLanes<S>, [&]<int Vectors>(int64_t vector) {
-        const int64_t column = group * run_pitch_ + vector * kLanes<S>;
-        multiply_panel<Vectors>(
-            batch,
-            Panel<S>{
-                .weights = panel(tap, column), .channel = group * depth, .depth = depth, .column = column});
+      for_each_block(run_pitch_ / kLanes<Acc>, [&]<int Vectors>(int64_t vector) {
+        const int64_t column = group * run_pitch_ + vector * kLanes<Acc>;
+        multiply_panel<Vectors>(batch, Panel<Acc>{.weights = panel(tap, column),
+                                                  .channel = group * k_size,
+                                                  .k_size = k_size,
+                                                  .column = column});
       });
     }
   }
@@ -253,17 +255,17 @@ class Convolution {
   PK_INLINE void scale_rows(Pairs::Batch batch, const SumsOf& sums_of) const {
     const int64_t channels = channels_.in;
     const int64_t end = batch.first + batch.count;
-    const S* weight = panel(batch.tap, 0);
+    const Acc* weight = panel(batch.tap, 0);
     if (channels == 1) {  // as when neighbours are counted, or a mask is dilated
       for (int64_t pair = batch.first; pair < end; ++pair) {
-        *sums_of(pair) += S(args_.features.host()[pairs_.source_row(pair)]) * weight[0];
+        *sums_of(pair) += Acc(args_.features.cpu_data()[pairs_.source_row(pair)]) * weight[0];
       }
       return;
     }
     for (int64_t pair = batch.first; pair < end; ++pair) {
       const T* row = input_row(pair);
-      S* sum = sums_of(pair);
-      for (int64_t c = 0; c < channels; c += kLanes<S>) {
+      Acc* sum = sums_of(pair);
+      for (int64_t c = 0; c < channels; c += kLanes<Acc>) {
         store(sum + c, multiply_add(load_wide(row + c, channels - c), load(weight + c), load(sum + c)));
       }
     }
@@ -278,7 +280,7 @@ class Convolution {
   int64_t run_length_;
   int64_t run_pitch_;
   int64_t pitch_;
-  Buffer<S> panels_;
+  Buffer<Acc> panels_;
   Epilogue<T> epilogue_;
   T* out_;
 };

@@ -21,45 +21,45 @@ constexpr int64_t kTasksPerThread = 16;    // enough to share out evenly
 template <class T>
 class OperandRows {
  public:
-  using S = Sum<T>;
+  using Acc = acc_t<T>;
 
   OperandRows(int64_t batch, int64_t channels, int64_t group_width)
       : channels_(channels),
-        in_place_(std::is_same_v<T, S> && group_width % max(kMaxBlockRows, kLanes<S>) == 0),
-        pitch_(in_place_ ? 0 : round_up(channels + max(kMaxBlockRows, kLanes<S>), kLanes<S>)),
+        in_place_(std::is_same_v<T, Acc> && group_width % max(kMaxBlockRows, kLanes<Acc>) == 0),
+        pitch_(in_place_ ? 0 : round_up(channels + max(kMaxBlockRows, kLanes<Acc>), kLanes<Acc>)),
         copies_(batch * pitch_),
         rows_(batch),
         ahead_(batch) {
-    std::fill_n(copies_.get(), batch * pitch_, S{0});
+    std::fill_n(copies_.get(), batch * pitch_, Acc{0});
   }
 
   PK_INLINE void put(int slot, const T* row, const T* row_of_next_batch) const {
     ahead_[slot] = reinterpret_cast<const char*>(row_of_next_batch);
     if (in_place_) {
-      rows_[slot] = reinterpret_cast<const S*>(row);
+      rows_[slot] = reinterpret_cast<const Acc*>(row);
     } else {
       rows_[slot] = &copies_[slot * pitch_];
       widen_row(row, channels_, &copies_[slot * pitch_]);
     }
   }
 
-  const S* const* rows() const { return rows_.get(); }
+  const Acc* const* rows() const { return rows_.get(); }
   const char* const* ahead() const { return ahead_.get(); }
 
  private:
   int64_t channels_;
   bool in_place_;
   int64_t pitch_;
-  Buffer<S> copies_;
-  Buffer<const S*> rows_;
+  Buffer<Acc> copies_;
+  Buffer<const Acc*> rows_;
   Buffer<const char*> ahead_;
 };
 
 // A batch's rows, from some channel of each on, and one cache line of each of the next batch's.
-template <class S>
+template <class Acc>
 struct Operands {
-  const S* const* inputs;
-  const S* const* grads;
+  const Acc* const* inputs;
+  const Acc* const* grads;
   int64_t channel;
   int64_t column;
   int64_t count;
@@ -68,22 +68,22 @@ struct Operands {
 };
 
 // sums[r][...] += the sum over the pairs of inputs[pair][r] * grads[pair][...], for `rows` of one block.
-template <int Rows, int Vectors, class S>
-PK_MICRO_KERNEL void add_outer_products(const Operands<S>& operands, S* sums, int64_t sum_pitch, int64_t rows,
-                                        int64_t columns) {
-  Vec<S> block[Rows][Vectors] = {};
+template <int Rows, int Vectors, class Acc>
+PK_MICRO_KERNEL void add_outer_products(const Operands<Acc>& operands, Acc* sums, int64_t sum_pitch,
+                                        int64_t rows, int64_t columns) {
+  Vec<Acc> block[Rows][Vectors] = {};
   for (int64_t pair = 0; pair < operands.count; ++pair) {
     prefetch(operands.ahead[pair] + operands.ahead_offset);
-    const S* inputs = operands.inputs[pair] + operands.channel;
-    const S* grads = operands.grads[pair] + operands.column;
-    Vec<S> grad[Vectors];
+    const Acc* inputs = operands.inputs[pair] + operands.channel;
+    const Acc* grads = operands.grads[pair] + operands.column;
+    Vec<Acc> grad[Vectors];
     PK_UNROLL
     for (int v = 0; v < Vectors; ++v) {
-      grad[v] = load(grads + v * kLanes<S>);
+      grad[v] = load(grads + v * kLanes<Acc>);
     }
     PK_UNROLL
     for (int r = 0; r < Rows; ++r) {
-      const Vec<S> value = splat(inputs[r]);
+      const Vec<Acc> value = splat(inputs[r]);
       PK_UNROLL
       for (int v = 0; v < Vectors; ++v) {
         block[r][v] = multiply_add(value, grad[v], block[r][v]);
@@ -94,8 +94,8 @@ PK_MICRO_KERNEL void add_outer_products(const Operands<S>& operands, S* sums, in
   for (int r = 0; r < Rows; ++r) {
     PK_UNROLL
     for (int v = 0; v < Vectors; ++v) {
-      S* sum = sums + r * sum_pitch + v * kLanes<S>;
-      const int64_t left = columns - v * kLanes<S>;
+      Acc* sum = sums + r * sum_pitch + v * kLanes<Acc>;
+      const int64_t left = columns - v * kLanes<Acc>;
       if (r < rows) {
         store_narrow(sum, load_wide(sum, left) + block[r][v], left);
       }
@@ -105,8 +105,8 @@ PK_MICRO_KERNEL void add_outer_products(const Operands<S>& operands, S* sums, in
 
 // Adds the next block of the remaining `rows`, and returns its height. Short blocks let any multiple of four
 // rows end without padding.
-template <int Vectors, class S>
-PK_INLINE int add_next_block(const Operands<S>& operands, S* sums, int64_t sum_pitch, int64_t rows,
+template <int Vectors, class Acc>
+PK_INLINE int add_next_block(const Operands<Acc>& operands, Acc* sums, int64_t sum_pitch, int64_t rows,
                              int64_t columns) {
   constexpr int kRows = kBlockRows<Vectors>;
   constexpr int kShortRows = 4;
@@ -127,7 +127,7 @@ class WeightGradient {
         channels_(args.channels),
         pairs_(args.op, args.map),
         batch_(max(kMinBatch,
-                   kBatchBytes / ((channels_.in + channels_.out + 2 * kLanes<S>)*int64_t{sizeof(S)}))) {}
+                   kBatchBytes / ((channels_.in + channels_.out + 2 * kLanes<Acc>)*int64_t{sizeof(Acc)}))) {}
 
   void run() const {
     const int64_t taps = args_.map.taps;
@@ -136,20 +136,20 @@ class WeightGradient {
     const int64_t tap_size = size / taps;
     const int64_t slab_rows = max(kMinSlabRows, kRowsPerPartialRow * size / (channels_.in + channels_.out));
     const int64_t slabs = max<int64_t>(1, ceil_divide(outputs, slab_rows));
-    const Buffer<S> partials((slabs - 1) * size);
-    S* out = writable(args_.out);
+    const Buffer<Acc> partials((slabs - 1) * size);
+    Acc* out = writable(args_.out);
     const int64_t parts = min(taps, ceil_divide(kTasksPerThread * available_threads(), slabs));
     parallel_tasks(slabs * parts, [&](int64_t task) {
       const int64_t slab = task / parts;
       const int64_t part = task % parts;
       const Pairs::Range own_taps = {taps * part / parts, taps * (part + 1) / parts};
       const Pairs::Range targets = {outputs * slab / slabs, outputs * (slab + 1) / slabs};
-      S* sums = slab == 0 ? out : &partials[(slab - 1) * size];
-      std::fill(sums + own_taps.begin * tap_size, sums + own_taps.end * tap_size, S{0});
+      Acc* sums = slab == 0 ? out : &partials[(slab - 1) * size];
+      std::fill(sums + own_taps.begin * tap_size, sums + own_taps.end * tap_size, Acc{0});
       const OperandRows<T> inputs(batch_, channels_.in, channels_.group_in);
       const OperandRows<T> grads(batch_, channels_.out, channels_.group_out);
       pairs_.for_each_batch(own_taps, targets, batch_, [&](Pairs::Batch batch, Pairs::Batch next) {
-        S* own = sums + batch.tap * tap_size;
+        Acc* own = sums + batch.tap * tap_size;
         if (channels_.depthwise()) {
           add_depthwise(batch, own);
         } else {
@@ -159,7 +159,7 @@ class WeightGradient {
     });
     parallel_ranges(size, round_up(grain_for(slabs), 1024), [&](int64_t begin, int64_t end) {
       for (int64_t slab = 1; slab < slabs; ++slab) {
-        const S* partial = &partials[(slab - 1) * size];
+        const Acc* partial = &partials[(slab - 1) * size];
         for (int64_t at = begin; at < end; ++at) {
           out[at] += partial[at];
         }
@@ -168,55 +168,55 @@ class WeightGradient {
   }
 
  private:
-  using S = Sum<T>;
+  using Acc = acc_t<T>;
 
   const T* input_row(int64_t pair) const {
-    return args_.features.host() + pairs_.source_row(pair) * channels_.in;
+    return args_.features.cpu_data() + pairs_.source_row(pair) * channels_.in;
   }
 
   const T* grad_row(int64_t pair) const {
-    return args_.grad.host() + pairs_.row_of_target(pairs_.target_rank(pair)) * channels_.out;
+    return args_.grad.cpu_data() + pairs_.row_of_target(pairs_.target_rank(pair)) * channels_.out;
   }
 
   void add_batch(Pairs::Batch batch, Pairs::Batch next, const OperandRows<T>& inputs,
-                 const OperandRows<T>& grads, S* sums) const {
+                 const OperandRows<T>& grads, Acc* sums) const {
     for (int at = 0; at < batch.count; ++at) {
       const int64_t ahead = next.first + min(at, next.count - 1);
       inputs.put(at, input_row(batch.first + at), input_row(ahead));
       grads.put(at, grad_row(batch.first + at), grad_row(ahead));
     }
-    const int64_t depth = channels_.group_in;
+    const int64_t k_size = channels_.group_in;
     const int64_t width = channels_.group_out;
     const int64_t input_bytes = round_up(channels_.in * sizeof(T), kCacheLine);
     const int64_t last_byte = input_bytes + channels_.out * sizeof(T) - 1;
     int64_t fetched = 0;  // each block prefetches one more cache line of the next batch's rows
     for (int64_t group = 0; group < channels_.groups; ++group) {
-      for_each_block(ceil_divide(width, kLanes<S>), [&]<int Vectors>(int64_t vector) {
-        const int64_t column = group * width + vector * kLanes<S>;
-        for (int64_t k = 0; k < depth; fetched = min(last_byte, fetched + kCacheLine)) {
+      for_each_block(ceil_divide(width, kLanes<Acc>), [&]<int Vectors>(int64_t vector) {
+        const int64_t column = group * width + vector * kLanes<Acc>;
+        for (int64_t k = 0; k < k_size; fetched = min(last_byte, fetched + kCacheLine)) {
           const bool of_inputs = fetched < input_bytes;
-          const Operands<S> operands = {.inputs = inputs.rows(),
-                                        .grads = grads.rows(),
-                                        .channel = group * depth + k,
-                                        .column = column,
-                                        .count = batch.count,
-                                        .ahead = (of_inputs ? inputs : grads).ahead(),
-                                        .ahead_offset = of_inputs ? fetched : fetched - input_bytes};
-          k += add_next_block<Vectors>(operands, sums + k * channels_.out + column, channels_.out, depth - k,
-                                       width - vector * kLanes<S>);
+          const Operands<Acc> operands = {.inputs = inputs.rows(),
+                                          .grads = grads.rows(),
+                                          .channel = group * k_size + k,
+                                          .column = column,
+                                          .count = batch.count,
+                                          .ahead = (of_inputs ? inputs : grads).ahead(),
+                                          .ahead_offset = of_inputs ? fetched : fetched - input_bytes};
+          k += add_next_block<Vectors>(operands, sums + k * channels_.out + column, channels_.out, k_size - k,
+                                       width - vector * kLanes<Acc>);
         }
       });
     }
   }
 
-  void add_depthwise(Pairs::Batch batch, S* sums) const {
+  void add_depthwise(Pairs::Batch batch, Acc* sums) const {
     const int64_t channels = channels_.in;
     for (int64_t pair = batch.first; pair < batch.first + batch.count; ++pair) {
       const T* input = input_row(pair);
       const T* grad = grad_row(pair);
-      for (int64_t c = 0; c < channels; c += kLanes<S>) {
+      for (int64_t c = 0; c < channels; c += kLanes<Acc>) {
         const int64_t left = channels - c;
-        const Vec<S> sum =
+        const Vec<Acc> sum =
             multiply_add(load_wide(input + c, left), load_wide(grad + c, left), load_wide(sums + c, left));
         store_narrow(sums + c, sum, left);
       }

@@ -38,7 +38,7 @@ void gather_dense(const GatherArgs& args, const T* features, T* out) {
       const int64_t plane = cloud * args.channels + channel;
       const auto kernel =
           channel + 1 < args.channels ? gather_channels<kChannelsAtOnce, T> : gather_channels<1, T>;
-      kernel(features + plane * args.points, args.points, args.idx.host() + cloud * count + first,
+      kernel(features + plane * args.points, args.points, args.idx.cpu_data() + cloud * count + first,
              min(kIndicesPerTask, count - first), out + plane * count + first, count);
     }
   });
@@ -46,7 +46,7 @@ void gather_dense(const GatherArgs& args, const T* features, T* out) {
 
 template <class T>
 void gather_packed(const GatherArgs& args, const T* features, T* out) {
-  const int64_t* idx = args.idx.host();
+  const int64_t* idx = args.idx.cpu_data();
   const int64_t channels = args.channels;
   parallel_ranges(args.idx.numel(), grain_for(channels), [=](int64_t begin, int64_t end) {
     for (int64_t at = begin; at < end; ++at) {
@@ -61,9 +61,9 @@ void gather_packed(const GatherArgs& args, const T* features, T* out) {
 
 Tensor gather(Tensor features, Tensor idx, std::string caller) {
   const GatherArgs args(caller.c_str(), features, idx);
-  check_indices(args.op, "idx", args.idx.host(), args.idx.numel(), args.points);
+  check_indices(args.op, "idx", args.idx.cpu_data(), args.idx.numel(), args.points);
   dispatch_width(args.op, features, [&]<class T>() {
-    const T* from = static_cast<const T*>(args.features.host());
+    const T* from = static_cast<const T*>(args.features.cpu_data());
     T* out = static_cast<T*>(writable(args.out));
     if (args.points == 0) {
       std::fill_n(out, args.out.numel(), T{0});

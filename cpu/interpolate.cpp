@@ -12,8 +12,8 @@ namespace {
 // Up to one vector of channels from one dense cloud, a [channels, rows] matrix.
 template <class T>
 struct ChannelBlock {
-  using S = Sum<std::remove_const_t<T>>;
-  static constexpr int kWidth = kLanes<S>;
+  using Acc = acc_t<std::remove_const_t<T>>;
+  static constexpr int kWidth = kLanes<Acc>;
 
   ChannelBlock(const IndexedArgs& args, int64_t cloud, int64_t channel, T* features, int64_t rows)
       : planes(features + (cloud * args.channels + channel) * rows),
@@ -24,10 +24,10 @@ struct ChannelBlock {
   template <class Visit>
   PK_INLINE void read(const Visit& visit) const {
     for (int64_t first = 0; first < rows; first += kWidth) {
-      Vec<S> square[kWidth];
+      Vec<Acc> square[kWidth];
       PK_UNROLL
       for (int c = 0; c < kWidth; ++c) {
-        square[c] = c < channels ? load_wide(planes + c * rows + first, rows - first) : Vec<S>{};
+        square[c] = c < channels ? load_wide(planes + c * rows + first, rows - first) : Vec<Acc>{};
       }
       transpose(square);
       for (int64_t row = first; row < min(rows, first + kWidth); ++row) {
@@ -40,9 +40,9 @@ struct ChannelBlock {
   template <class ChannelsOf>
   PK_INLINE void write(const ChannelsOf& channels_of) const {
     for (int64_t first = 0; first < rows; first += kWidth) {
-      Vec<S> square[kWidth];
+      Vec<Acc> square[kWidth];
       for (int at = 0; at < kWidth; ++at) {
-        square[at] = first + at < rows ? channels_of(first + at) : Vec<S>{};
+        square[at] = first + at < rows ? channels_of(first + at) : Vec<Acc>{};
       }
       transpose(square);
       PK_UNROLL
@@ -54,9 +54,9 @@ struct ChannelBlock {
     }
   }
 
-  Buffer<S> transposed() const {
-    Buffer<S> table(rows * kWidth);
-    read([to = table.get()](int64_t row, Vec<S> values) { store(to + row * kWidth, values); });
+  Buffer<Acc> transposed() const {
+    Buffer<Acc> table(rows * kWidth);
+    read([to = table.get()](int64_t row, Vec<Acc> values) { store(to + row * kWidth, values); });
     return table;
   }
 
@@ -67,16 +67,16 @@ struct ChannelBlock {
 
 template <class T, class Body>
 void for_each_channel_block(const IndexedArgs& args, const Body& body) {
-  const int64_t blocks = ceil_divide(args.channels, kLanes<Sum<T>>);
+  const int64_t blocks = ceil_divide(args.channels, kLanes<acc_t<T>>);
   parallel_tasks(args.clouds * blocks,
-                 [&](int64_t task) { body(task / blocks, task % blocks * kLanes<Sum<T>>); });
+                 [&](int64_t task) { body(task / blocks, task % blocks * kLanes<acc_t<T>>); });
 }
 
 // The weighted sum of `channels_of(row)` over one query's neighbours.
-template <class S, class ChannelsOf>
-PK_INLINE Vec<S> blend(const int64_t* idx, const S* weight, int64_t neighbours,
-                       const ChannelsOf& channels_of) {
-  Vec<S> sum = {};
+template <class Acc, class ChannelsOf>
+PK_INLINE Vec<Acc> blend(const int64_t* idx, const Acc* weight, int64_t neighbours,
+                         const ChannelsOf& channels_of) {
+  Vec<Acc> sum = {};
   for (int64_t k = 0; k < neighbours; ++k) {
     if (idx[k] >= 0) {
       sum = multiply_add(channels_of(idx[k]), splat(weight[k]), sum);
@@ -87,28 +87,28 @@ PK_INLINE Vec<S> blend(const int64_t* idx, const S* weight, int64_t neighbours,
 
 template <class T>
 void run(const InterpolateArgs<T>& args) {
-  using S = Sum<T>;
-  const int64_t* idx = args.idx.host();
+  using Acc = acc_t<T>;
+  const int64_t* idx = args.idx.cpu_data();
   const int64_t neighbours = args.neighbours;
   const int64_t channels = args.channels;
-  const S* weight = args.weight.host();
-  const T* features = args.features.host();
+  const Acc* weight = args.weight.cpu_data();
+  const T* features = args.features.cpu_data();
   T* out = writable(args.out);
   if (args.dense) {
     return for_each_channel_block<T>(args, [&](int64_t cloud, int64_t channel) {
-      const Buffer<S> table = ChannelBlock(args, cloud, channel, features, args.points).transposed();
+      const Buffer<Acc> table = ChannelBlock(args, cloud, channel, features, args.points).transposed();
       ChannelBlock(args, cloud, channel, out, args.queries)
           .write([=, first = cloud * args.queries, from = table.get()](int64_t query) {
             const int64_t at = (first + query) * neighbours;
             return blend(idx + at, weight + at, neighbours,
-                         [=](int64_t row) { return load(from + row * kLanes<S>); });
+                         [=](int64_t row) { return load(from + row * kLanes<Acc>); });
           });
     });
   }
   parallel_ranges(args.queries, grain_for(channels * neighbours), [=](int64_t begin, int64_t end) {
     for (int64_t query = begin; query < end; ++query) {
       const int64_t at = query * neighbours;
-      for (int64_t c = 0; c < channels; c += kLanes<S>) {
+      for (int64_t c = 0; c < channels; c += kLanes<Acc>) {
         const auto channels_of = [=](int64_t row) {
           return load_wide(features + row * channels + c, channels - c);
         };
@@ -121,46 +121,46 @@ void run(const InterpolateArgs<T>& args) {
 
 template <class T>
 void run(const SpreadArgs<T>& args) {
-  using S = Sum<T>;
-  const int64_t* idx = args.idx.host();
+  using Acc = acc_t<T>;
+  const int64_t* idx = args.idx.cpu_data();
   const int64_t neighbours = args.neighbours;
   const int64_t channels = args.channels;
-  const S* weight = args.weight.host();
-  const T* values = args.values.host();
+  const Acc* weight = args.weight.cpu_data();
+  const T* values = args.values.cpu_data();
   T* out = writable(args.out);
   if (args.dense) {
     return for_each_channel_block<T>(args, [&](int64_t cloud, int64_t channel) {
-      const Buffer<S> table(args.points * kLanes<S>);
-      S* sums = table.get();
-      std::fill_n(sums, args.points * kLanes<S>, S{0});
+      const Buffer<Acc> table(args.points * kLanes<Acc>);
+      Acc* sums = table.get();
+      std::fill_n(sums, args.points * kLanes<Acc>, Acc{0});
       ChannelBlock(args, cloud, channel, values, args.queries)
-          .read([=, first = cloud * args.queries](int64_t query, Vec<S> value) {
+          .read([=, first = cloud * args.queries](int64_t query, Vec<Acc> value) {
             const int64_t begin = (first + query) * neighbours;
             for (int64_t at = begin; at < begin + neighbours; ++at) {
               if (idx[at] < 0) {
                 continue;
               }
-              S* sum = sums + idx[at] * kLanes<S>;
+              Acc* sum = sums + idx[at] * kLanes<Acc>;
               store(sum, weight ? multiply_add(value, splat(weight[at]), load(sum)) : value + load(sum));
             }
           });
       ChannelBlock(args, cloud, channel, out, args.points).write([=](int64_t row) {
-        return load(sums + row * kLanes<S>);
+        return load(sums + row * kLanes<Acc>);
       });
     });
   }
   const InvertedIndex users(idx, args.idx.numel(), args.points);
   const int64_t grain = grain_for(channels * (1 + args.idx.numel() / (1 + args.points)));
   parallel_ranges(args.points, grain, [&](int64_t begin, int64_t end) {
-    const Buffer<S> sum(round_up(channels, kLanes<S>));
+    const Buffer<Acc> sum(round_up(channels, kLanes<Acc>));
     for (int64_t row = begin; row < end; ++row) {
-      for (int64_t c = 0; c < channels; c += kLanes<S>) {
-        store(&sum[c], Vec<S>{});
+      for (int64_t c = 0; c < channels; c += kLanes<Acc>) {
+        store(&sum[c], Vec<Acc>{});
       }
       for (const int64_t at : users[row]) {
         const T* value = values + (neighbours == 1 ? at : at / neighbours) * channels;
-        const Vec<S> share = splat(weight ? weight[at] : S{1});
-        for (int64_t c = 0; c < channels; c += kLanes<S>) {
+        const Vec<Acc> share = splat(weight ? weight[at] : Acc{1});
+        for (int64_t c = 0; c < channels; c += kLanes<Acc>) {
           store(&sum[c], multiply_add(load_wide(value + c, channels - c), share, load(&sum[c])));
         }
       }
@@ -171,24 +171,24 @@ void run(const SpreadArgs<T>& args) {
 
 template <class T>
 void run(const NeighbourDotArgs<T>& args) {
-  using S = Sum<T>;
-  const int64_t* idx = args.idx.host();
+  using Acc = acc_t<T>;
+  const int64_t* idx = args.idx.cpu_data();
   const int64_t neighbours = args.neighbours;
   const int64_t channels = args.channels;
-  const T* features = args.features.host();
-  const T* values = args.values.host();
-  S* out = writable(args.out);
-  std::fill_n(out, args.out.numel(), S{0});
+  const T* features = args.features.cpu_data();
+  const T* values = args.values.cpu_data();
+  Acc* out = writable(args.out);
+  std::fill_n(out, args.out.numel(), Acc{0});
   if (args.dense) {
     return parallel_tasks(args.clouds, [&](int64_t cloud) {
-      for (int64_t channel = 0; channel < channels; channel += kLanes<S>) {
-        const Buffer<S> table = ChannelBlock(args, cloud, channel, features, args.points).transposed();
-        ChannelBlock(args, cloud, channel, values, args.queries).read([&](int64_t query, Vec<S> value) {
+      for (int64_t channel = 0; channel < channels; channel += kLanes<Acc>) {
+        const Buffer<Acc> table = ChannelBlock(args, cloud, channel, features, args.points).transposed();
+        ChannelBlock(args, cloud, channel, values, args.queries).read([&](int64_t query, Vec<Acc> value) {
           const int64_t begin = (cloud * args.queries + query) * neighbours;
           const int64_t end = begin + neighbours;
           for (int64_t at = begin; at < end; ++at) {
             if (idx[at] >= 0) {
-              out[at] += sum_of_lanes(value * load(&table[idx[at] * kLanes<S>]));
+              out[at] += sum_of_lanes(value * load(&table[idx[at] * kLanes<Acc>]));
             }
           }
         });
@@ -202,8 +202,8 @@ void run(const NeighbourDotArgs<T>& args) {
       }
       const T* feature = features + idx[at] * channels;
       const T* value = values + at / neighbours * channels;
-      Vec<S> dot = {};
-      for (int64_t c = 0; c < channels; c += kLanes<S>) {
+      Vec<Acc> dot = {};
+      for (int64_t c = 0; c < channels; c += kLanes<Acc>) {
         dot = multiply_add(load_wide(feature + c, channels - c), load_wide(value + c, channels - c), dot);
       }
       out[at] = sum_of_lanes(dot);
@@ -215,7 +215,7 @@ template <template <class> class Args, class... Inputs>
 Tensor check_and_run(const char* op, const Tensor& features, const Inputs&... inputs) {
   return dispatch_features(op, features, [&]<class T>() {
     const Args<T> args(op, features, inputs...);
-    check_indices(op, "idx", args.idx.host(), args.idx.numel(), args.points);
+    check_indices(op, "idx", args.idx.cpu_data(), args.idx.numel(), args.points);
     run(args);
     return args.out.tensor();
   });
@@ -226,8 +226,8 @@ Tensor interpolate(Tensor features, Tensor idx, Tensor weight) {
 }
 
 // On the CPU, sums are always deterministic and in the accumulator type.
-Tensor spread(Tensor values, Tensor idx, OptionalTensor weight, int64_t size, bool /*ordered*/,
-              bool /*narrow*/) {
+Tensor spread(Tensor values, Tensor idx, OptionalTensor weight, int64_t size, bool /*deterministic*/,
+              bool /*low_precision_atomics*/) {
   return check_and_run<SpreadArgs>("spread", values, idx, weight, size);
 }
 

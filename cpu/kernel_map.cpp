@@ -49,13 +49,13 @@ class Merger {
   explicit Merger(const KernelMapArgs& args)
       : args_(args),
         fine_count_(args.fine.size(0)),
-        box_(bounding_box(args.fine.host(), fine_count_)),
+        box_(bounding_box(args.fine.cpu_data(), fine_count_)),
         keys_(fine_count_ + kLookAhead) {
     box_.validate(args.op);
     parallel_ranges(fine_count_, grain_for(2), [this](int64_t begin, int64_t end) {
       const SiteBox box = box_;
       for (int64_t rank = begin; rank < end; ++rank) {
-        keys_[rank] = box.key(args_.fine.host()[rank]);
+        keys_[rank] = box.key(args_.fine.cpu_data()[rank]);
       }
     });
     std::fill_n(&keys_[fine_count_], kLookAhead, INT64_MAX);
@@ -69,9 +69,9 @@ class Merger {
 
   // Whether tap `taps - 1 - t` holds the pairs of tap t, swapped.
   bool mirrored() const {
-    const int32_t* offsets = args_.offsets.host();
-    bool symmetric =
-        args_.fine.host() == args_.coarse.host() && fine_count_ == args_.coarse.size(0) && !fine_repeats_;
+    const int32_t* offsets = args_.offsets.cpu_data();
+    bool symmetric = args_.fine.cpu_data() == args_.coarse.cpu_data() &&
+                     fine_count_ == args_.coarse.size(0) && !fine_repeats_;
     for (int axis = 0; axis < 3; ++axis) {
       symmetric &= args_.stride.at[axis] == 1;
       for (int64_t tap = 0; tap < args_.taps; ++tap) {
@@ -109,7 +109,7 @@ class Merger {
   int64_t probe(int64_t begin, int64_t end, const Column& column, Probe* probes) const {
     const SiteBox box = box_;
     const Stride stride = args_.stride;
-    const Site* coarse = args_.coarse.host();
+    const Site* coarse = args_.coarse.cpu_data();
     const int64_t* keys = keys_.get();
     const int64_t* cursor = nullptr;
     int64_t count = 0;
@@ -169,7 +169,7 @@ std::tuple<Tensor, Tensor, Tensor> kernel_map(Tensor fine, Tensor coarse, Tensor
   const Merger merger(args);
   const int64_t taps = args.taps;
   const int64_t searched = merger.mirrored() ? (taps + 1) / 2 : taps;
-  const std::vector<Column> columns = columns_of(args.offsets.host(), searched);
+  const std::vector<Column> columns = columns_of(args.offsets.cpu_data(), searched);
 
   const int64_t coarse_count = args.coarse.size(0);
   const int64_t tasks = ceil_divide(coarse_count, kSitesPerTask);
@@ -195,7 +195,7 @@ std::tuple<Tensor, Tensor, Tensor> kernel_map(Tensor fine, Tensor coarse, Tensor
   });
 
   const auto tap_starts = args.output<int64_t>({taps + 1});
-  int64_t* starts = tap_starts.host();
+  int64_t* starts = tap_starts.cpu_data();
   starts[0] = 0;
   int64_t pairs = 0;
   for (int64_t tap = 0; tap < taps; ++tap) {
@@ -249,7 +249,7 @@ PlannedMap window_map(Tensor fine, Tensor fine_rows, Tensor coarse, Tensor coars
   for (int tap = 0; tap < window.taps; ++tap) {
     int rest = tap;
     for (int axis = 2; axis >= 0; --axis) {
-      offsets.host()[3 * tap + axis] = window.offset(axis, rest % size[axis]);
+      offsets.cpu_data()[3 * tap + axis] = window.offset(axis, rest % size[axis]);
       rest /= size[axis];
     }
   }

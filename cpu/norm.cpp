@@ -13,15 +13,15 @@ constexpr int64_t kSlabRows = 32 * kBlockRows;
 
 // Totals each channel's two sums. `add_block(first row, end row, first channel, sums)` adds a block's to the
 // sums of one vector of channels.
-template <class S, class AddBlock>
+template <class Acc, class AddBlock>
 std::vector<Moments> sum_rows(int64_t rows, int64_t channels, const AddBlock& add_block) {
   const int64_t slabs = ceil_divide(rows, kSlabRows);
-  const int64_t pitch = round_up(channels, kLanes<S>);
+  const int64_t pitch = round_up(channels, kLanes<Acc>);
   std::vector<Moments> sums(slabs * pitch);
   parallel_ranges(rows, kSlabRows, [&](int64_t first, int64_t last) {
     Moments* own = sums.data() + first / kSlabRows * pitch;
     for (int64_t block = first; block < last; block += kBlockRows) {
-      for (int64_t c = 0; c < channels; c += kLanes<S>) {
+      for (int64_t c = 0; c < channels; c += kLanes<Acc>) {
         add_block(block, min(last, block + kBlockRows), c, own + c);
       }
     }
@@ -47,36 +47,36 @@ void revisit_slabs(int64_t rows, const Body& body) {
 // A block's deviations are from its own first row, so that its short sums do not cancel.
 template <class T>
 void record_statistics(const BatchNormArgs<T>& args, double momentum) {
-  using S = Sum<T>;
+  using Acc = acc_t<T>;
   const int64_t channels = args.channels;
-  const T* x = args.x.host();
+  const T* x = args.x.cpu_data();
   const auto add_block = [&](int64_t first, int64_t last, int64_t c, Moments* sums) {
-    const Vec<S> centre = load_wide(x + c, channels - c);
-    const Vec<S> own_centre = load_wide(x + first * channels + c, channels - c);
-    Vec<S> sum = {};
-    Vec<S> squares = {};
+    const Vec<Acc> centre = load_wide(x + c, channels - c);
+    const Vec<Acc> own_centre = load_wide(x + first * channels + c, channels - c);
+    Vec<Acc> sum = {};
+    Vec<Acc> squares = {};
     for (int64_t row = first; row < last; ++row) {
       prefetch(x + min(row + kBlockRows, args.rows - 1) * channels + c);
-      const Vec<S> deviation = load_wide(x + row * channels + c, channels - c) - own_centre;
+      const Vec<Acc> deviation = load_wide(x + row * channels + c, channels - c) - own_centre;
       sum += deviation;
       squares = multiply_add(deviation, deviation, squares);
     }
-    for (int lane = 0; lane < kLanes<S>; ++lane) {
+    for (int lane = 0; lane < kLanes<Acc>; ++lane) {
       const double distance = double{own_centre[lane]} - centre[lane];
       sums[lane].add(Moments{sum[lane], squares[lane]}.recentred(distance, last - first));
     }
   };
-  const auto totals = sum_rows<S>(args.rows, channels, add_block);
-  const Statistics<S> statistics = {.mean = args.mean.host(),
-                                    .variance = args.variance.host(),
-                                    .running_mean = args.running_mean.host(),
-                                    .running_variance = args.running_variance.host(),
-                                    .momentum = momentum};
+  const auto totals = sum_rows<Acc>(args.rows, channels, add_block);
+  const Statistics<Acc> statistics = {.mean = args.mean.cpu_data(),
+                                      .variance = args.variance.cpu_data(),
+                                      .running_mean = args.running_mean.cpu_data(),
+                                      .running_variance = args.running_variance.cpu_data(),
+                                      .momentum = momentum};
   for (int64_t c = 0; c < channels; ++c) {
-    statistics.record(c, totals[c].spread(S(x[c]), args.rows), args.rows);
+    statistics.record(c, totals[c].mean_variance(Acc(x[c]), args.rows), args.rows);
   }
   if (args.batches) {
-    ++*args.batches.host();
+    ++*args.batches.cpu_data();
   }
 }
 
@@ -86,7 +86,7 @@ void write_rows(const NormaliseArgs<T>& args, const EpilogueArgs<T>& terms) {
   T* out = writable(args.out);
   revisit_slabs(args.rows, [&](int64_t first, int64_t last) {
     for (int64_t row = first; row < last; ++row) {
-      epilogue.store_row(args.x.host() + row * args.channels, row, 0, args.channels, out);
+      epilogue.store_row(args.x.cpu_data() + row * args.channels, row, 0, args.channels, out);
     }
   });
 }
@@ -116,8 +116,8 @@ NormResults batch_norm(Tensor x, OptionalTensor running_mean, OptionalTensor run
     const BatchNormArgs<T> args(x, running_mean, running_variance, batches, epilogue);
     record_statistics(args, momentum);
     EpilogueArgs<T> terms = args.epilogue;
-    terms.mean = View<const Sum<T>>(args.mean.tensor());
-    terms.variance = View<const Sum<T>>(args.variance.tensor());
+    terms.mean = View<const acc_t<T>>(args.mean.tensor());
+    terms.variance = View<const acc_t<T>>(args.variance.tensor());
     write_rows(args, terms);
     return args.results();
   });
@@ -132,13 +132,13 @@ class NormGradient {
   // With g the gradient behind the ReLU and d a row's deviation from the mean,
   //   grad_x = scale * (g - mean(g) - d * mean(g * d) / (variance + eps)).
   void run() const {
-    const auto totals = sum_rows<S>(args_.rows, channels_, [this](auto... block) { add_block(block...); });
-    std::vector<S> offsets(channels_ + kLanes<S>);
-    std::vector<S> slopes(channels_ + kLanes<S>);
+    const auto totals = sum_rows<Acc>(args_.rows, channels_, [this](auto... block) { add_block(block...); });
+    std::vector<Acc> offsets(channels_ + kLanes<Acc>);
+    std::vector<Acc> slopes(channels_ + kLanes<Acc>);
     for (int64_t c = 0; c < channels_; ++c) {
       const double inverse_deviation = epilogue_.terms.inverse_deviation(c);
-      args_.grad_bias.host()[c] = totals[c].sum;
-      args_.grad_weight.host()[c] = totals[c].squares * inverse_deviation;
+      args_.grad_bias.cpu_data()[c] = totals[c].sum;
+      args_.grad_weight.cpu_data()[c] = totals[c].squares * inverse_deviation;
       offsets[c] = totals[c].sum / args_.rows;
       slopes[c] = totals[c].squares / args_.rows * inverse_deviation * inverse_deviation;
     }
@@ -146,10 +146,10 @@ class NormGradient {
     T* grad_residual = args_.result ? writable(args_.grad_residual) : nullptr;
     revisit_slabs(args_.rows, [&](int64_t first, int64_t last) {
       for (int64_t row = first; row < last; ++row) {
-        for (int64_t c = 0; c < channels_; c += kLanes<S>) {
+        for (int64_t c = 0; c < channels_; c += kLanes<Acc>) {
           const int64_t at = row * channels_ + c;
           const auto [grad, deviation] = read(at, c);
-          const Vec<S> centred = grad - multiply_add(deviation, load(&slopes[c]), load(&offsets[c]));
+          const Vec<Acc> centred = grad - multiply_add(deviation, load(&slopes[c]), load(&offsets[c]));
           store_narrow(grad_x + at, centred * epilogue_.scale(c), channels_ - c);
           if (grad_residual) {
             store_narrow(grad_residual + at, grad, channels_ - c);
@@ -160,39 +160,39 @@ class NormGradient {
   }
 
  private:
-  using S = Sum<T>;
+  using Acc = acc_t<T>;
 
   struct Values {
-    Vec<S> grad;
-    Vec<S> deviation;
+    Vec<Acc> grad;
+    Vec<Acc> deviation;
   };
 
   PK_INLINE Values read(int64_t at, int64_t c) const {
-    const Vec<S> x = load_wide(args_.x.host() + at, channels_ - c);
-    Vec<S> grad = load_wide(args_.grad.host() + at, channels_ - c);
+    const Vec<Acc> x = load_wide(args_.x.cpu_data() + at, channels_ - c);
+    Vec<Acc> grad = load_wide(args_.grad.cpu_data() + at, channels_ - c);
     if (args_.epilogue.relu) {
-      const Vec<S> result = args_.result ? load_wide(args_.result.host() + at, channels_ - c)
-                                         : rounded_to<T>(epilogue_.normalised(x, c));
-      grad = result <= 0 ? Vec<S>{} : grad;
+      const Vec<Acc> result = args_.result ? load_wide(args_.result.cpu_data() + at, channels_ - c)
+                                           : rounded_to<T>(epilogue_.normalised(x, c));
+      grad = result <= 0 ? Vec<Acc>{} : grad;
     }
     return {grad, x - epilogue_.mean(c)};
   }
 
   PK_INLINE void add_block(int64_t first, int64_t last, int64_t c, Moments* sums) const {
-    Vec<S> sum = {};
-    Vec<S> products = {};
+    Vec<Acc> sum = {};
+    Vec<Acc> products = {};
     for (int64_t row = first; row < last; ++row) {
       const int64_t ahead = min(row + kBlockRows, args_.rows - 1) * channels_ + c;
-      prefetch(args_.x.host() + ahead);
-      prefetch(args_.grad.host() + ahead);
+      prefetch(args_.x.cpu_data() + ahead);
+      prefetch(args_.grad.cpu_data() + ahead);
       if (args_.result) {
-        prefetch(args_.result.host() + ahead);
+        prefetch(args_.result.cpu_data() + ahead);
       }
       const auto [grad, deviation] = read(row * channels_ + c, c);
       sum += grad;
       products = multiply_add(grad, deviation, products);
     }
-    for (int lane = 0; lane < kLanes<S>; ++lane) {
+    for (int lane = 0; lane < kLanes<Acc>; ++lane) {
       sums[lane].add({sum[lane], products[lane]});
     }
   }

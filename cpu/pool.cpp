@@ -17,16 +17,16 @@ constexpr int64_t kMinBlockRows = 64;  // each block pays two binary searches a 
 template <class T, class Start, class Add, class Finish>
 void reduce_pairs(const char* op, const KernelMapView& map, const View<const T>& inputs, const View<T>& out,
                   const Start& start, const Add& add, const Finish& finish) {
-  using S = Sum<T>;
+  using Acc = acc_t<T>;
   const Pairs pairs(op, map);
   const int64_t channels = out.size(1);
-  const int64_t pitch = round_up(channels, kLanes<S>);
+  const int64_t pitch = round_up(channels, kLanes<Acc>);
   const int64_t block_rows = max(kMinBlockRows, kBlockValues / max<int64_t>(pitch, 1));
   T* results = writable(out);
   parallel_ranges(map.outputs, block_rows, [&](int64_t first, int64_t last) {
-    const Buffer<S> block((last - first) * pitch);
-    const Buffer<S> input(pitch);
-    std::fill_n(block.get(), (last - first) * pitch, S{0});
+    const Buffer<Acc> block((last - first) * pitch);
+    const Buffer<Acc> input(pitch);
+    std::fill_n(block.get(), (last - first) * pitch, Acc{0});
     for (int64_t rank = first; rank < last; ++rank) {
       start(pairs.row_of_target(rank));
     }
@@ -35,13 +35,13 @@ void reduce_pairs(const char* op, const KernelMapView& map, const View<const T>&
       for (int64_t pair = begin; pair < end; ++pair) {
         const int64_t rank = pairs.target_rank(pair);
         const int64_t source = pairs.source_row(pair);
-        widen_row(inputs.host() + source * channels, channels, input.get());
+        widen_row(inputs.cpu_data() + source * channels, channels, input.get());
         add(block.get() + (rank - first) * pitch, pairs.row_of_target(rank), input.get(), source);
       }
     }
     for (int64_t rank = first; rank < last; ++rank) {
       const int64_t row = pairs.row_of_target(rank);
-      S* own = block.get() + (rank - first) * pitch;
+      Acc* own = block.get() + (rank - first) * pitch;
       finish(own, row);
       narrow_row(own, channels, results + row * channels);
     }
@@ -50,12 +50,12 @@ void reduce_pairs(const char* op, const KernelMapView& map, const View<const T>&
 
 constexpr auto kNothing = [](auto...) {};
 
-template <class T, class S = Sum<T>>
+template <class T, class Acc = acc_t<T>>
 void pool_maxima(const PoolArgs<T>& args) {
   const int64_t channels = args.channels;
   int32_t* trace = writable(args.trace);
   const auto start = [=](int64_t window) { std::fill_n(trace + window * channels, channels, -1); };
-  const auto add = [=](S* best, int64_t window, const S* values, int32_t member) {
+  const auto add = [=](Acc* best, int64_t window, const Acc* values, int32_t member) {
     int32_t* rows = trace + window * channels;
     for (int64_t c = 0; c < channels; ++c) {
       const bool wins = beats(values[c], best[c], rows[c]);
@@ -66,19 +66,19 @@ void pool_maxima(const PoolArgs<T>& args) {
   reduce_pairs(args.op, args.map, args.features, args.out, start, add, kNothing);
 }
 
-template <class T, class S = Sum<T>>
+template <class T, class Acc = acc_t<T>>
 void pool_means(const PoolArgs<T>& args) {
   const int64_t channels = args.channels;
   int32_t* counts = writable(args.trace);
   const auto start = [=](int64_t window) { counts[window] = 0; };
-  const auto add = [=](S* sums, int64_t window, const S* values, int64_t) {
+  const auto add = [=](Acc* sums, int64_t window, const Acc* values, int64_t) {
     ++counts[window];
     for (int64_t c = 0; c < channels; ++c) {
       sums[c] += values[c];
     }
   };
-  const auto finish = [=](S* sums, int64_t window) {
-    const S count = max(counts[window], 1);
+  const auto finish = [=](Acc* sums, int64_t window) {
+    const Acc count = max(counts[window], 1);
     for (int64_t c = 0; c < channels; ++c) {
       sums[c] /= count;
     }
@@ -104,22 +104,22 @@ Tensor pool_by_trace(Tensor values, Tensor trace, Tensor sources, Tensor targets
                      Tensor source_rows, Tensor target_rows, OptionalTensor /*plan*/,
                      OptionalTensor /*reversed_plan*/, bool maximum, bool adjoint) {
   return dispatch_features("pool_by_trace", values, [&]<class T>() {
-    using S = Sum<T>;
+    using Acc = acc_t<T>;
     const PoolByTraceArgs<T> args(values, trace, {sources, targets, tap_starts, source_rows, target_rows},
                                   maximum, adjoint);
     const int64_t channels = args.channels;
-    const int32_t* traced = args.trace.host();
-    const auto add = [=](S* sums, int64_t output, const S* given, int64_t input) {
+    const int32_t* traced = args.trace.cpu_data();
+    const auto add = [=](Acc* sums, int64_t output, const Acc* given, int64_t input) {
       const int64_t window = adjoint ? input : output;
       const int32_t member = adjoint ? output : input;
       if (maximum) {
         const int32_t* rows = traced + window * channels;
         for (int64_t c = 0; c < channels; ++c) {
-          const S value = given[c];
-          sums[c] += rows[c] == member ? value : S{0};
+          const Acc value = given[c];
+          sums[c] += rows[c] == member ? value : Acc{0};
         }
       } else {
-        const S share = S{1} / traced[window];
+        const Acc share = Acc{1} / traced[window];
         for (int64_t c = 0; c < channels; ++c) {
           sums[c] += share * given[c];
         }

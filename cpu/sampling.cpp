@@ -121,7 +121,7 @@ class Sampler {
     return lowest;
   }
 
-  void set_child(int64_t level, int64_t index, const Box<T>& box, Position lowest) {
+  void set_child(int64_t level, int64_t index, const Aabb<T>& box, Position lowest) {
     Node& node = levels_[level][index / kFanOut];
     const int child = index % kFanOut;
     for (int axis = 0; axis < 3; ++axis) {
@@ -155,12 +155,12 @@ class Sampler {
     for (int at = 0; at < kLeafSize; ++at) {
       lowest = min(lowest, int64_t{points[at].id} * kLeafSize + at);
     }
-    set_child(0, index, Box<T>::around(points, points + kLeafSize), first + lowest % kLeafSize);
+    set_child(0, index, Aabb<T>::around(points, points + kLeafSize), first + lowest % kLeafSize);
   }
 
   void add_node(int64_t level, int64_t index) {
     const Node& node = levels_[level - 1][index];
-    Box<T> box;
+    Aabb<T> box;
     for (int child = 0; child < kFanOut && node.distance[child] != kSpent; ++child) {
       const T lo[3] = {node.lo[0][child], node.lo[1][child], node.lo[2][child]};
       const T hi[3] = {node.hi[0][child], node.hi[1][child], node.hi[2][child]};
@@ -275,7 +275,7 @@ class Sampler {
   int64_t picked_;
 };
 
-struct Job {
+struct CloudSampling {
   int64_t first_row;
   int64_t rows;
   int64_t start;
@@ -284,16 +284,16 @@ struct Job {
 };
 
 template <class T>
-std::vector<Job> plan(const SamplingArgs<T>& args) {
-  std::vector<Job> jobs;
-  const int64_t* offsets = args.offsets.host();
+std::vector<CloudSampling> plan(const SamplingArgs<T>& args) {
+  std::vector<CloudSampling> jobs;
+  const int64_t* offsets = args.offsets.cpu_data();
   int64_t first_pick = 0;
   for (int64_t cloud = 0; cloud < args.clouds; ++cloud) {
     require(!offsets || (0 <= offsets[cloud] && offsets[cloud] <= offsets[cloud + 1] &&
                          offsets[cloud + 1] <= args.rows),
             args.op, "offsets must ascend within xyz");
     const int64_t rows = offsets ? offsets[cloud + 1] - offsets[cloud] : args.rows;
-    const int64_t start = args.start.host()[cloud];
+    const int64_t start = args.start.cpu_data()[cloud];
     const int64_t picks = args.ratio ? picks_at_ratio(*args.ratio, rows) : args.npoint;
     args.require_enough(cloud, rows, picks);
     require(rows == 0 || (0 <= start && start < rows), args.op, "start must be one of the ", rows,
@@ -312,15 +312,16 @@ Tensor furthest_point_sample(Tensor xyz, OptionalTensor offsets, Tensor start, i
                              std::optional<double> ratio) {
   return dispatch_positions("furthest_point_sample", xyz, [&]<class T>() {
     const SamplingArgs<T> args(xyz, offsets, start, npoint, ratio);
-    const std::vector<Job> jobs = plan(args);
+    const std::vector<CloudSampling> jobs = plan(args);
     const int64_t total = jobs.empty() ? 0 : jobs.back().first_pick + jobs.back().picks;
     const auto out = args.template output<int64_t>(offsets ? Shape{total} : Shape{args.clouds, npoint});
     parallel_tasks(jobs.size(), [&](int64_t cloud) {
-      const Job& job = jobs[cloud];
-      int64_t* ids = out.host() + job.first_pick;
+      const CloudSampling& job = jobs[cloud];
+      int64_t* ids = out.cpu_data() + job.first_pick;
       int64_t found = 0;
       if (job.rows > 0 && job.picks > 0) {
-        found = Sampler<T>(args.xyz.host() + 3 * job.first_row, job.rows).sample(job.start, job.picks, ids);
+        found =
+            Sampler<T>(args.xyz.cpu_data() + 3 * job.first_row, job.rows).sample(job.start, job.picks, ids);
       }
       for (int64_t pick = 0; offsets && pick < found; ++pick) {
         ids[pick] += job.first_row;
@@ -334,7 +335,7 @@ Tensor furthest_point_sample(Tensor xyz, OptionalTensor offsets, Tensor start, i
 Tensor batch_offsets(Tensor batch_in, std::optional<int64_t> batch_size, std::string caller) {
   const Call call(caller.c_str(), batch_in);
   const auto batch = call.input<int64_t>("batch", batch_in, {kAny});
-  const std::vector<CloudRows> present = split_batch(call.op, "batch", batch.host(), batch.size(0));
+  const std::vector<CloudRows> present = split_batch(call.op, "batch", batch.cpu_data(), batch.size(0));
   const int64_t last_id = present.empty() ? -1 : present.back().id;
   const int64_t clouds = batch_size.value_or(min(last_id, INT64_MAX - 1) + 1);
   require_clouds(clouds, call.op);
@@ -344,10 +345,10 @@ Tensor batch_offsets(Tensor batch_in, std::optional<int64_t> batch_size, std::st
   int64_t id = 0;
   for (const CloudRows& cloud : present) {
     for (; id <= cloud.id; ++id) {
-      offsets.host()[id] = cloud.begin;
+      offsets.cpu_data()[id] = cloud.begin;
     }
   }
-  std::fill(offsets.host() + id, offsets.host() + clouds + 1, batch.size(0));
+  std::fill(offsets.cpu_data() + id, offsets.cpu_data() + clouds + 1, batch.size(0));
   return offsets.tensor();
 }
 

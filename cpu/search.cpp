@@ -37,7 +37,7 @@ struct Lists {
 
 // One cloud's points, centres and results: slots, or for a radius search a list per centre.
 template <class T>
-struct Cloud {
+struct CloudSearch {
   const SearchRule& rule;
   T radius2;
   int64_t dims;
@@ -62,7 +62,7 @@ struct Cloud {
 template <class T>
 class RowWriter {
  public:
-  PK_INLINE RowWriter(const Cloud<T>& cloud, int64_t centre)
+  PK_INLINE RowWriter(const CloudSearch<T>& cloud, int64_t centre)
       : x_(cloud.x),
         centre_(cloud.centre(centre)),
         first_row_(cloud.first_row),
@@ -101,7 +101,7 @@ class RowWriter {
 template <class T>
 class ListWriter {
  public:
-  PK_INLINE ListWriter(const Cloud<T>& cloud, int64_t centre)
+  PK_INLINE ListWriter(const CloudSearch<T>& cloud, int64_t centre)
       : first_row_(cloud.first_row), all_(*cloud.lists), list_(all_.rows[cloud.first_centre + centre]) {}
 
   PK_INLINE bool full() const { return false; }
@@ -127,7 +127,7 @@ class ListWriter {
 template <class T>
 class SizeWriter {
  public:
-  SizeWriter(const Cloud<T>& cloud, int64_t /*centre*/) : all_(*cloud.lists) {}
+  SizeWriter(const CloudSearch<T>& cloud, int64_t /*centre*/) : all_(*cloud.lists) {}
 
   void operator()(int64_t size) {
     const int64_t hits = all_.hits.fetch_add(size) + size;
@@ -145,7 +145,7 @@ class SizeWriter {
 
 // Runs `search(first, collector)` on each packet of `count` centres, whose ids `centre_id` gives.
 template <class Collector, template <class> class Writer = RowWriter, class T, class CentreId, class Search>
-void for_each_packet(const Cloud<T>& cloud, int64_t count, int64_t packets_per_task,
+void for_each_packet(const CloudSearch<T>& cloud, int64_t count, int64_t packets_per_task,
                      const CentreId& centre_id, const Search& search) {
   parallel_ranges(count, packets_per_task * kLanes<T>, [&](int64_t begin, int64_t end) {
     Collector collector(cloud.usable_slots(), cloud.radius2);
@@ -163,7 +163,7 @@ void for_each_packet(const Cloud<T>& cloud, int64_t count, int64_t packets_per_t
 }
 
 template <class Collector, template <class> class Writer = RowWriter, class T>
-void search_tree(const Cloud<T>& cloud) {
+void search_tree(const CloudSearch<T>& cloud) {
   const KdTree<T> tree(cloud.x, cloud.support);
   const bool on_itself = cloud.x == cloud.y && cloud.support == cloud.centres;
   Curve<T> own_curve(cloud.y, on_itself ? 0 : cloud.centres);
@@ -197,7 +197,7 @@ std::vector<int32_t> finite_rows(const T* points, int64_t rows, int64_t dims) {
 }
 
 template <class Collector, class T>
-void search_all_pairs(const Cloud<T>& cloud) {
+void search_all_pairs(const CloudSearch<T>& cloud) {
   constexpr int kChains = 4;  // independent sums, to hide the latency of each addition
   const int64_t dims = cloud.dims;
   const std::vector<int32_t> points = finite_rows(cloud.x, cloud.support, dims);
@@ -239,7 +239,7 @@ void search_all_pairs(const Cloud<T>& cloud) {
 }
 
 template <template <class> class Writer = RowWriter, class T>
-void scan_in_index_order(const Cloud<T>& cloud) {
+void scan_in_index_order(const CloudSearch<T>& cloud) {
   const int64_t pitch = round_up(cloud.support, kScanStep);
   const Buffer<T> planes(3 * pitch);
   for (int64_t id = 0; id < pitch; ++id) {  // NaN is in no ball, not even an infinite one
@@ -275,7 +275,7 @@ void scan_in_index_order(const Cloud<T>& cloud) {
 }
 
 template <class T>
-void fill_slots(const Cloud<T>& cloud) {
+void fill_slots(const CloudSearch<T>& cloud) {
   const bool nothing_to_find = cloud.usable_slots() == 0;
   parallel_ranges(cloud.centres, grain_for(cloud.dims), [&](int64_t begin, int64_t end) {
     for (int64_t id = begin; id < end; ++id) {
@@ -309,7 +309,7 @@ void fill_slots(const Cloud<T>& cloud) {
 }
 
 template <class T>
-void fill_lists(const Cloud<T>& cloud) {
+void fill_lists(const CloudSearch<T>& cloud) {
   if (cloud.wants_scan()) {
     scan_in_index_order<ListWriter>(cloud);
   } else {
@@ -318,25 +318,25 @@ void fill_lists(const Cloud<T>& cloud) {
 }
 
 template <class T>
-void count_hits(const Cloud<T>& cloud) {
+void count_hits(const CloudSearch<T>& cloud) {
   if (cloud.support > 0) {
     search_tree<BallSize<T>, SizeWriter>(cloud);
   }
 }
 
 template <class T>
-std::vector<Cloud<T>> match_clouds(const SearchArgs<T>& args, Lists* lists = nullptr) {
+std::vector<CloudSearch<T>> match_clouds(const SearchArgs<T>& args, Lists* lists = nullptr) {
   int64_t* idx = writable(args.idx);
   T* dist2 = writable(args.dist2);
-  std::vector<Cloud<T>> clouds;
+  std::vector<CloudSearch<T>> clouds;
   const auto add = [&](const CloudRows& x, const CloudRows& y) {
     clouds.push_back({.rule = args.rule,
                       .radius2 = args.radius2,
                       .dims = args.dims,
-                      .x = args.x.host() + x.begin * args.dims,
+                      .x = args.x.cpu_data() + x.begin * args.dims,
                       .support = x.end - x.begin,
                       .first_row = args.dense ? 0 : x.begin,
-                      .y = args.y.host() + y.begin * args.dims,
+                      .y = args.y.cpu_data() + y.begin * args.dims,
                       .centres = y.end - y.begin,
                       .idx = idx + y.begin * args.rule.slots,
                       .dist2 = dist2 + y.begin * args.rule.slots,
@@ -349,8 +349,8 @@ std::vector<Cloud<T>> match_clouds(const SearchArgs<T>& args, Lists* lists = nul
     }
     return clouds;
   }
-  const auto supports = split_batch(args.op, "batch_x", args.batch_x.host(), args.support);
-  const auto queries = split_batch(args.op, "batch_y", args.batch_y.host(), args.centres);
+  const auto supports = split_batch(args.op, "batch_x", args.batch_x.cpu_data(), args.support);
+  const auto queries = split_batch(args.op, "batch_y", args.batch_y.cpu_data(), args.centres);
   require(args.batch_y || supports.empty() || supports.back().id == 0, args.op,
           "batch_x has ids above 0, so batch_y is needed too");
   require(args.batch_x || queries.empty() || queries.back().id == 0, args.op,
@@ -367,9 +367,10 @@ std::vector<Cloud<T>> match_clouds(const SearchArgs<T>& args, Lists* lists = nul
 
 // A cloud too large to balance against the others gets every thread; the rest get one each.
 template <class T>
-void for_each_cloud(const std::vector<Cloud<T>>& clouds, int64_t centres, void (*search)(const Cloud<T>&)) {
+void for_each_cloud(const std::vector<CloudSearch<T>>& clouds, int64_t centres,
+                    void (*search)(const CloudSearch<T>&)) {
   const int64_t fair_share = centres / (2 * available_threads());
-  for (const Cloud<T>& cloud : clouds) {
+  for (const CloudSearch<T>& cloud : clouds) {
     if (cloud.centres > fair_share) {
       search(cloud);
     }
@@ -445,7 +446,7 @@ std::tuple<Tensor, Tensor, Tensor> radius_search(Tensor x, Tensor y, OptionalTen
         const RowList list = std::move(lists[id]);  // freed as soon as it is copied
         for (const int64_t row : list) {
           rows[at] = row;
-          distances[at] = squared_distance(args.x.host() + 3 * row, args.y.host() + 3 * id);
+          distances[at] = squared_distance(args.x.cpu_data() + 3 * row, args.y.cpu_data() + 3 * id);
           ++at;
         }
       }

@@ -13,7 +13,7 @@ Tensor site_box(Tensor coords) {
   const Call call("SparseTensor", coords);
   const auto sites = input_sites(call, "coords", coords);
   const View<SiteBox> box(call.allocate({sizeof(SiteBox) / sizeof(int32_t)}, ScalarType::Int));
-  *box.host() = bounding_box(sites.host(), sites.size(0));
+  *box.cpu_data() = bounding_box(sites.cpu_data(), sites.size(0));
   return box.tensor();
 }
 
@@ -23,9 +23,9 @@ std::tuple<Tensor, Tensor, Tensor> sort_sites(Tensor coords, std::vector<int64_t
   const Call call("SparseTensor", coords);
   const auto sites = input_sites(call, "coords", coords);
   const int64_t count = sites.size(0);
-  const SiteBox box = bounding_box(sites.host(), count);
+  const SiteBox box = bounding_box(sites.cpu_data(), count);
   box.validate(call.op);
-  const SiteOrder order(sites.host(), count, box);
+  const SiteOrder order(sites.cpu_data(), count, box);
 
   const auto sorted = output_sites(call, count);
   const auto rows = call.output<int32_t>({count});
@@ -38,7 +38,7 @@ std::tuple<Tensor, Tensor, Tensor> sort_sites(Tensor coords, std::vector<int64_t
       row[rank] = order.row(rank);
     }
   });
-  *duplicates.host() = count - order.count_distinct();
+  *duplicates.cpu_data() = count - order.count_distinct();
   return {sorted.tensor(), rows.tensor(), duplicates.tensor()};
 }
 
@@ -51,7 +51,8 @@ Tensor reach_sites(Tensor coords, Tensor offsets, std::vector<int64_t> up, std::
   bool overflow = false;
   for (int64_t row = 0; row < args.rows; ++row) {
     for (int64_t tap = 0; tap < args.taps; ++tap) {
-      count += reach.apply(args.sites.host()[row], args.offsets.host() + 3 * tap, reached[count], overflow);
+      count += reach.apply(args.sites.cpu_data()[row], args.offsets.cpu_data() + 3 * tap, reached[count],
+                           overflow);
     }
   }
   if (overflow) {

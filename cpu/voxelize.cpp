@@ -24,13 +24,13 @@ std::pair<SiteBox, bool> find_cells(const VoxelizeArgs<T>& args, int64_t begin, 
     origin[at] = args.grid.origin.at[at % 3];
     size[at] = args.grid.size.at[at % 3];
   }
-  const int64_t* batch = args.batch.host();
+  const int64_t* batch = args.batch.cpu_data();
   auto lo = std::bit_cast<Vec<int32_t, 4>>(SiteBox().lo);
   auto hi = std::bit_cast<Vec<int32_t, 4>>(SiteBox().hi);
   bool skipped = false;
   for (int64_t first = begin; first < end; first += kBatch) {
     const int count = min<int64_t>(kBatch, end - first);
-    const T* points = args.points.host() + 3 * first;
+    const T* points = args.points.cpu_data() + 3 * first;
     double cells[3 * kBatch];
     int32_t whole[1 + 3 * kBatch];  // the cells as integers, after one spare value
     whole[0] = 0;
@@ -93,7 +93,7 @@ using Voxels = std::tuple<Tensor, Tensor, Tensor, Tensor>;
 Voxels voxelize(Tensor points, OptionalTensor batch, std::vector<double> size, std::vector<double> origin) {
   return dispatch_positions("voxelize", points, [&]<class T>() {
     const VoxelizeArgs<T> args(points, batch, size, origin);
-    const auto clouds = split_batch(args.op, "batch", args.batch.host(), args.rows);
+    const auto clouds = split_batch(args.op, "batch", args.batch.cpu_data(), args.rows);
     if (!clouds.empty()) {
       require(clouds.back().id <= INT32_MAX, args.op, "batch must fit int32, got ", clouds.back().id);
     }

@@ -33,22 +33,22 @@ struct Convolution {
   Epilogue<T> epilogue;
   Matrix<T> out;
   int splits;
-  Ptr<Sum<T>> partials;  // [split][row][channel], if there are several splits
+  Ptr<acc_t<T>> partials;  // [split][row][channel], if there are several splits
 };
 
 // Tall tiles are launched only unsplit and for a table plan, and so need no code for anything else.
 template <class Tiling>
 PK_DEVICE bool is_tabled(const Plan& plan) {
-  return Tiling::kRows == kTallTileRows || plan.tabled;
+  return Tiling::kBlockM == kTallTileRows || plan.tabled;
 }
 
 template <class Tiling, class T>
 PK_DEVICE int splits_of(const Convolution<T>& conv) {
-  return Tiling::kRows == kTallTileRows ? 1 : conv.splits;
+  return Tiling::kBlockM == kTallTileRows ? 1 : conv.splits;
 }
 
 // Tile coordinates: which outputs, channels and share of the reduction a block computes.
-struct Tile {
+struct TileCoord {
   uint32_t first_position;
   int group;
   int column_block;
@@ -56,7 +56,7 @@ struct Tile {
 
   // Blocks that read the same rows are neighbours, so they find them in the L2 cache. The plan ends with the
   // outputs that have most taps, and those go first, so that no long tile is left to run alone.
-  PK_DEVICE Tile(const PackedShape& shape, int splits, int rows) {
+  PK_DEVICE TileCoord(const PackedShape& shape, int splits, int rows) {
     const uint32_t parts = shape.groups * shape.column_blocks;
     const uint32_t block = gridDim.x - 1 - blockIdx.x;
     first_position = block / parts / splits * rows;
@@ -70,19 +70,19 @@ struct Tile {
 // `fetch(t, rows)` gets the input rows that this thread gathers at the run's tap t. It is called a tap early,
 // which hides the latency of its loads.
 template <class Tiling, class Fetch, class T = typename Tiling::Value>
-PK_DEVICE void run_main_loop(const Convolution<T>& conv, const Tile& tile, TapRun run, const Fetch& fetch,
-                             typename Tiling::Stage (&stages)[Tiling::kStages],
-                             typename Tiling::Product& product) {
+PK_DEVICE void run_main_loop(const Convolution<T>& conv, const TileCoord& tile, TapRun run,
+                             const Fetch& fetch, typename Tiling::Stage (&stages)[Tiling::kStages],
+                             typename Tiling::Mma& mma) {
   using Stage = typename Tiling::Stage;
   using Rows = decltype(Stage::a);
   const PackedShape& shape = conv.shape;
-  int steps = __popc(run.taps) * shape.depth_steps;
-  int depth = 0;
+  int steps = __popc(run.taps) * shape.k_steps;
+  int k_step = 0;
   if (splits_of<Tiling>(conv) > 1) {
     const int begin = steps * tile.split / conv.splits;
     steps = steps * (tile.split + 1) / conv.splits - begin;
-    depth = begin % shape.depth_steps;
-    for (int skipped = begin / shape.depth_steps; skipped > 0; --skipped) {
+    k_step = begin % shape.k_steps;
+    for (int skipped = begin / shape.k_steps; skipped > 0; --skipped) {
       run.taps &= run.taps - 1;
     }
   }
@@ -95,7 +95,7 @@ PK_DEVICE void run_main_loop(const Convolution<T>& conv, const Tile& tile, TapRu
   int32_t next_rows[Rows::kPasses];
   int next_tap = lowest_bit(run.taps);
   fetch(next_tap, next_rows);
-  const int own_stages = (tile.group * shape.column_blocks + tile.column_block) * shape.depth_steps;
+  const int own_stages = (tile.group * shape.column_blocks + tile.column_block) * shape.k_steps;
   const Chunk<T>* weights = nullptr;
   // The highest input row plus one. The gather skips a row that is out of range, so one check after the loop
   // is enough.
@@ -113,23 +113,23 @@ PK_DEVICE void run_main_loop(const Convolution<T>& conv, const Tile& tile, TapRu
     next_tap = run.taps ? lowest_bit(run.taps) : next_tap;
     fetch(next_tap, next_rows);
   };
-  if (depth > 0) {
+  if (k_step > 0) {
     start_tap();
   }
 
   const int first_input = tile.group * shape.group_in;
   const auto load = [&](Stage& stage) {
-    if (depth == 0) {
+    if (k_step == 0) {
       start_tap();
     }
     Matrix<const T> features = conv.features;
-    features.chunked |= Tiling::kRows == kTallTileRows;
-    stage.a.gather(features, conv.plan.table.inputs, first_input + depth * kStageDepth<T>,
+    features.chunked |= Tiling::kBlockM == kTallTileRows;
+    stage.a.gather(features, conv.plan.table.inputs, first_input + k_step * kBlockK<T>,
                    first_input + shape.group_in, [&](int pass) { return rows[pass]; });
-    stage.b.copy(weights + depth * stage.b.kChunks);
-    depth = depth + 1 == shape.depth_steps ? 0 : depth + 1;
+    stage.b.copy(weights + k_step * stage.b.kChunks);
+    k_step = k_step + 1 == shape.k_steps ? 0 : k_step + 1;
   };
-  run_pipeline(stages, steps, load, [&](const Stage& stage) { product.add(stage.a, stage.b); });
+  run_pipeline(stages, steps, load, [&](const Stage& stage) { mma.add(stage.a, stage.b); });
   checked_below(highest, conv.plan.table.inputs + 1);
 }
 
@@ -143,9 +143,9 @@ PK_DEVICE void fill(int32_t (&values)[Count], const ValueOf& value_of) {
 
 // A table plan holds each output's input row at each tap, and all its taps fit one run.
 template <class Tiling, class T = typename Tiling::Value>
-PK_DEVICE void main_loop_over_table(const Convolution<T>& conv, const Tile& tile,
+PK_DEVICE void main_loop_over_table(const Convolution<T>& conv, const TileCoord& tile,
                                     typename Tiling::Stage (&stages)[Tiling::kStages],
-                                    typename Tiling::Product& product) {
+                                    typename Tiling::Mma& mma) {
   using Rows = decltype(Tiling::Stage::a);
   const TablePlan& plan = conv.plan.table;
   const auto fetch = [&](int tap, int32_t (&rows)[Rows::kPasses]) {
@@ -156,15 +156,16 @@ PK_DEVICE void main_loop_over_table(const Convolution<T>& conv, const Tile& tile
     const int32_t* own = plan.source_rows(tap) + first;
     fill(rows, [&](int pass) { return own[pass * Rows::kRowsPerPass]; });
   };
-  const TapRun run = taps_of_tile<Tiling::kRows>(plan, tile.first_position);
-  run_main_loop<Tiling>(conv, tile, run, fetch, stages, product);
+  const TapRun run = taps_of_tile<Tiling::kBlockM>(plan, tile.first_position);
+  run_main_loop<Tiling>(conv, tile, run, fetch, stages, mma);
 }
 
 // A link plan is turned into such a table in shared memory, one run of taps at a time.
 template <class Tiling, class T = typename Tiling::Value>
-PK_DEVICE void main_loop_over_links(const Convolution<T>& conv, const Tile& tile, LinkTable<kTileRows>& table,
+PK_DEVICE void main_loop_over_links(const Convolution<T>& conv, const TileCoord& tile,
+                                    LinkTable<kTileRows>& table,
                                     typename Tiling::Stage (&stages)[Tiling::kStages],
-                                    typename Tiling::Product& product) {
+                                    typename Tiling::Mma& mma) {
   using Rows = decltype(Tiling::Stage::a);
   const LinkPlan& plan = conv.plan.links;
   auto links = threadIdx.x < kTileRows ? plan.output(tile.first_position + threadIdx.x) : LinkPlan::Output{};
@@ -172,33 +173,34 @@ PK_DEVICE void main_loop_over_links(const Convolution<T>& conv, const Tile& tile
     fill(rows, [&](int pass) { return table.source_row(tap, Rows::gathered_row(pass)); });
   };
   for (TapRun run = table.advance(plan, links); run.taps; run = table.advance(plan, links)) {
-    run_main_loop<Tiling>(conv, tile, run, fetch, stages, product);
+    run_main_loop<Tiling>(conv, tile, run, fetch, stages, mma);
   }
 }
 
 // The sums pass through shared memory, those of four warps at a time, so that rows are written in chunks.
-template <class Tiling, class S = Sum<typename Tiling::Value>>
+template <class Tiling, class Acc = acc_t<typename Tiling::Value>>
 struct FinishedRows {
-  static constexpr int kRows = Tiling::kRows * kProductThreads / Tiling::kThreads;
+  static constexpr int kRows = Tiling::kBlockM * kMmaThreads / Tiling::kThreads;
 
-  alignas(16) S sums[kRows][Tiling::kColumns + 8];  // the padding spreads a fragment's rows over the banks
-  Affine<S> affine[Tiling::kColumns];
+  alignas(16) Acc sums[kRows][Tiling::kBlockN + 8];  // the padding spreads a fragment's rows over the banks
+  Affine<Acc> affine[Tiling::kBlockN];
 };
 
 // A thread keeps to one chunk of each of its rows. A split's sums stay raw, for sum_splits_kernel to finish.
 template <class Tiling, class T = typename Tiling::Value>
-PK_DEVICE void write_rows(const Convolution<T>& conv, const Tile& tile, uint32_t first_position,
+PK_DEVICE void write_rows(const Convolution<T>& conv, const TileCoord& tile, uint32_t first_position,
                           const FinishedRows<Tiling>& finished) {
-  constexpr int kAcross = Tiling::kColumns / kPerChunk<T>;
-  const int column = threadIdx.x % kAcross * kPerChunk<T>;
-  const int in_group = tile.column_block * Tiling::kColumns + column;
+  constexpr int kChunksPerRow = Tiling::kBlockN / kPerChunk<T>;
+  const int column = threadIdx.x % kChunksPerRow * kPerChunk<T>;
+  const int in_group = tile.column_block * Tiling::kBlockN + column;
   const int channel = tile.group * conv.shape.group_out + in_group;
   const int count = conv.shape.group_out - in_group;
   if (count <= 0) {
     return;
   }
   const auto for_each_row = [&](const auto& write) {
-    for (int row = threadIdx.x / kAcross; row < finished.kRows; row += Tiling::kThreads / kAcross) {
+    for (int row = threadIdx.x / kChunksPerRow; row < finished.kRows;
+         row += Tiling::kThreads / kChunksPerRow) {
       const Plan& plan = conv.plan;
       const uint32_t position = first_position + row;
       const int32_t out_row =
@@ -206,12 +208,12 @@ PK_DEVICE void write_rows(const Convolution<T>& conv, const Tile& tile, uint32_t
       if (out_row < 0) {
         return;
       }
-      write(out_row, *reinterpret_cast<const Pack<Sum<T>, kPerChunk<T>>*>(&finished.sums[row][column]));
+      write(out_row, *reinterpret_cast<const Pack<acc_t<T>, kPerChunk<T>>*>(&finished.sums[row][column]));
     }
   };
   if (splits_of<Tiling>(conv) > 1) {
     return for_each_row([&](int64_t row, const auto sums) {
-      Sum<T>* partial = conv.partials + (tile.split * conv.outputs + row) * conv.out.width + channel;
+      acc_t<T>* partial = conv.partials + (tile.split * conv.outputs + row) * conv.out.width + channel;
 #pragma unroll
       for (int i = 0; i < kPerChunk<T>; ++i) {
         if (i < count) {
@@ -239,21 +241,22 @@ PK_DEVICE void write_rows(const Convolution<T>& conv, const Tile& tile, uint32_t
 
 // The epilogue: moves the tile's sums from registers to shared memory, and from there to their output rows.
 template <class Tiling, class T = typename Tiling::Value>
-PK_DEVICE void run_epilogue(const Convolution<T>& conv, const Tile& tile,
-                            const typename Tiling::Product& product, FinishedRows<Tiling>& finished) {
-  if (!conv.epilogue.changes_nothing() && threadIdx.x < Tiling::kColumns) {
+PK_DEVICE void run_epilogue(const Convolution<T>& conv, const TileCoord& tile,
+                            const typename Tiling::Mma& mma, FinishedRows<Tiling>& finished) {
+  if (!conv.epilogue.changes_nothing() && threadIdx.x < Tiling::kBlockN) {
     const int in_group =
-        min<int>(tile.column_block * Tiling::kColumns + threadIdx.x, conv.shape.group_out - 1);
+        min<int>(tile.column_block * Tiling::kBlockN + threadIdx.x, conv.shape.group_out - 1);
     finished.affine[threadIdx.x] = conv.epilogue.terms().at(tile.group * conv.shape.group_out + in_group);
   }
 #pragma unroll 1
-  for (int part = 0; part < Tiling::kThreads / kProductThreads; ++part) {
+  for (int part = 0; part < Tiling::kThreads / kMmaThreads; ++part) {
     if (part > 0) {
       __syncthreads();
     }
-    if (threadIdx.x / kProductThreads == part) {
-      product.for_each(
-          [&](int row, int column, Sum<T> sum) { finished.sums[row - part * finished.kRows][column] = sum; });
+    if (threadIdx.x / kMmaThreads == part) {
+      mma.for_each([&](int row, int column, acc_t<T> sum) {
+        finished.sums[row - part * finished.kRows][column] = sum;
+      });
     }
     __syncthreads();
     write_rows(conv, tile, tile.first_position + part * finished.kRows, finished);
@@ -272,15 +275,15 @@ __global__ void __launch_bounds__(Tiling::kThreads, Tiling::kMinBlocks)
     return;
   }
 
-  const Tile tile(conv.shape, splits_of<Tiling>(conv), Tiling::kRows);
-  typename Tiling::Product product;
+  const TileCoord tile(conv.shape, splits_of<Tiling>(conv), Tiling::kBlockM);
+  typename Tiling::Mma mma;
   if (is_tabled<Tiling>(conv.plan)) {
-    main_loop_over_table<Tiling>(conv, tile, buffers.stages, product);
-  } else if constexpr (Tiling::kRows == kTileRows) {
+    main_loop_over_table<Tiling>(conv, tile, buffers.stages, mma);
+  } else if constexpr (Tiling::kBlockM == kTileRows) {
     PK_SHARED(table, LinkTable<kTileRows>);
-    main_loop_over_links<Tiling>(conv, tile, table, buffers.stages, product);
+    main_loop_over_links<Tiling>(conv, tile, table, buffers.stages, mma);
   }
-  run_epilogue(conv, tile, product, buffers.finished);
+  run_epilogue(conv, tile, mma, buffers.finished);
 }
 
 template <class T>
@@ -290,7 +293,7 @@ __global__ void sum_splits_kernel(const Convolution<T> conv) {
   if (at >= size) {
     return;
   }
-  Sum<T> sum = 0;
+  acc_t<T> sum = 0;
   for (int split = 0; split < conv.splits; ++split) {
     sum += conv.partials[split * size + at];
   }
@@ -299,10 +302,10 @@ __global__ void sum_splits_kernel(const Convolution<T> conv) {
 
 template <class T, int Rows, int Columns, bool TensorCores>
 void convolve_in_tiles(const Device& device, const ConvArgs<T>& args, const Plan& plan) {
-  using Tiles = Tiling<T, Rows, Columns, /*DepthAlongRows=*/true, TensorCores>;
+  using Tiles = Tiling<T, Rows, Columns, /*KMajor=*/true, TensorCores>;
   const Channels& channels = args.channels;
   const KernelMapView& map = args.map;
-  const PackedShape shape(args, channels, Columns, kStageDepth<T>);
+  const PackedShape shape(args, channels, Columns, kBlockK<T>);
   const int64_t chunks = map.taps * shape.stages_per_tap * Columns * 4;
   const auto packed = device.scratch<Chunk<T>>(chunks);
   device.launch_threads(pack_weights_kernel<T>, chunks, Weights<T>(args), shape, chunks, packed);
@@ -310,11 +313,10 @@ void convolve_in_tiles(const Device& device, const ConvArgs<T>& args, const Plan
   const int64_t blocks = ceil_divide(map.outputs, Rows) * shape.groups * shape.column_blocks;
   // An estimate of the steps that an output takes. `map.pairs` may be only an upper bound, so it is capped at
   // a third of the taps, which is about what a surface fills.
-  const int64_t steps =
-      min(ceil_divide(map.pairs, map.outputs), ceil_divide(map.taps, 3)) * shape.depth_steps;
+  const int64_t steps = min(ceil_divide(map.pairs, map.outputs), ceil_divide(map.taps, 3)) * shape.k_steps;
   const int splits = std::clamp<int64_t>(
       min(kBlocksToFill * device.multiprocessors() / blocks, steps / kMinStepsPerSplit), 1, kMaxSplits);
-  const auto partials = splits > 1 ? device.scratch<Sum<T>>(splits * args.out.numel()) : View<Sum<T>>();
+  const auto partials = splits > 1 ? device.scratch<acc_t<T>>(splits * args.out.numel()) : View<acc_t<T>>();
   const Convolution<T> conv = {.plan = plan,
                                .outputs = map.outputs,
                                .shape = shape,
@@ -332,20 +334,21 @@ void convolve_in_tiles(const Device& device, const ConvArgs<T>& args, const Plan
 
 // With one channel to a group there is no product to speak of: each thread sums a few channels of one output.
 template <class T>
-__global__ void depthwise_conv_kernel(Sweep sweep, Plan plan, int64_t channels, Ptr<const T> features,
-                                      Weights<T> weights, Epilogue<T> epilogue, Ptr<T> out) {
-  const Share share = sweep.share();
-  if (share.count <= 0) {
+__global__ void depthwise_conv_kernel(ThreadMap thread_map, Plan plan, int64_t channels,
+                                      Ptr<const T> features, Weights<T> weights, Epilogue<T> epilogue,
+                                      Ptr<T> out) {
+  const ThreadTile tile = thread_map.tile();
+  if (tile.count <= 0) {
     return;
   }
-  Sum<T> sums[Share::kChannels] = {};
-  const int64_t row = checked_below(plan.output_row(share.item), plan.table.outputs);
-  plan.for_each_input(share.item, [&](int64_t tap, int64_t source_row) {
-    share.for_each_channel([&](int i, int64_t c) {
-      sums[i] = fma(Sum<T>(features[source_row * channels + c]), weights.at(tap, c, 0, 0), sums[i]);
+  acc_t<T> sums[ThreadTile::kChannels] = {};
+  const int64_t row = checked_below(plan.output_row(tile.item), plan.table.outputs);
+  plan.for_each_input(tile.item, [&](int64_t tap, int64_t source_row) {
+    tile.for_each_channel([&](int i, int64_t c) {
+      sums[i] = fma(acc_t<T>(features[source_row * channels + c]), weights.at(tap, c, 0, 0), sums[i]);
     });
   });
-  share.for_each_channel(
+  tile.for_each_channel(
       [&](int i, int64_t c) { out[row * channels + c] = epilogue.finish(sums[i], row, c); });
 }
 
@@ -353,10 +356,11 @@ template <class T, int Columns, bool TensorCores>
 void convolve_in_columns(const Device& device, const ConvArgs<T>& args, const Plan& plan) {
   if constexpr (TensorCores) {
     const Channels& channels = args.channels;
-    const int64_t across = channels.groups * ceil_divide(channels.group_out, Columns);
+    const int64_t column_blocks = channels.groups * ceil_divide(channels.group_out, Columns);
     constexpr int kResident = Tiling<T, kTallTileRows, Columns, true, true>::kMinBlocks;
     static_assert(kResident >= kBlocksToFill, "a tall tile is never split");
-    const bool fills = args.map.outputs / kTallTileRows * across >= kResident * device.multiprocessors();
+    const bool fills =
+        args.map.outputs / kTallTileRows * column_blocks >= kResident * device.multiprocessors();
     if (fills && plan.tabled && Matrix<const T>(args.features, channels.in, channels.group_in).chunked) {
       return convolve_in_tiles<T, kTallTileRows, Columns, true>(device, args, plan);
     }
@@ -368,7 +372,7 @@ template <class T>
 void launch_convolution(const Device& device, const ConvArgs<T>& args, const Plan& plan, bool tf32) {
   const Channels& channels = args.channels;
   if (channels.depthwise()) {
-    return Sweep(args.map.outputs, channels.out, /*channels_adjacent=*/true)
+    return ThreadMap(args.map.outputs, channels.out, /*channels_adjacent=*/true)
         .launch(device, depthwise_conv_kernel<T>, plan, channels.out, args.features, Weights<T>(args),
                 Epilogue<T>(args.epilogue, channels.out, 1), args.out);
   }

@@ -1,6 +1,6 @@
 // The weight gradient of sparse convolution: per tap, the sum over its pairs of input x output gradient.
 //
-// The pairs are the depth of a matrix product, so there is no padding to multiply. They are cut into slabs,
+// The pairs are the K axis of a matrix product, so there is no padding to multiply. They are cut into slabs,
 // one per block, and a second kernel adds each tap's slabs in order: results repeat bit for bit.
 #include "support/plan.cuh"
 #include "support/product.cuh"
@@ -15,7 +15,7 @@ constexpr int kTabledPairs = 512;
 // A slab ends at each multiple of length() and at the end of each tap, so pair p of tap t is in slab
 // t + p / length(). That needs no running sum, and the host need not know how many pairs there are. Some
 // slabs are empty.
-struct Slabs {
+struct PairSlabs {
   PairLists map;
   uint32_t wanted;
 
@@ -43,16 +43,16 @@ struct Slabs {
 
 template <class T>
 struct WeightGradient {
-  Slabs slabs;
+  PairSlabs slabs;
   Channels channels;
   Matrix<const T> features;
   Matrix<const T> grad;
-  Ptr<Sum<T>> partials;  // [slab][input channel of a group][output channel]
+  Ptr<acc_t<T>> partials;  // [slab][input channel of a group][output channel]
 };
 
 template <class Tiling>
-__global__ void __launch_bounds__(kProductThreads, Tiling::kMinBlocks)
-    weight_grad_kernel(const WeightGradient<typename Tiling::Value> job, uint32_t down, uint32_t across) {
+__global__ void __launch_bounds__(kMmaThreads, Tiling::kMinBlocks)
+    weight_grad_kernel(const WeightGradient<typename Tiling::Value> job, uint32_t tiles_m, uint32_t tiles_n) {
   using T = typename Tiling::Value;
   using Stage = typename Tiling::Stage;
   PK_SHARED(stages, Stage[Tiling::kStages]);
@@ -63,11 +63,11 @@ __global__ void __launch_bounds__(kProductThreads, Tiling::kMinBlocks)
 
   const Channels& channels = job.channels;
   const uint32_t groups = channels.groups;
-  const uint32_t matrix = blockIdx.x / across / down;
+  const uint32_t matrix = blockIdx.x / tiles_n / tiles_m;
   const int64_t slab = matrix / groups;
   const int64_t group = matrix % groups;
-  const int64_t first_in = blockIdx.x / across % down * Tiling::kRows;
-  const int64_t first_out = blockIdx.x % across * Tiling::kColumns;
+  const int64_t first_in = blockIdx.x / tiles_n % tiles_m * Tiling::kBlockM;
+  const int64_t first_out = blockIdx.x % tiles_n * Tiling::kBlockN;
   const int64_t input_base = group * channels.group_in;
   const int64_t grad_base = group * channels.group_out;
   const Range pairs = job.slabs.pairs_of(slab);
@@ -75,12 +75,12 @@ __global__ void __launch_bounds__(kProductThreads, Tiling::kMinBlocks)
     return;
   }
 
-  typename Tiling::Product product;
+  typename Tiling::Mma mma;
   for (int64_t first = pairs.begin; first < pairs.end; first += kTabledPairs) {
     // Two dependent loads lead to each row. Here they are all in flight at once, rather than in the
     // pipeline's way.
     const int count = min<int64_t>(kTabledPairs, pairs.end - first);
-    for (int at = threadIdx.x; at < kTabledPairs; at += kProductThreads) {
+    for (int at = threadIdx.x; at < kTabledPairs; at += kMmaThreads) {
       rows[0][at] = at < count ? job.slabs.map.source_row(first + at) : -1;
       rows[1][at] = at < count ? job.slabs.map.target_row(first + at) : -1;
     }
@@ -92,15 +92,15 @@ __global__ void __launch_bounds__(kProductThreads, Tiling::kMinBlocks)
                      [&](int pass) { return rows[0][next + stage.a.gathered_row(pass)]; });
       stage.b.gather(job.grad, job.slabs.map.outputs, grad_base + first_out, grad_base + channels.group_out,
                      [&](int pass) { return rows[1][next + stage.b.gathered_row(pass)]; });
-      next += kStageDepth<T>;
+      next += kBlockK<T>;
     };
-    run_pipeline(stages, ceil_divide(count, kStageDepth<T>), load,
-                 [&](const Stage& stage) { product.add(stage.a, stage.b); });
+    run_pipeline(stages, ceil_divide(count, kBlockK<T>), load,
+                 [&](const Stage& stage) { mma.add(stage.a, stage.b); });
   }
 
-  Sum<T>* corner =
+  acc_t<T>* corner =
       job.partials + (slab * channels.group_in + first_in) * channels.out + grad_base + first_out;
-  product.for_each([&](int row, int column, Sum<T> sum) {
+  mma.for_each([&](int row, int column, acc_t<T> sum) {
     if (first_in + row < channels.group_in && first_out + column < channels.group_out) {
       corner[row * channels.out + column] = sum;
     }
@@ -110,17 +110,17 @@ __global__ void __launch_bounds__(kProductThreads, Tiling::kMinBlocks)
 // A block takes 32 channels of one slab, whose pairs its warps take in turn.
 template <class T>
 __global__ void __launch_bounds__(kBlockSize, 1)
-    depthwise_weight_grad_kernel(const WeightGradient<T> job, uint32_t across) {
+    depthwise_weight_grad_kernel(const WeightGradient<T> job, uint32_t tiles_n) {
   constexpr int kWarps = kBlockSize / kWarpSize;
-  PK_SHARED(sums, Sum<T>[kWarps][kWarpSize]);
+  PK_SHARED(sums, acc_t<T>[kWarps][kWarpSize]);
   const int64_t channels = job.channels.out;
-  const int64_t slab = blockIdx.x / across;
-  const int64_t channel = int64_t{blockIdx.x % across} * kWarpSize + lane();
+  const int64_t slab = blockIdx.x / tiles_n;
+  const int64_t channel = int64_t{blockIdx.x % tiles_n} * kWarpSize + lane();
   const Range pairs = job.slabs.pairs_of(slab);
-  Sum<T> sum = 0;
+  acc_t<T> sum = 0;
   for (int64_t pair = pairs.begin + warp_in_block(); pair < pairs.end && channel < channels; pair += kWarps) {
-    const Sum<T> input = job.features.values[job.slabs.map.source_row(pair) * channels + channel];
-    sum = fma(input, Sum<T>(job.grad.values[job.slabs.map.target_row(pair) * channels + channel]), sum);
+    const acc_t<T> input = job.features.values[job.slabs.map.source_row(pair) * channels + channel];
+    sum = fma(input, acc_t<T>(job.grad.values[job.slabs.map.target_row(pair) * channels + channel]), sum);
   }
   sums[warp_in_block()][lane()] = sum;
   __syncthreads();
@@ -133,15 +133,15 @@ __global__ void __launch_bounds__(kBlockSize, 1)
   job.partials[slab * channels + channel] = sum;
 }
 
-template <class S>
-__global__ void sum_slabs_kernel(Slabs slabs, Ptr<const S> partials, int64_t tap_size, Ptr<S> out) {
+template <class Acc>
+__global__ void sum_slabs_kernel(PairSlabs slabs, Ptr<const Acc> partials, int64_t tap_size, Ptr<Acc> out) {
   const int64_t at = thread_number();
   const int64_t tap = at / tap_size;
   if (tap >= slabs.map.taps) {
     return;
   }
   const Range own = slabs.slabs_of(tap);
-  S sum = 0;
+  Acc sum = 0;
   for (int64_t slab = own.begin; slab < own.end; ++slab) {
     sum += partials[(slab - tap) * tap_size + at];
   }
@@ -154,25 +154,25 @@ void sum_in_slabs(const Device& device, const WeightGradArgs<T>& args, int64_t b
                   const Launch& launch) {
   const Channels& channels = args.channels;
   const int64_t wanted = ceil_divide(kBlocksToFill * device.multiprocessors(), blocks_per_slab);
-  const Slabs slabs = {PairLists(args.map), static_cast<uint32_t>(wanted)};
+  const PairSlabs slabs = {PairLists(args.map), static_cast<uint32_t>(wanted)};
   const int64_t tap_size = channels.group_in * channels.out;
-  const auto partials = device.scratch<Sum<T>>(slabs.count() * tap_size);
+  const auto partials = device.scratch<acc_t<T>>(slabs.count() * tap_size);
   const WeightGradient<T> job = {.slabs = slabs,
                                  .channels = channels,
                                  .features = {args.features, channels.in, channels.group_in},
                                  .grad = {args.grad, channels.out, channels.group_out},
                                  .partials = partials};
   launch(job, slabs.count() * blocks_per_slab);
-  device.launch_threads(sum_slabs_kernel<Sum<T>>, args.out.numel(), slabs, partials, tap_size, args.out);
+  device.launch_threads(sum_slabs_kernel<acc_t<T>>, args.out.numel(), slabs, partials, tap_size, args.out);
 }
 
 template <class T, int Side, bool TensorCores>
 void sum_in_tiles(const Device& device, const WeightGradArgs<T>& args) {
-  const int64_t down = ceil_divide(args.channels.group_in, Side);
-  const int64_t across = ceil_divide(args.channels.group_out, Side);
-  sum_in_slabs(device, args, args.channels.groups * down * across, [&](const auto& job, int64_t blocks) {
-    device.launch(weight_grad_kernel<Tiling<T, Side, Side, /*DepthAlongRows=*/false, TensorCores>>, blocks,
-                  kProductThreads, job, down, across);
+  const int64_t tiles_m = ceil_divide(args.channels.group_in, Side);
+  const int64_t tiles_n = ceil_divide(args.channels.group_out, Side);
+  sum_in_slabs(device, args, args.channels.groups * tiles_m * tiles_n, [&](const auto& job, int64_t blocks) {
+    device.launch(weight_grad_kernel<Tiling<T, Side, Side, /*KMajor=*/false, TensorCores>>, blocks,
+                  kMmaThreads, job, tiles_m, tiles_n);
   });
 }
 
@@ -180,12 +180,12 @@ template <class T>
 void sum_gradient(const Device& device, const WeightGradArgs<T>& args, bool tf32) {
   const Channels& channels = args.channels;
   if (channels.depthwise()) {
-    const int64_t across = ceil_divide(channels.out, kWarpSize);
-    return sum_in_slabs(device, args, across, [&](const auto& job, int64_t blocks) {
-      device.launch(depthwise_weight_grad_kernel<T>, blocks, kBlockSize, job, across);
+    const int64_t tiles_n = ceil_divide(channels.out, kWarpSize);
+    return sum_in_slabs(device, args, tiles_n, [&](const auto& job, int64_t blocks) {
+      device.launch(depthwise_weight_grad_kernel<T>, blocks, kBlockSize, job, tiles_n);
     });
   }
-  choose_cores<T>(device, sum_slabs_kernel<Sum<T>>, tf32, [&]<bool TensorCores>() {
+  choose_cores<T>(device, sum_slabs_kernel<acc_t<T>>, tf32, [&]<bool TensorCores>() {
     if (min(channels.group_in, channels.group_out) > 32) {
       return sum_in_tiles<T, 64, TensorCores>(device, args);
     }

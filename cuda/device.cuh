@@ -60,15 +60,15 @@ inline bool fetch(Tensor tensor, int64_t index, void* item, size_t bytes) {
   }
 }
 
-// Every instruction here needs sm_80, so callers first ask `available()`.
+// Every instruction here needs sm_80, so callers first ask `is_sm80()`.
 namespace ptx {
 
 #if __CUDA_ARCH__ >= 800
 #define PK_PTX(...) asm volatile(__VA_ARGS__)
-PK_DEVICE constexpr bool available() { return true; }
+PK_DEVICE constexpr bool is_sm80() { return true; }
 #else
 #define PK_PTX(...) __trap()
-PK_DEVICE constexpr bool available() { return false; }
+PK_DEVICE constexpr bool is_sm80() { return false; }
 #endif
 
 PK_DEVICE uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
@@ -109,7 +109,7 @@ PK_DEVICE uint32_t round_to_tf32(uint32_t bits) {
   return bits;
 }
 
-// sums[16x8] += a[16 x depth] b[depth x 8], for a depth of 32 bytes. `float` stands for TF32.
+// sums[16 x 8] += a[16 x K] b[K x 8], where K values make 32 bytes. `float` stands for TF32.
 template <class T>
 PK_DEVICE void mma(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
 #define PK_MMA(shape, type)                                                                                 \
@@ -228,7 +228,7 @@ class Ptr {
 
   template <class U>
     requires std::is_convertible_v<U*, T*> || std::is_void_v<U>
-  Ptr(const View<U>& view) : address_(static_cast<T*>(view.host())) {}
+  Ptr(const View<U>& view) : address_(static_cast<T*>(view.address_)) {}
 
   bool aligned_to(int64_t bytes) const { return reinterpret_cast<uintptr_t>(address_) % bytes == 0; }
 
@@ -307,9 +307,9 @@ class Device {
     return count;
   }
 
-  // What ptx::available() says inside `kernel`. A new GPU may be running code built for an old one.
+  // What ptx::is_sm80() says inside `kernel`. A new GPU may be running code built for an old one.
   template <class Kernel>
-  bool has_ptx(Kernel* kernel) const {
+  bool is_sm80(Kernel* kernel) const {
     cudaFuncAttributes attributes;
     check(cudaFuncGetAttributes(&attributes, reinterpret_cast<const void*>(kernel)));
     return attributes.ptxVersion >= 80;
@@ -332,4 +332,4 @@ class Device {
 }  // namespace pk::gpu
 
 // Reading a device pointer on the host would pass under emulation, and crash on a GPU.
-#pragma GCC poison host data_ptr const_data_ptr mutable_data_ptr
+#pragma GCC poison cpu_data data_ptr const_data_ptr mutable_data_ptr

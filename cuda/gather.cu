@@ -8,21 +8,21 @@ namespace pk::gpu {
 namespace {
 
 template <class Piece>
-__global__ void gather_kernel(Sweep sweep, Ptr<const Piece> features, Layout from, Ptr<const int64_t> idx,
-                              Ptr<Piece> out, Layout to) {
-  const Share share = sweep.share();
-  if (share.count <= 0) {
+__global__ void gather_kernel(ThreadMap thread_map, Ptr<const Piece> features, FeatureLayout from,
+                              Ptr<const int64_t> idx, Ptr<Piece> out, FeatureLayout to) {
+  const ThreadTile tile = thread_map.tile();
+  if (tile.count <= 0) {
     return;
   }
-  const int64_t cloud = to.cloud_of(share.item);
-  const int64_t row = checked_index(idx[share.item], from.rows);
+  const int64_t cloud = to.cloud_of(tile.item);
+  const int64_t row = checked_index(idx[tile.item], from.rows);
   const int64_t source = from.start(cloud, row);
-  const int64_t target = to.start_of_item(cloud, share.item);
-  Piece pieces[Share::kChannels] = {};  // all loads come first, so that they are in flight together
+  const int64_t target = to.start_of_item(cloud, tile.item);
+  Piece pieces[ThreadTile::kChannels] = {};  // all loads come first, so that they are in flight together
   if (row >= 0) {
-    share.for_each_channel([&](int i, int64_t c) { pieces[i] = features[source + c * from.channel_pitch]; });
+    tile.for_each_channel([&](int i, int64_t c) { pieces[i] = features[source + c * from.channel_pitch]; });
   }
-  share.for_each_channel([&](int i, int64_t c) { out[target + c * to.channel_pitch] = pieces[i]; });
+  tile.for_each_channel([&](int i, int64_t c) { out[target + c * to.channel_pitch] = pieces[i]; });
 }
 
 template <class Piece, class... Narrower>
@@ -36,9 +36,9 @@ void gather_in_pieces(const Device& device, const GatherArgs& args) {
     }
   }
   const int64_t pieces = args.channels * element / size;
-  Sweep(args.idx.numel(), pieces, !args.dense)
-      .launch(device, gather_kernel<Piece>, args.features, Layout(args.dense, args.points, pieces), args.idx,
-              args.out, Layout(args.dense, args.queries * args.neighbours, pieces));
+  ThreadMap(args.idx.numel(), pieces, !args.dense)
+      .launch(device, gather_kernel<Piece>, args.features, FeatureLayout(args.dense, args.points, pieces),
+              args.idx, args.out, FeatureLayout(args.dense, args.queries * args.neighbours, pieces));
 }
 
 Tensor gather(Tensor features, Tensor idx, std::string caller) {

@@ -13,11 +13,11 @@ constexpr int kRowsInFlight = 4;
 constexpr int kGradRowsInFlight = 2;
 
 template <class T>
-using BlockTerms = Affine<Sum<T>>[kSlabChannels];
+using BlockTerms = Affine<acc_t<T>>[kSlabChannels];
 
 // The whole block shares out its leading threads' terms.
 template <class T>
-PK_DEVICE auto share_columns(const Slabs<T>& slabs, BlockTerms<T>& affine, const Affine<Sum<T>>& led) {
+PK_DEVICE auto share_columns(const Slabs<T>& slabs, BlockTerms<T>& affine, const Affine<acc_t<T>>& led) {
   if (threadIdx.x < kSlabChannels) {
     affine[threadIdx.x] = led;
   }
@@ -29,7 +29,7 @@ PK_DEVICE auto share_columns(const Slabs<T>& slabs, BlockTerms<T>& affine, const
 template <class T>
 PK_DEVICE auto load_columns(const Slabs<T>& slabs, BlockTerms<T>& affine, const Epilogue<T>& epilogue) {
   const int channel = slabs.led_channel();
-  return share_columns(slabs, affine, channel >= 0 ? epilogue.terms().at(channel) : Affine<Sum<T>>{});
+  return share_columns(slabs, affine, channel >= 0 ? epilogue.terms().at(channel) : Affine<acc_t<T>>{});
 }
 
 template <class T>
@@ -46,7 +46,7 @@ struct Normalisation {
   PK_DEVICE void write(const Slabs<T>& slabs, const typename Epilogue<T>::Columns& own) const {
     const auto finished = [&](int64_t row) {
       const Chunk<T> chunk = x.load(row, own.first, own.count);
-      return epilogue.finish(own, row, [&](int i) { return Sum<T>(chunk.at[i]); });
+      return epilogue.finish(own, row, [&](int i) { return acc_t<T>(chunk.at[i]); });
     };
     slabs.part().template for_each_row<kRowsInFlight>(
         finished, [&](int64_t row, const Chunk<T>& chunk) { out.store(row, own.first, own.count, chunk); });
@@ -81,40 +81,40 @@ Tensor normalise(Tensor x, OptionalTensor mean, OptionalTensor variance, Optiona
 template <class T>
 __global__ void __launch_bounds__(kSlabThreads)
     moments_kernel(Slabs<T> slabs, Matrix<const T> x, Ptr<Moments> sums) {
-  using S = Sum<T>;
+  using Acc = acc_t<T>;
   PK_SHARED(by_warp, WarpSums);
   const auto part = slabs.part();
   const auto load = [&](int64_t row) { return x.load(row, part.channel, part.count); };
   const bool has_rows = part.first_row < part.end_row;
   const Chunk<T> centre = has_rows ? load(0) : Chunk<T>{};
   const Chunk<T> own_centre = has_rows ? load(part.first_row) : Chunk<T>{};
-  S sum[kPerChunk<T>] = {};
-  S squares[kPerChunk<T>] = {};
+  Acc sum[kPerChunk<T>] = {};
+  Acc squares[kPerChunk<T>] = {};
   int rows = 0;
   part.template for_each_row<kRowsInFlight>(load, [&](int64_t, const Chunk<T>& chunk) {
     ++rows;
 #pragma unroll
     for (int i = 0; i < kPerChunk<T>; ++i) {
-      const S deviation = S(chunk.at[i]) - S(own_centre.at[i]);
+      const Acc deviation = Acc(chunk.at[i]) - Acc(own_centre.at[i]);
       sum[i] += deviation;
       squares[i] = fma(deviation, deviation, squares[i]);
     }
   });
   slabs.store_sums(sums, by_warp, [&](int i) {
-    return Moments{sum[i], squares[i]}.recentred(double{S(own_centre.at[i])} - S(centre.at[i]), rows);
+    return Moments{sum[i], squares[i]}.recentred(double{Acc(own_centre.at[i])} - Acc(centre.at[i]), rows);
   });
 }
 
-template <class S>
+template <class Acc>
 struct StatisticsTargets {
-  Ptr<S> mean;
-  Ptr<S> variance;
-  Ptr<S> running_mean;
-  Ptr<S> running_variance;
+  Ptr<Acc> mean;
+  Ptr<Acc> variance;
+  Ptr<Acc> running_mean;
+  Ptr<Acc> running_variance;
   Ptr<int64_t> batches;
   double momentum;
 
-  PK_DEVICE Statistics<S> statistics() const {
+  PK_DEVICE Statistics<Acc> statistics() const {
     return {.mean = mean,
             .variance = variance,
             .running_mean = running_mean,
@@ -126,21 +126,21 @@ struct StatisticsTargets {
 template <class T>
 __global__ void __launch_bounds__(kSlabThreads)
     batch_norm_kernel(Slabs<T> slabs, Normalisation<T> job, Ptr<const Moments> sums,
-                      StatisticsTargets<Sum<T>> to) {
-  using S = Sum<T>;
+                      StatisticsTargets<acc_t<T>> to) {
+  using Acc = acc_t<T>;
   PK_SHARED(affine, BlockTerms<T>);
   PK_SHARED(by_warp, WarpSums);
   if (thread_number() == 0 && to.batches) {
     ++to.batches[0];
   }
   const Moments total = slabs.total(sums, by_warp);
-  Affine<S> led = {};
+  Affine<Acc> led = {};
   if (const int channel = slabs.led_channel(); channel >= 0) {
-    const Spread spread = total.spread(S(job.x.values[channel]), slabs.rows);
+    const MeanVariance found = total.mean_variance(Acc(job.x.values[channel]), slabs.rows);
     if (slabs.in_first_slab()) {
-      to.statistics().record(channel, spread, slabs.rows);
+      to.statistics().record(channel, found, slabs.rows);
     }
-    led = job.epilogue.terms().normalising(channel, spread.mean, spread.variance);
+    led = job.epilogue.terms().normalising(channel, found.mean, found.variance);
   }
   job.write(slabs, share_columns(slabs, affine, led));
 }
@@ -156,12 +156,12 @@ NormResults batch_norm(Tensor x, OptionalTensor running_mean, OptionalTensor run
     const Slabs<T> slabs(device, args.rows, args.channels);
     const auto sums = slabs.allocate_sums(device);
     const Normalisation<T> job(args);
-    const StatisticsTargets<Sum<T>> targets = {.mean = args.mean,
-                                               .variance = args.variance,
-                                               .running_mean = args.running_mean,
-                                               .running_variance = args.running_variance,
-                                               .batches = args.batches,
-                                               .momentum = momentum};
+    const StatisticsTargets<acc_t<T>> targets = {.mean = args.mean,
+                                                 .variance = args.variance,
+                                                 .running_mean = args.running_mean,
+                                                 .running_variance = args.running_variance,
+                                                 .batches = args.batches,
+                                                 .momentum = momentum};
     slabs.launch(device, moments_kernel<T>, job.x, sums);
     slabs.launch(device, batch_norm_kernel<T>, job, sums, targets);
     return args.results();
@@ -172,7 +172,7 @@ NormResults batch_norm(Tensor x, OptionalTensor running_mean, OptionalTensor run
 //   grad_x = scale * (g - mean(g) - d * mean(g * d) / (variance + eps)).
 template <class T>
 struct NormGradient {
-  using S = Sum<T>;
+  using Acc = acc_t<T>;
   using Columns = typename Epilogue<T>::Columns;
 
   struct Row {
@@ -187,36 +187,36 @@ struct NormGradient {
   Epilogue<T> epilogue;
   Matrix<T> grad_x;
   Matrix<T> grad_residual;
-  Ptr<S> grad_weight;
-  Ptr<S> grad_bias;
+  Ptr<Acc> grad_weight;
+  Ptr<Acc> grad_bias;
 
   PK_DEVICE Row load(const Columns& own, int64_t row) const {
     return {grad.load(row, own.first, own.count), x.load(row, own.first, own.count),
             result.values ? result.load(row, own.first, own.count) : Chunk<T>{}};
   }
 
-  PK_DEVICE S behind_relu(const Columns& own, const Row& row, int i) const {
+  PK_DEVICE Acc behind_relu(const Columns& own, const Row& row, int i) const {
     const T out = result.values ? row.result.at[i] : T(epilogue.normalised(row.x.at[i], own.affine[i]));
-    return epilogue.relu && S(out) <= 0 ? 0 : S(row.grad.at[i]);
+    return epilogue.relu && Acc(out) <= 0 ? 0 : Acc(row.grad.at[i]);
   }
 };
 
 template <class T>
 __global__ void __launch_bounds__(kSlabThreads)
     norm_grad_sums_kernel(Slabs<T> slabs, NormGradient<T> job, Ptr<Moments> sums) {
-  using S = Sum<T>;
+  using Acc = acc_t<T>;
   PK_SHARED(affine, BlockTerms<T>);
   PK_SHARED(by_warp, WarpSums);
   const auto own = load_columns(slabs, affine, job.epilogue);
-  S sum[kPerChunk<T>] = {};
-  S products[kPerChunk<T>] = {};
+  Acc sum[kPerChunk<T>] = {};
+  Acc products[kPerChunk<T>] = {};
   const auto load = [&](int64_t row) { return job.load(own, row); };
   slabs.part().template for_each_row<kGradRowsInFlight>(load, [&](int64_t, const auto& values) {
 #pragma unroll
     for (int i = 0; i < kPerChunk<T>; ++i) {
-      const S grad = job.behind_relu(own, values, i);
+      const Acc grad = job.behind_relu(own, values, i);
       sum[i] += grad;
-      products[i] = fma(grad, S(values.x.at[i]) - own.affine[i].mean, products[i]);
+      products[i] = fma(grad, Acc(values.x.at[i]) - own.affine[i].mean, products[i]);
     }
   });
   slabs.store_sums(sums, by_warp, [&](int i) { return Moments{sum[i], products[i]}; });
@@ -225,11 +225,11 @@ __global__ void __launch_bounds__(kSlabThreads)
 template <class T>
 __global__ void __launch_bounds__(kSlabThreads)
     norm_grad_kernel(Slabs<T> slabs, NormGradient<T> job, Ptr<const Moments> sums) {
-  using S = Sum<T>;
+  using Acc = acc_t<T>;
   PK_SHARED(affine, BlockTerms<T>);
   PK_SHARED(by_warp, WarpSums);
-  PK_SHARED(offsets, S[kSlabChannels]);
-  PK_SHARED(slopes, S[kSlabChannels]);
+  PK_SHARED(offsets, Acc[kSlabChannels]);
+  PK_SHARED(slopes, Acc[kSlabChannels]);
   const Moments total = slabs.total(sums, by_warp);
   const int channel = slabs.led_channel();
   const double inverse_deviation = channel >= 0 ? job.epilogue.terms().inverse_deviation(channel) : 0;
@@ -252,8 +252,8 @@ __global__ void __launch_bounds__(kSlabThreads)
 #pragma unroll
     for (int i = 0; i < kPerChunk<T>; ++i) {
       const int at = part.channel_in_block() + i;
-      const S grad = job.behind_relu(own, values, i);
-      const S deviation = S(values.x.at[i]) - own.affine[i].mean;
+      const Acc grad = job.behind_relu(own, values, i);
+      const Acc deviation = Acc(values.x.at[i]) - own.affine[i].mean;
       grad_x.at[i] = T((grad - fma(deviation, slopes[at], offsets[at])) * own.affine[i].scale);
       grad_residual.at[i] = T(grad);
     }

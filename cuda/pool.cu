@@ -9,75 +9,76 @@ namespace pk::gpu {
 namespace {
 
 template <class T>
-__global__ void pool_maxima_kernel(Sweep sweep, Plan plan, int64_t channels, Ptr<const T> features,
+__global__ void pool_maxima_kernel(ThreadMap thread_map, Plan plan, int64_t channels, Ptr<const T> features,
                                    Ptr<T> out, Ptr<int32_t> trace) {
-  const Share share = sweep.share();
-  if (share.count <= 0) {
+  const ThreadTile tile = thread_map.tile();
+  if (tile.count <= 0) {
     return;
   }
-  const int64_t window = checked_below(plan.output_row(share.item), plan.table.outputs);
-  Sum<T> best[Share::kChannels] = {};
-  int32_t rows[Share::kChannels];
-  share.for_each_channel([&](int i, int64_t) { rows[i] = -1; });
-  plan.for_each_input(share.item, [&](int64_t, int64_t member) {
-    share.for_each_channel([&](int i, int64_t c) {
-      const Sum<T> value = features[member * channels + c];
+  const int64_t window = checked_below(plan.output_row(tile.item), plan.table.outputs);
+  acc_t<T> best[ThreadTile::kChannels] = {};
+  int32_t rows[ThreadTile::kChannels];
+  tile.for_each_channel([&](int i, int64_t) { rows[i] = -1; });
+  plan.for_each_input(tile.item, [&](int64_t, int64_t member) {
+    tile.for_each_channel([&](int i, int64_t c) {
+      const acc_t<T> value = features[member * channels + c];
       if (beats(value, best[i], rows[i])) {
         best[i] = value;
         rows[i] = member;
       }
     });
   });
-  share.for_each_channel([&](int i, int64_t c) {
+  tile.for_each_channel([&](int i, int64_t c) {
     out[window * channels + c] = T(best[i]);
     trace[window * channels + c] = rows[i];
   });
 }
 
 template <class T>
-__global__ void pool_means_kernel(Sweep sweep, Plan plan, int64_t channels, Ptr<const T> features, Ptr<T> out,
-                                  Ptr<int32_t> counts) {
-  const Share share = sweep.share();
-  if (share.count <= 0) {
+__global__ void pool_means_kernel(ThreadMap thread_map, Plan plan, int64_t channels, Ptr<const T> features,
+                                  Ptr<T> out, Ptr<int32_t> counts) {
+  const ThreadTile tile = thread_map.tile();
+  if (tile.count <= 0) {
     return;
   }
-  const int64_t window = checked_below(plan.output_row(share.item), plan.table.outputs);
-  Sum<T> sums[Share::kChannels] = {};
+  const int64_t window = checked_below(plan.output_row(tile.item), plan.table.outputs);
+  acc_t<T> sums[ThreadTile::kChannels] = {};
   int32_t count = 0;
-  plan.for_each_input(share.item, [&](int64_t, int64_t member) {
+  plan.for_each_input(tile.item, [&](int64_t, int64_t member) {
     ++count;
-    share.for_each_channel([&](int i, int64_t c) { sums[i] += Sum<T>(features[member * channels + c]); });
+    tile.for_each_channel([&](int i, int64_t c) { sums[i] += acc_t<T>(features[member * channels + c]); });
   });
-  if (share.first == 0) {
+  if (tile.first == 0) {
     counts[window] = count;
   }
-  share.for_each_channel([&](int i, int64_t c) { out[window * channels + c] = T(sums[i] / max(count, 1)); });
+  tile.for_each_channel([&](int i, int64_t c) { out[window * channels + c] = T(sums[i] / max(count, 1)); });
 }
 
 template <class T>
-__global__ void pool_by_trace_kernel(Sweep sweep, Plan plan, int64_t channels, bool maximum, bool adjoint,
-                                     Ptr<const T> values, Ptr<const int32_t> trace, Ptr<T> out) {
-  using S = Sum<T>;
-  const Share share = sweep.share();
-  if (share.count <= 0) {
+__global__ void pool_by_trace_kernel(ThreadMap thread_map, Plan plan, int64_t channels, bool maximum,
+                                     bool adjoint, Ptr<const T> values, Ptr<const int32_t> trace,
+                                     Ptr<T> out) {
+  using Acc = acc_t<T>;
+  const ThreadTile tile = thread_map.tile();
+  if (tile.count <= 0) {
     return;
   }
-  const int64_t output = checked_below(plan.output_row(share.item), plan.table.outputs);
-  S sums[Share::kChannels] = {};
-  plan.for_each_input(share.item, [&](int64_t, int64_t input) {
+  const int64_t output = checked_below(plan.output_row(tile.item), plan.table.outputs);
+  Acc sums[ThreadTile::kChannels] = {};
+  plan.for_each_input(tile.item, [&](int64_t, int64_t input) {
     const int64_t window = adjoint ? input : output;
     const int32_t member = adjoint ? output : input;
     if (maximum) {
-      share.for_each_channel([&](int i, int64_t c) {
-        const S value = values[input * channels + c];
-        sums[i] += trace[window * channels + c] == member ? value : S{0};
+      tile.for_each_channel([&](int i, int64_t c) {
+        const Acc value = values[input * channels + c];
+        sums[i] += trace[window * channels + c] == member ? value : Acc{0};
       });
     } else {
-      const S part = S{1} / trace[window];
-      share.for_each_channel([&](int i, int64_t c) { sums[i] += part * S(values[input * channels + c]); });
+      const Acc part = Acc{1} / trace[window];
+      tile.for_each_channel([&](int i, int64_t c) { sums[i] += part * Acc(values[input * channels + c]); });
     }
   });
-  share.for_each_channel([&](int i, int64_t c) { out[output * channels + c] = T(sums[i]); });
+  tile.for_each_channel([&](int i, int64_t c) { out[output * channels + c] = T(sums[i]); });
 }
 
 // Only the derivatives of these ops read the reversed plan.
@@ -91,7 +92,7 @@ std::tuple<Tensor, Tensor> pool(Tensor features, Tensor sources, Tensor targets,
       device.zero(args.trace);  // nothing will be divided by these counts
     } else {
       const auto words = plan_for(device, args, plan, args.map);
-      Sweep(args.map.outputs, args.channels, /*channels_adjacent=*/true)
+      ThreadMap(args.map.outputs, args.channels, /*channels_adjacent=*/true)
           .launch(device, maximum ? pool_maxima_kernel<T> : pool_means_kernel<T>, Plan(args.map, words),
                   args.channels, args.features, args.out, args.trace);
     }
@@ -108,7 +109,7 @@ Tensor pool_by_trace(Tensor values, Tensor trace, Tensor sources, Tensor targets
     const Device device(args);
     if (args.out.numel() > 0) {
       const auto words = plan_for(device, args, plan, args.map);
-      Sweep(args.map.outputs, args.channels, /*channels_adjacent=*/true)
+      ThreadMap(args.map.outputs, args.channels, /*channels_adjacent=*/true)
           .launch(device, pool_by_trace_kernel<T>, Plan(args.map, words), args.channels, maximum, adjoint,
                   args.values, args.trace, args.out);
     }

@@ -40,7 +40,7 @@ struct Pick {
 template <class T>
 struct Sampling {
   Ptr<const T> xyz;
-  Clouds clouds;
+  RaggedBatch clouds;
   Ptr<const int64_t> start;
   Ptr<const int64_t> pick_ends;  // without these, every cloud has `npoint` picks
   int64_t npoint;
@@ -134,10 +134,10 @@ __global__ void __launch_bounds__(kThreads, 1)
 // A leaf, or a group of 32 of one warp's leaves. Only the lane that owns it ever touches it.
 template <class T>
 struct alignas(16) Bucket {
-  Box<T> box;
+  Aabb<T> box;
   Key<T> farthest;
 
-  PK_DEVICE static Bucket empty() { return {Box<T>::empty(), Key<T>::none()}; }
+  PK_DEVICE static Bucket empty() { return {Aabb<T>::empty(), Key<T>::none()}; }
 
   // The whole warp updates each bucket that `pick` could change, with `update(its owner's lane)`.
   // Returns whether this lane's was one of them.

@@ -19,8 +19,8 @@ template <class T>
 struct Search {
   Ptr<const T> x;
   Ptr<const T> y;
-  Clouds support;
-  Clouds centres;
+  RaggedBatch support;
+  RaggedBatch centres;
   int64_t dims;
   Ranking<T> ranking;
   bool dense;
@@ -43,9 +43,9 @@ class Query {
         first_slot_(search.offsets ? search.offsets[centre] : centre * search.slots),
         slots(search.offsets ? search.offsets[centre + 1] - first_slot_ : search.slots) {}
 
-  template <class Walker, class Collector>
-  PK_DEVICE void walk(const Walker& walker, Collector& collector) const {
-    walker.walk(centre_, cloud_, search_.ranking, collector);
+  template <class Traversal, class Collector>
+  PK_DEVICE void walk(const Traversal& traversal, Collector& collector) const {
+    traversal.walk(centre_, cloud_, search_.ranking, collector);
   }
 
   PK_DEVICE void write(int slot, Key<T> key) const {
@@ -139,9 +139,9 @@ class SortedList {
   Key<T> entries_[PerLane];
 };
 
-template <class T, class Walker, int PerLane>
+template <class T, class Traversal, int PerLane>
 __global__ void __launch_bounds__(kBlockSize, 2)
-    search_list_kernel(const Search<T> search, const Walker walker) {
+    search_list_kernel(const Search<T> search, const Traversal traversal) {
   using List = SortedList<T, PerLane>;
   if (warp_number() >= search.centres.rows) {
     return;
@@ -152,7 +152,7 @@ __global__ void __launch_bounds__(kBlockSize, 2)
   int found = 0;
   while (found < query.slots) {
     List list(min(query.slots - found, List::kCapacity), floor);
-    query.walk(walker, list);
+    query.walk(traversal, list);
     const int count = list.drain([&](int rank, Key<T> key) {
       query.write(found + rank, key);
       least = min(least, key);
@@ -208,9 +208,9 @@ struct Counter {
 };
 
 // Centre c's count goes to c + 1, so that running sums are offsets.
-template <class T, class Walker>
+template <class T, class Traversal>
 __global__ void __launch_bounds__(kBlockSize, 2)
-    search_count_kernel(const Search<T> search, const Walker walker, Ptr<int32_t> counts) {
+    search_count_kernel(const Search<T> search, const Traversal traversal, Ptr<int32_t> counts) {
   if (thread_number() == 0) {
     counts[0] = 0;
   }
@@ -218,7 +218,7 @@ __global__ void __launch_bounds__(kBlockSize, 2)
     return;
   }
   Counter<T> counter;
-  Query<T>(search, warp_number()).walk(walker, counter);
+  Query<T>(search, warp_number()).walk(traversal, counter);
   if (lane() == 0) {
     counts[warp_number() + 1] = counter.found;
   }
@@ -239,7 +239,7 @@ __global__ void tree_level_kernel(const Tree<T> tree, int level) {
     return;
   }
   const int64_t child = thread_number();
-  typename Tree<T>::Node node = {Box<T>::empty(), kNoRow};
+  typename Tree<T>::Node node = {Aabb<T>::empty(), kNoRow};
   if (child < tree.count(level - 1)) {
     if (level > 1) {
       node = tree.nodes[tree.start(level - 1) + child];
@@ -254,9 +254,9 @@ __global__ void tree_level_kernel(const Tree<T> tree, int level) {
   }
 }
 
-// Builds whichever walker suits the sizes, for `use(walker)`.
+// Builds whichever traversal suits the sizes, for `use(traversal)`.
 template <class T, class Use>
-void with_walker(const Device& device, const Search<T>& search, const Use& use) {
+void with_traversal(const Device& device, const Search<T>& search, const Use& use) {
   const int64_t rows = search.support.rows;
   const int64_t cloud = search.support.each;
   // Centres per multiprocessor. Fewer than four leave it partly idle, and take as long as four do.
@@ -276,16 +276,17 @@ void with_walker(const Device& device, const Search<T>& search, const Use& use) 
   use(tree);
 }
 
-template <class T, class Walker>
-void fill_slots(const Device& device, const Search<T>& search, const Walker& walker, int64_t usual_slots) {
-  auto kernel = usual_slots <= kWarpSize ? search_list_kernel<T, Walker, 1>
-                                         : search_list_kernel<T, Walker, kLongListPerLane>;
-  if constexpr (std::is_same_v<Walker, Scan<T>>) {
+template <class T, class Traversal>
+void fill_slots(const Device& device, const Search<T>& search, const Traversal& traversal,
+                int64_t usual_slots) {
+  auto kernel = usual_slots <= kWarpSize ? search_list_kernel<T, Traversal, 1>
+                                         : search_list_kernel<T, Traversal, kLongListPerLane>;
+  if constexpr (std::is_same_v<Traversal, Scan<T>>) {
     if (!search.ranking.nearest_first) {
       kernel = search_in_order_kernel<T>;
     }
   }
-  device.launch_threads(kernel, search.centres.rows * kWarpSize, search, walker);
+  device.launch_threads(kernel, search.centres.rows * kWarpSize, search, traversal);
 }
 
 template <class T>
@@ -295,8 +296,8 @@ Search<T> describe(const Device& device, const SearchArgs<T>& args) {
   check_ascending(device, args.batch_y, args.batch_x ? INT64_MAX : 0);
   return {.x = args.x,
           .y = args.y,
-          .support = {.rows = args.clouds * args.support, .each = args.support, .batch = args.batch_x},
-          .centres = {.rows = args.clouds * args.centres, .each = args.centres, .batch = args.batch_y},
+          .support = {.rows = args.clouds * args.support, .each = args.support, .ids = args.batch_x},
+          .centres = {.rows = args.clouds * args.centres, .each = args.centres, .ids = args.batch_y},
           .dims = args.dims,
           .ranking = {args.radius2, args.rule.nearest_first},
           .dense = args.dense,
@@ -313,7 +314,8 @@ std::tuple<Tensor, Tensor> search_capped(const SearchRule& rule, const Tensor& x
     const SearchArgs<T> args(rule, x, y, batch_x, batch_y);
     const Device device(args);
     const Search<T> search = describe(device, args);
-    with_walker(device, search, [&](const auto& walker) { fill_slots(device, search, walker, rule.slots); });
+    with_traversal(device, search,
+                   [&](const auto& traversal) { fill_slots(device, search, traversal, rule.slots); });
     return std::tuple(args.idx.tensor(), args.dist2.tensor());
   });
 }
@@ -336,17 +338,17 @@ std::tuple<Tensor, Tensor, Tensor> radius_search(Tensor x, Tensor y, OptionalTen
     const Device device(args);
     Search<T> search = describe(device, args);
     std::tuple<Tensor, Tensor, Tensor> result;
-    with_walker(device, search, [&]<class Walker>(const Walker& walker) {
+    with_traversal(device, search, [&]<class Traversal>(const Traversal& traversal) {
       const auto counts = args.template output<int32_t>({args.centres + 1});
-      device.launch_threads(search_count_kernel<T, Walker>, max<int64_t>(1, args.centres * kWarpSize), search,
-                            walker, counts);
+      device.launch_threads(search_count_kernel<T, Traversal>, max<int64_t>(1, args.centres * kWarpSize),
+                            search, traversal, counts);
       const auto offsets = running_sums(device, counts.tensor());
       const int64_t hits = read_total(device, offsets);
       const auto [idx, dist2] = args.output_hits(hits);
       search.offsets = offsets;
       search.idx = idx;
       search.dist2 = dist2;
-      fill_slots(device, search, walker, 2 * hits / (args.centres + 1));
+      fill_slots(device, search, traversal, 2 * hits / (args.centres + 1));
       result = {offsets.tensor(), idx.tensor(), dist2.tensor()};
     });
     return result;

@@ -9,27 +9,27 @@
 
 namespace pk {
 
-template <class S>
+template <class Acc>
 struct Affine {
-  S mean;
-  S scale;
-  S shift;
+  Acc mean;
+  Acc scale;
+  Acc shift;
 };
 
 // Each points to one value per channel, or is null.
-template <class S>
+template <class Acc>
 struct ChannelTerms {
-  const S* conv_bias;
-  const S* mean;
-  const S* variance;
-  const S* weight;
-  const S* bias;
-  S eps;
+  const Acc* conv_bias;
+  const Acc* mean;
+  const Acc* variance;
+  const Acc* weight;
+  const Acc* bias;
+  Acc eps;
 
-  PK_HOST_DEVICE S inverse_deviation(int64_t channel) const { return 1 / sqrt(variance[channel] + eps); }
+  PK_HOST_DEVICE Acc inverse_deviation(int64_t channel) const { return 1 / sqrt(variance[channel] + eps); }
 
-  PK_HOST_DEVICE Affine<S> at(int64_t channel) const {
-    const S offset = conv_bias ? conv_bias[channel] : 0;
+  PK_HOST_DEVICE Affine<Acc> at(int64_t channel) const {
+    const Acc offset = conv_bias ? conv_bias[channel] : 0;
     if (!mean) {
       return {0, 1, offset};
     }
@@ -37,13 +37,13 @@ struct ChannelTerms {
   }
 
   // As at(), with the given statistics. For equal ones both give the same bits, which backward relies on.
-  PK_HOST_DEVICE Affine<S> normalising(int64_t channel, S by_mean, S by_variance) const {
-    const S scale = 1 / sqrt(by_variance + eps) * (weight ? weight[channel] : 1);
+  PK_HOST_DEVICE Affine<Acc> normalising(int64_t channel, Acc by_mean, Acc by_variance) const {
+    const Acc scale = 1 / sqrt(by_variance + eps) * (weight ? weight[channel] : 1);
     return {by_mean, scale, bias ? bias[channel] : 0};
   }
 };
 
-struct Spread {
+struct MeanVariance {
   double mean;
   double variance;  // biased
 };
@@ -63,7 +63,7 @@ struct Moments {
     return {sum + rows * distance, squares + distance * (2 * sum + rows * distance)};
   }
 
-  PK_HOST_DEVICE Spread spread(double centre, double rows) const {
+  PK_HOST_DEVICE MeanVariance mean_variance(double centre, double rows) const {
     const double offset = sum / rows;
     const double variance = (squares - sum * offset) / rows;
     return {centre + offset, variance < 0 ? 0 : variance};  // rounding can make it negative; NaN stays
@@ -71,22 +71,22 @@ struct Moments {
 };
 
 // Where a batch's statistics go. The running ones may be null.
-template <class S>
+template <class Acc>
 struct Statistics {
-  S* mean;
-  S* variance;
-  S* running_mean;
-  S* running_variance;
+  Acc* mean;
+  Acc* variance;
+  Acc* running_mean;
+  Acc* running_variance;
   double momentum;
 
-  PK_HOST_DEVICE void record(int64_t channel, Spread spread, double rows) const {
-    mean[channel] = spread.mean;
-    variance[channel] = spread.variance;
+  PK_HOST_DEVICE void record(int64_t channel, MeanVariance found, double rows) const {
+    mean[channel] = found.mean;
+    variance[channel] = found.variance;
     if (!running_mean) {
       return;
     }
-    const double unbiased = spread.variance * rows / (rows - 1);
-    running_mean[channel] = (1 - momentum) * running_mean[channel] + momentum * spread.mean;
+    const double unbiased = found.variance * rows / (rows - 1);
+    running_mean[channel] = (1 - momentum) * running_mean[channel] + momentum * found.mean;
     running_variance[channel] = (1 - momentum) * running_variance[channel] + momentum * unbiased;
   }
 };

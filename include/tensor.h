@@ -29,7 +29,12 @@ inline constexpr ScalarType kDtype = torch::headeronly::CppTypeToScalarType<std:
 
 // The type that sums of T accumulate in.
 template <class T>
-using Sum = std::conditional_t<std::is_same_v<T, double>, double, float>;
+using acc_t = std::conditional_t<std::is_same_v<T, double>, double, float>;
+
+namespace gpu {
+template <class T>
+class Ptr;
+}
 
 // A contiguous tensor of known dtype and shape, or nothing. `const void` stands for any dtype.
 template <class T>
@@ -56,9 +61,11 @@ class View {
   const Tensor& tensor() const { return *tensor_; }
   int64_t size(int dim) const { return tensor_->size(dim); }
   int64_t numel() const { return tensor_ ? tensor_->numel() : 0; }
-  T* host() const { return address_; }
+  T* cpu_data() const { return address_; }  // CUDA code cannot call this, and converts the view to a Ptr
 
  private:
+  template <class U>
+  friend class gpu::Ptr;
   OptionalTensor tensor_;
   T* address_ = nullptr;
 };

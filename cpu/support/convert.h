@@ -55,8 +55,8 @@ PK_INLINE Halves narrow(Vec<float> wide, BFloat16) {
 }
 
 template <class T>
-PK_INLINE Vec<Sum<T>> load_wide(const T* from) {
-  if constexpr (std::is_same_v<T, Sum<T>>) {
+PK_INLINE Vec<acc_t<T>> load_wide(const T* from) {
+  if constexpr (std::is_same_v<T, acc_t<T>>) {
     return load(from);
   } else {
     Halves raw;
@@ -66,8 +66,8 @@ PK_INLINE Vec<Sum<T>> load_wide(const T* from) {
 }
 
 template <class T>
-PK_INLINE void store_narrow(T* to, Vec<Sum<T>> value) {
-  if constexpr (std::is_same_v<T, Sum<T>>) {
+PK_INLINE void store_narrow(T* to, Vec<acc_t<T>> value) {
+  if constexpr (std::is_same_v<T, acc_t<T>>) {
     store(to, value);
   } else {
     const Halves raw = narrow(value, T());
@@ -77,8 +77,8 @@ PK_INLINE void store_narrow(T* to, Vec<Sum<T>> value) {
 
 // The nearest values that T can hold.
 template <class T>
-PK_INLINE Vec<Sum<T>> rounded_to(Vec<Sum<T>> value) {
-  if constexpr (std::is_same_v<T, Sum<T>>) {
+PK_INLINE Vec<acc_t<T>> rounded_to(Vec<acc_t<T>> value) {
+  if constexpr (std::is_same_v<T, acc_t<T>>) {
     return value;
   } else {
     return widen(narrow(value, T()), T());
@@ -87,17 +87,17 @@ PK_INLINE Vec<Sum<T>> rounded_to(Vec<Sum<T>> value) {
 
 // As above, but touching at most `count` elements. Spare lanes load as zero.
 template <class T>
-PK_INLINE Vec<Sum<T>> load_wide(const T* from, int64_t count) {
-  if (count >= kLanes<Sum<T>>) [[likely]] {
+PK_INLINE Vec<acc_t<T>> load_wide(const T* from, int64_t count) {
+  if (count >= kLanes<acc_t<T>>) [[likely]] {
     return load_wide(from);
   }
-  T padded[kLanes<Sum<T>>] = {};
+  T padded[kLanes<acc_t<T>>] = {};
 #ifdef PK_ISA_AVX512
   const __m512i head = _mm512_maskz_loadu_epi8(_bzhi_u64(-1, count * sizeof(T)), from);
   std::memcpy(static_cast<void*>(padded), &head, sizeof padded);
 #else
   PK_UNROLL
-  for (int lane = 0; lane < kLanes<Sum<T>>; ++lane) {
+  for (int lane = 0; lane < kLanes<acc_t<T>>; ++lane) {
     if (lane < count) {
       padded[lane] = from[lane];
     }
@@ -107,8 +107,8 @@ PK_INLINE Vec<Sum<T>> load_wide(const T* from, int64_t count) {
 }
 
 template <class T>
-PK_INLINE void store_narrow(T* to, Vec<Sum<T>> value, int64_t count) {
-  if (count >= kLanes<Sum<T>>) [[likely]] {
+PK_INLINE void store_narrow(T* to, Vec<acc_t<T>> value, int64_t count) {
+  if (count >= kLanes<acc_t<T>>) [[likely]] {
     return store_narrow(to, value);
   }
   T padded[kLanes<T>] = {};
@@ -117,7 +117,7 @@ PK_INLINE void store_narrow(T* to, Vec<Sum<T>> value, int64_t count) {
   _mm512_mask_storeu_epi8(to, _bzhi_u64(-1, count * sizeof(T)), _mm512_loadu_si512(padded));
 #else
   PK_UNROLL
-  for (int lane = 0; lane < kLanes<Sum<T>>; ++lane) {
+  for (int lane = 0; lane < kLanes<acc_t<T>>; ++lane) {
     if (lane < count) {
       to[lane] = padded[lane];
     }
@@ -127,16 +127,16 @@ PK_INLINE void store_narrow(T* to, Vec<Sum<T>> value, int64_t count) {
 
 // Widens a row into scratch memory, zero-filling up to a whole vector.
 template <class T>
-PK_INLINE void widen_row(const T* from, int64_t count, Sum<T>* to) {
-  for (int64_t c = 0; c < count; c += kLanes<Sum<T>>) {
+PK_INLINE void widen_row(const T* from, int64_t count, acc_t<T>* to) {
+  for (int64_t c = 0; c < count; c += kLanes<acc_t<T>>) {
     store(to + c, load_wide(from + c, count - c));
   }
 }
 
 // The reverse: `from` is readable up to a whole vector.
 template <class T>
-PK_INLINE void narrow_row(const Sum<T>* from, int64_t count, T* to) {
-  for (int64_t c = 0; c < count; c += kLanes<Sum<T>>) {
+PK_INLINE void narrow_row(const acc_t<T>* from, int64_t count, T* to) {
+  for (int64_t c = 0; c < count; c += kLanes<acc_t<T>>) {
     store_narrow(to + c, load(from + c), count - c);
   }
 }

@@ -29,16 +29,17 @@ PK_INLINE const T* lanes_of(const Point<T>* points) {
   return reinterpret_cast<const T*>(points);
 }
 
+// An axis-aligned bounding box.
 template <class T>
-struct Box {
+struct Aabb {
   T lo[3] = {kInfinity<T>, kInfinity<T>, kInfinity<T>};
   T hi[3] = {-kInfinity<T>, -kInfinity<T>, -kInfinity<T>};
 
   // A point is four lanes, so whole vectors of them need no shuffling. The ids' lanes are dropped at the end.
-  static Box around(const Point<T>* begin, const Point<T>* end) {
+  static Aabb around(const Point<T>* begin, const Point<T>* end) {
     constexpr int kPoints = 4;
     constexpr int kVectors = 4 * kPoints / kLanes<T>;
-    Box box;
+    Aabb box;
     if (end - begin >= 2 * kPoints) {
       Vec<T> lo[kVectors];
       Vec<T> hi[kVectors];
@@ -272,7 +273,7 @@ class Curve {
 
   static bool encode(const Point<T>* points, int64_t count, int levels, uint64_t* keys) {
     // Positions are halved, so that no difference overflows.
-    const Box<T> box = Box<T>::around(points, points + count);
+    const Aabb<T> box = Aabb<T>::around(points, points + count);
     T side = 0;
     for (int axis = 0; axis < 3; ++axis) {
       side = max(side, box.hi[axis] / 2 - box.lo[axis] / 2);

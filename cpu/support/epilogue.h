@@ -10,33 +10,33 @@ PK_ISA_BEGIN
 template <class T>
 class Epilogue {
  public:
-  using S = Sum<T>;
+  using Acc = acc_t<T>;
 
   Epilogue(const EpilogueArgs<T>& args, int64_t channels)
-      : terms{.conv_bias = args.conv_bias.host(),
-              .mean = args.mean.host(),
-              .variance = args.variance.host(),
-              .weight = args.weight.host(),
-              .bias = args.bias.host(),
+      : terms{.conv_bias = args.conv_bias.cpu_data(),
+              .mean = args.mean.cpu_data(),
+              .variance = args.variance.cpu_data(),
+              .weight = args.weight.cpu_data(),
+              .bias = args.bias.cpu_data(),
               .eps = args.eps},
-        residual_(args.residual.host()),
+        residual_(args.residual.cpu_data()),
         relu_(args.relu),
         channels_(channels),
-        pitch_(channels + kLanes<S>),
+        pitch_(channels + kLanes<Acc>),
         affine_(3 * pitch_) {
-    std::fill_n(affine_.get(), 3 * pitch_, S{0});
+    std::fill_n(affine_.get(), 3 * pitch_, Acc{0});
     for (int64_t c = 0; c < channels; ++c) {
-      const Affine<S> affine = terms.at(c);
+      const Affine<Acc> affine = terms.at(c);
       affine_[c] = affine.mean;
       affine_[pitch_ + c] = affine.scale;
       affine_[2 * pitch_ + c] = affine.shift;
     }
   }
 
-  PK_INLINE Vec<S> mean(int64_t channel) const { return load(&affine_[channel]); }
-  PK_INLINE Vec<S> scale(int64_t channel) const { return load(&affine_[pitch_ + channel]); }
+  PK_INLINE Vec<Acc> mean(int64_t channel) const { return load(&affine_[channel]); }
+  PK_INLINE Vec<Acc> scale(int64_t channel) const { return load(&affine_[pitch_ + channel]); }
 
-  PK_INLINE Vec<S> normalised(Vec<S> value, int64_t channel) const {
+  PK_INLINE Vec<Acc> normalised(Vec<Acc> value, int64_t channel) const {
     return multiply_add(value - mean(channel), scale(channel), load(&affine_[2 * pitch_ + channel]));
   }
 
@@ -44,26 +44,26 @@ class Epilogue {
   template <class From>
   PK_INLINE void store_row(const From* values, int64_t row, int64_t first, int64_t count, T* out) const {
     const int64_t start = row * channels_ + first;
-    for (int64_t c = 0; c < count; c += kLanes<S>) {
-      Vec<S> value = normalised(load_wide(values + c, count - c), first + c);
+    for (int64_t c = 0; c < count; c += kLanes<Acc>) {
+      Vec<Acc> value = normalised(load_wide(values + c, count - c), first + c);
       if (residual_) {
         value += load_wide(residual_ + start + c, count - c);
       }
       if (relu_) {
-        value = max(Vec<S>{}, value);  // in this order, NaN stays NaN
+        value = max(Vec<Acc>{}, value);  // in this order, NaN stays NaN
       }
       store_narrow(out + start + c, value, count - c);
     }
   }
 
-  const ChannelTerms<S> terms;
+  const ChannelTerms<Acc> terms;
 
  private:
   const T* residual_;
   bool relu_;
   int64_t channels_;
   int64_t pitch_;
-  Buffer<S> affine_;
+  Buffer<Acc> affine_;
 };
 
 PK_ISA_END

@@ -31,7 +31,7 @@ class KdTree {
   static constexpr int kLeafSize = 16;
 
   struct Node {
-    Box<T> box;
+    Aabb<T> box;
     int32_t lowest_id;  // settles ties, and lets searches for the lowest ids skip whole subtrees
     int32_t first;      // of the two children, or of a leaf's points
     int32_t points;     // kInner above the leaves
@@ -42,7 +42,7 @@ class KdTree {
     Node node;
     if (end - begin <= kLeafSize) {
       const Point<T>* points = curve_.points();
-      node = {.box = Box<T>::around(points + begin, points + end),
+      node = {.box = Aabb<T>::around(points + begin, points + end),
               .lowest_id = INT32_MAX,
               .first = int32_t(begin),
               .points = int32_t(end - begin)};
@@ -80,7 +80,7 @@ class KdTree {
     const Node* children = &nodes_[node.first];
     Vec<T> distance[2];
     for (int side = 0; side < 2; ++side) {
-      const Box<T>& box = children[side].box;
+      const Aabb<T>& box = children[side].box;
       distance[side] = centres.distance_to(Points<T>::splat(box.lo), Points<T>::splat(box.hi));
     }
     // The more promising child goes first, to tighten the bound on the other.

@@ -38,8 +38,8 @@ inline void prefer_huge_pages([[maybe_unused]] void* memory, [[maybe_unused]] in
 // The memory of a result that the kernel is about to fill.
 template <class View>
 auto* writable(const View& view) {
-  prefer_huge_pages(view.host(), view.numel() * view.tensor().element_size());
-  return view.host();
+  prefer_huge_pages(view.cpu_data(), view.numel() * view.tensor().element_size());
+  return view.cpu_data();
 }
 
 // An uninitialised array that starts on a cache line.

@@ -26,11 +26,11 @@ class Pairs {
 
   // Checks all that the kernels rely on to stay in bounds.
   Pairs(const char* op, const KernelMapView& map)
-      : sources_(map.sources.host()),
-        targets_(map.targets.host()),
-        source_rows_(map.source_rows.host()),
-        target_rows_(map.target_rows.host()),
-        starts_(map.tap_starts.host()) {
+      : sources_(map.sources.cpu_data()),
+        targets_(map.targets.cpu_data()),
+        source_rows_(map.source_rows.cpu_data()),
+        target_rows_(map.target_rows.cpu_data()),
+        starts_(map.tap_starts.cpu_data()) {
     const bool listed =
         starts_[0] == 0 && std::is_sorted(starts_, starts_ + map.taps + 1) && starts_[map.taps] == map.pairs;
     require(listed, op, "the kernel map's tap_starts must ascend from 0 to its number of pairs");

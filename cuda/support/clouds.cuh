@@ -9,16 +9,16 @@ namespace pk::gpu {
 void check_ascending(const Device& device, const View<const int64_t>& values, int64_t limit);
 
 // `rows` rows, divided by a checked batch vector, or by checked offsets, or else into clouds of `each`.
-struct Clouds {
+struct RaggedBatch {
   int64_t rows;
   int64_t each;
-  Ptr<const int64_t> batch = {};
+  Ptr<const int64_t> ids = {};
   Ptr<const int64_t> offsets = {};
   int64_t offset_count = 0;
 
   PK_DEVICE int64_t id_of(int64_t row) const {
-    if (batch) {
-      return batch[row];
+    if (ids) {
+      return ids[row];
     }
     if (offsets) {
       return partition_point(0, offset_count, [&](int64_t at) { return offsets[at] <= row; }) - 1;
@@ -27,8 +27,8 @@ struct Clouds {
   }
 
   PK_DEVICE Range rows_of(int64_t id) const {
-    if (batch) {
-      return equal_range<int64_t>(batch, rows, id);
+    if (ids) {
+      return equal_range<int64_t>(ids, rows, id);
     }
     if (offsets) {
       return {id < 0 ? 0 : offsets[id], id + 1 < offset_count ? offsets[id + 1] : rows};

@@ -32,10 +32,10 @@ PK_DEVICE T warp_median(T value) {
 }
 
 // The host does not know how many clouds there are, so frames are stored in one slot for every 32 rows, with
-// a warp for each. A cloud uses the slot of its first row. Clouds of up to 32 rows need no order and no
+// a warp for each. A cloud uses the slot of its first row. RaggedBatch of up to 32 rows need no order and no
 // frame, and a longer one covers the last row of its slot, so no two compete for a slot.
 template <class T>
-__global__ void frame_kernel(Ptr<const T> xyz, Clouds clouds, Ptr<Frame<T>> frames) {
+__global__ void frame_kernel(Ptr<const T> xyz, RaggedBatch clouds, Ptr<Frame<T>> frames) {
   const int64_t slot = warp_number();
   const int64_t last_row = slot * kWarpSize + kWarpSize - 1;
   if (last_row >= clouds.rows) {
@@ -79,7 +79,7 @@ PK_DEVICE uint64_t hilbert_code(uint32_t (&cell)[3], int levels) {
 }
 
 template <class T>
-__global__ void curve_key_kernel(Ptr<const T> xyz, Clouds clouds, Ptr<const Frame<T>> frames, int levels,
+__global__ void curve_key_kernel(Ptr<const T> xyz, RaggedBatch clouds, Ptr<const Frame<T>> frames, int levels,
                                  Ptr<int64_t> keys) {
   const int64_t row = thread_number();
   if (row >= clouds.rows) {
@@ -120,7 +120,7 @@ __global__ void arrange_kernel(Ptr<const T> xyz, Ptr<const int64_t> order, int64
 }  // namespace
 
 template <class T>
-View<Point<T>> sort_along_curve(const Device& device, Ptr<const T> xyz, const Clouds& clouds) {
+View<Point<T>> sort_along_curve(const Device& device, Ptr<const T> xyz, const RaggedBatch& clouds) {
   const int64_t rows = clouds.rows;
   const int64_t slots = ceil_divide(rows, kWarpSize);
   const int levels = (63 - static_cast<int>(std::bit_width(static_cast<uint64_t>(slots)))) / 3;
@@ -134,7 +134,7 @@ View<Point<T>> sort_along_curve(const Device& device, Ptr<const T> xyz, const Cl
   return points;
 }
 
-template View<Point<float>> sort_along_curve(const Device&, Ptr<const float>, const Clouds&);
-template View<Point<double>> sort_along_curve(const Device&, Ptr<const double>, const Clouds&);
+template View<Point<float>> sort_along_curve(const Device&, Ptr<const float>, const RaggedBatch&);
+template View<Point<double>> sort_along_curve(const Device&, Ptr<const double>, const RaggedBatch&);
 
 }  // namespace pk::gpu

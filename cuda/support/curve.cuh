@@ -8,6 +8,6 @@ namespace pk::gpu {
 
 // Each cloud keeps its range of rows. The order affects only speed: results never depend on it.
 template <class T>
-View<Point<T>> sort_along_curve(const Device& device, Ptr<const T> xyz, const Clouds& clouds);
+View<Point<T>> sort_along_curve(const Device& device, Ptr<const T> xyz, const RaggedBatch& clouds);
 
 }  // namespace pk::gpu

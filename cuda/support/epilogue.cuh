@@ -9,12 +9,12 @@ namespace pk::gpu {
 template <class T>
 class Epilogue {
  public:
-  using S = Sum<T>;
+  using Acc = acc_t<T>;
 
   // A thread's chunk of channels, of which the first `count` exist.
   struct Columns {
     // `terms` has a whole chunk of entries, which the block has worked out once for all its threads.
-    PK_DEVICE Columns(int first, int count, const Affine<S>* terms) : first(first), count(count) {
+    PK_DEVICE Columns(int first, int count, const Affine<Acc>* terms) : first(first), count(count) {
 #pragma unroll
       for (int i = 0; i < kPerChunk<T>; ++i) {
         affine[i] = terms[i];
@@ -23,7 +23,7 @@ class Epilogue {
 
     int first;
     int count;
-    Affine<S> affine[kPerChunk<T>];
+    Affine<Acc> affine[kPerChunk<T>];
   };
 
   Epilogue(const EpilogueArgs<T>& args, int64_t channels, int64_t group_width)
@@ -36,7 +36,7 @@ class Epilogue {
         eps_(args.eps),
         residual_(args.residual, channels, group_width) {}
 
-  PK_DEVICE ChannelTerms<S> terms() const {
+  PK_DEVICE ChannelTerms<Acc> terms() const {
     return {.conv_bias = conv_bias_,
             .mean = mean_,
             .variance = variance_,
@@ -47,7 +47,7 @@ class Epilogue {
 
   PK_DEVICE bool changes_nothing() const { return !(conv_bias_ || mean_ || residual_.values || relu); }
 
-  PK_DEVICE static S normalised(S value, const Affine<S>& affine) {
+  PK_DEVICE static Acc normalised(Acc value, const Affine<Acc>& affine) {
     return fma(value - affine.mean, affine.scale, affine.shift);
   }
 
@@ -57,28 +57,28 @@ class Epilogue {
     Chunk<T> chunk = residual_.values ? residual_.load(row, own.first, own.count) : Chunk<T>{};
 #pragma unroll
     for (int i = 0; i < kPerChunk<T>; ++i) {
-      chunk.at[i] = activated(normalised(value_of(i), own.affine[i]) + S(chunk.at[i]));
+      chunk.at[i] = activated(normalised(value_of(i), own.affine[i]) + Acc(chunk.at[i]));
     }
     return chunk;
   }
 
   // Finishes a single value.
-  PK_DEVICE T finish(S value, int64_t row, int64_t channel) const {
-    const S residual = residual_.values ? S(residual_.values[row * residual_.width + channel]) : 0;
+  PK_DEVICE T finish(Acc value, int64_t row, int64_t channel) const {
+    const Acc residual = residual_.values ? Acc(residual_.values[row * residual_.width + channel]) : 0;
     return activated(normalised(value, terms().at(channel)) + residual);
   }
 
   const bool relu;
 
  private:
-  PK_DEVICE T activated(S value) const { return T(relu && value < 0 ? 0 : value); }  // NaN stays NaN
+  PK_DEVICE T activated(Acc value) const { return T(relu && value < 0 ? 0 : value); }  // NaN stays NaN
 
-  Ptr<const S> conv_bias_;
-  Ptr<const S> mean_;
-  Ptr<const S> variance_;
-  Ptr<const S> weight_;
-  Ptr<const S> bias_;
-  S eps_;
+  Ptr<const Acc> conv_bias_;
+  Ptr<const Acc> mean_;
+  Ptr<const Acc> variance_;
+  Ptr<const Acc> weight_;
+  Ptr<const Acc> bias_;
+  Acc eps_;
   Matrix<const T> residual_;
 };
 

@@ -5,22 +5,22 @@
 
 namespace pk::gpu {
 
-inline constexpr int kProductThreads = 128;  // unless a tiling says otherwise
+inline constexpr int kMmaThreads = 128;  // unless a tiling says otherwise
 
-// A stage is four chunks deep in any dtype.
+// A stage of the pipeline holds four chunks along K, the axis that is summed over, in any dtype.
 template <class T>
-inline constexpr int kStageDepth = 4 * kPerChunk<T>;
+inline constexpr int kBlockK = 4 * kPerChunk<T>;
 
-// One stage of one operand: `Span` rows of the product, or columns, by the stage's depth. It is stored as it
-// lies in global memory: with the depth along its rows, or across them.
-template <class T, int Span, bool DepthAlongRows, int Threads = kProductThreads>
+// One stage of one operand: `Extent` values along M (for A) or N (for B), by kBlockK. It is stored as it lies
+// in global memory: `KMajor` if K runs along its rows, and otherwise with a row for each k.
+template <class T, int Extent, bool KMajor, int Threads = kMmaThreads>
 class Operand {
  public:
   using Value = T;
-  static constexpr int kSpan = Span;
-  static constexpr bool kDepthAlongRows = DepthAlongRows;
-  static constexpr int kRows = DepthAlongRows ? Span : kStageDepth<T>;
-  static constexpr int kChunksPerRow = (DepthAlongRows ? kStageDepth<T> : Span) / kPerChunk<T>;
+  static constexpr int kExtent = Extent;
+  static constexpr bool kKMajor = KMajor;
+  static constexpr int kRows = KMajor ? Extent : kBlockK<T>;
+  static constexpr int kChunksPerRow = (KMajor ? kBlockK<T> : Extent) / kPerChunk<T>;
   static constexpr int kChunks = kRows * kChunksPerRow;
   static constexpr int kThreads = Threads;
   static constexpr int kPasses = kChunks / Threads;
@@ -28,14 +28,14 @@ class Operand {
   static_assert(kChunks % Threads == 0);
 
   // Permutes each row's chunks, so that the rows that a warp reads together fall in different banks: eight
-  // for ldmatrix, or four of two chunks each for 32-bit values across the depth.
-  PK_DEVICE static int place(uint32_t row, uint32_t chunk) {
+  // for ldmatrix, or four of two chunks each for 32-bit values that are not K-major.
+  PK_DEVICE static int swizzled(uint32_t row, uint32_t chunk) {
     const uint32_t swizzle = kChunksPerRow == 4 ? row / 2 % 4 : sizeof(T) == 4 ? row % 4 * 2 : row % 8;
     return row * kChunksPerRow + (chunk ^ swizzle);
   }
 
   PK_DEVICE const T* at(uint32_t row, uint32_t column) const {
-    return &chunks_[place(row, column / kPerChunk<T>)].at[column % kPerChunk<T>];
+    return &chunks_[swizzled(row, column / kPerChunk<T>)].at[column % kPerChunk<T>];
   }
 
   // As at(row + skipped_rows, column), for a multiple of eight `skipped_rows`. The swizzle repeats every
@@ -60,7 +60,7 @@ class Operand {
       for (int pass = 0; pass < kPasses; ++pass) {
         const int within = pass * kRowsPerPass % 8;
         const int skipped = pass * kRowsPerPass - within;
-        Chunk<T>& to = chunks_[place(gathered_row(0) + within, chunk) + skipped * kChunksPerRow];
+        Chunk<T>& to = chunks_[swizzled(gathered_row(0) + within, chunk) + skipped * kChunksPerRow];
         const uint32_t source_row = row_of(pass);
         const bool present = source_row < readable_rows;
         copy(to, from.below(column, present ? source_row : 0), present);
@@ -89,7 +89,7 @@ class Operand {
 
  private:
   PK_DEVICE static void copy_chunk(Chunk<T>& to, const void* from, bool present) {
-    if (ptx::available()) {
+    if (ptx::is_sm80()) {
       return ptx::cp_async(&to, from, present);
     }
     to = present ? *static_cast<const Chunk<T>*>(from) : Chunk<T>{};
@@ -105,7 +105,7 @@ PK_DEVICE void run_pipeline(Stage (&stages)[Stages], int steps, const Load& load
   int loading = 0;
   for (int step = 1 - Stages; step < steps; ++step) {
     if (step >= 0) {
-      if (ptx::available()) {
+      if (ptx::is_sm80()) {
         ptx::cp_async_wait<Stages - 2>();
       }
       __syncthreads();  // this step's stage is whole, and the last step's is free
@@ -113,7 +113,7 @@ PK_DEVICE void run_pipeline(Stage (&stages)[Stages], int steps, const Load& load
     if (step + Stages - 1 < steps) {
       load(stages[loading]);
     }
-    if (ptx::available()) {
+    if (ptx::is_sm80()) {
       ptx::cp_async_commit();
     }
     loading = loading + 1 == Stages ? 0 : loading + 1;

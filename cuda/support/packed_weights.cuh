@@ -10,35 +10,35 @@ namespace pk::gpu {
 template <class T>
 struct Weights {
   explicit Weights(const ConvArgs<T>& args)
-      : wide(args.narrow_weight ? View<const void>() : args.weight),
-        narrow(args.weight),
+      : full_precision(args.low_precision_weight ? View<const void>() : args.weight),
+        low_precision(args.weight),
         layout(args.layout),
         rounded(args.rounded) {}
 
-  PK_DEVICE Sum<T> at(int64_t tap, int64_t group, int64_t in, int64_t out) const {
+  PK_DEVICE acc_t<T> at(int64_t tap, int64_t group, int64_t in, int64_t out) const {
     const int64_t index = layout.at(tap, group, in, out);
-    if (!wide) {
-      return narrow[index];
+    if (!full_precision) {
+      return low_precision[index];
     }
-    return rounded ? Sum<T>(T(wide[index])) : wide[index];
+    return rounded ? acc_t<T>(T(full_precision[index])) : full_precision[index];
   }
 
-  Ptr<const Sum<T>> wide;
-  Ptr<const T> narrow;
+  Ptr<const acc_t<T>> full_precision;
+  Ptr<const T> low_precision;
   WeightLayout layout;
   bool rounded;
 };
 
-// The weights, padded with zeros and cut into stages: [tap][group][column block][depth step].
+// The weights, padded with zeros and cut into stages: [tap][group][column block][step along K].
 struct PackedShape {
-  PackedShape(const Call& call, const Channels& channels, int columns, int depth)
+  PackedShape(const Call& call, const Channels& channels, int columns, int block_k)
       : groups(channels.groups),
         group_in(channels.group_in),
         group_out(channels.group_out),
         columns(columns),
         column_blocks(ceil_divide(group_out, columns)),
-        depth_steps(ceil_divide(max(1, group_in), depth)) {
-    const int64_t stages = int64_t{groups} * column_blocks * depth_steps;
+        k_steps(ceil_divide(max(1, group_in), block_k)) {
+    const int64_t stages = int64_t{groups} * column_blocks * k_steps;
     require_rows(stages, call.op, "on CUDA, each tap's packed weight");
     stages_per_tap = stages;
   }
@@ -48,7 +48,7 @@ struct PackedShape {
   int group_out;
   int columns;
   int column_blocks;
-  int depth_steps;
+  int k_steps;
   int stages_per_tap;
 };
 
@@ -65,9 +65,9 @@ __global__ void pack_weights_kernel(Weights<T> weights, PackedShape shape, int64
   const bool along_columns = weights.layout.out_pitch == 1;
   const int column = along_columns ? in_stage % shape.columns : in_stage / 4;
   const int chunk = along_columns ? in_stage / shape.columns : in_stage % 4;
-  const int64_t block = stage / shape.depth_steps;
+  const int64_t block = stage / shape.k_steps;
   const int64_t matrix = block / shape.column_blocks;
-  const int64_t in = (stage % shape.depth_steps * 4 + chunk) * kPerChunk<T>;
+  const int64_t in = (stage % shape.k_steps * 4 + chunk) * kPerChunk<T>;
   const int64_t out = block % shape.column_blocks * shape.columns + column;
   const int64_t tap = matrix / shape.groups;
   const int64_t group = matrix % shape.groups;
@@ -79,7 +79,7 @@ __global__ void pack_weights_kernel(Weights<T> weights, PackedShape shape, int64
     }
     values.at[i] = T(weights.at(tap, group, in + i, out));
   }
-  packed[stage * shape.columns * 4 + Operand<T, 32, true>::place(column, chunk)] = values;
+  packed[stage * shape.columns * 4 + Operand<T, 32, true>::swizzled(column, chunk)] = values;
 }
 
 }  // namespace pk::gpu

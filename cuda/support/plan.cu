@@ -47,7 +47,7 @@ __global__ void tap_mask_kernel(PairLists map, LinkPlan plan, Ptr<const int32_t>
     const int64_t tap = plan.link(index).tap;
     mask |= 1u << (plan.taps <= kMaskBits ? bits[tap] : tap * kMaskBits / plan.taps);
   }
-  keys[rank] = gray_place(mask);
+  keys[rank] = gray_index(mask);
 }
 
 __global__ void list_outputs_kernel(PairLists map, Ptr<const int64_t> by_mask, Ptr<const int32_t> starts,

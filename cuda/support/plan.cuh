@@ -67,7 +67,7 @@ struct PairLists {
 // reads. It is one int32 tensor, whose length tells which form it has.
 
 // A mask's position in the Gray code sequence. Outputs are sorted by it, so neighbours differ in few taps.
-PK_DEVICE uint32_t gray_place(uint32_t mask) {
+PK_DEVICE uint32_t gray_index(uint32_t mask) {
 #pragma unroll
   for (int shift = 1; shift < 32; shift *= 2) {
     mask ^= mask >> shift;

@@ -1,4 +1,4 @@
-// The register side of a matrix product: a block's Rows x Columns sums, on tensor cores or by plain FMA.
+// The register side of a matrix product: a block's M x N accumulators, on tensor cores or by plain FMA.
 //
 // Both have the same two members, so one kernel template serves every dtype and GPU:
 //   add(a, b)         adds one stage's product
@@ -10,24 +10,25 @@
 
 namespace pk::gpu {
 
-// The warps stand in `WarpsAcross` columns. `float` operands are rounded to TF32.
-template <class A, class B, int WarpsAcross>
-class TensorCoreProduct {
+// The warps form a grid with `WarpsN` columns. Each computes kRepeatM x kRepeatN squares of 16 x 16.
+// `float` operands are rounded to TF32.
+template <class A, class B, int WarpsN>
+class TensorCoreMma {
  public:
   PK_DEVICE void add(const A& a, const B& b) {
 #pragma unroll
-    for (int depth = 0; depth < kStageDepth<T>; depth += 2 * kPerChunk<T>) {
-      uint32_t left[kDown][4];
+    for (int first_k = 0; first_k < kBlockK<T>; first_k += 2 * kPerChunk<T>) {
+      uint32_t left[kRepeatM][4];
       uint32_t right[4];
 #pragma unroll
-      for (int i = 0; i < kDown; ++i) {
-        load<true>(a, first_row(), 16 * i, depth, left[i]);
+      for (int i = 0; i < kRepeatM; ++i) {
+        load<true>(a, first_row(), 16 * i, first_k, left[i]);
       }
 #pragma unroll
-      for (int j = 0; j < kAcross; ++j) {
-        load<false>(b, first_column(), 16 * j, depth, right);
+      for (int j = 0; j < kRepeatN; ++j) {
+        load<false>(b, first_column(), 16 * j, first_k, right);
 #pragma unroll
-        for (int i = 0; i < kDown; ++i) {
+        for (int i = 0; i < kRepeatM; ++i) {
           ptx::mma<T>(sums_[i][2 * j], left[i], right[0], right[1]);
           ptx::mma<T>(sums_[i][2 * j + 1], left[i], right[2], right[3]);
         }
@@ -40,9 +41,9 @@ class TensorCoreProduct {
     const int row = first_row() + lane() / 4;
     const int column = first_column() + lane() % 4 * 2;
 #pragma unroll
-    for (int i = 0; i < kDown; ++i) {
+    for (int i = 0; i < kRepeatM; ++i) {
 #pragma unroll
-      for (int j = 0; j < 2 * kAcross; ++j) {
+      for (int j = 0; j < 2 * kRepeatN; ++j) {
 #pragma unroll
         for (int n = 0; n < 4; ++n) {
           visit(row + 16 * i + n / 2 * 8, column + 8 * j + n % 2, sums_[i][j][n]);
@@ -53,35 +54,36 @@ class TensorCoreProduct {
 
  private:
   using T = typename A::Value;
-  static constexpr int kWarpRows = A::kSpan / (A::kThreads / kWarpSize / WarpsAcross);
-  static constexpr int kWarpColumns = B::kSpan / WarpsAcross;
-  static constexpr int kDown = kWarpRows / 16;
-  static constexpr int kAcross = kWarpColumns / 16;
+  static constexpr int kWarpM = A::kExtent / (A::kThreads / kWarpSize / WarpsN);
+  static constexpr int kWarpN = B::kExtent / WarpsN;
+  static constexpr int kRepeatM = kWarpM / 16;
+  static constexpr int kRepeatN = kWarpN / 16;
 
-  PK_DEVICE static int first_row() { return warp_in_block() / WarpsAcross * kWarpRows; }
-  PK_DEVICE static int first_column() { return warp_in_block() % WarpsAcross * kWarpColumns; }
+  PK_DEVICE static int first_row() { return warp_in_block() / WarpsN * kWarpM; }
+  PK_DEVICE static int first_column() { return warp_in_block() % WarpsN * kWarpN; }
 
-  // Loads 16 of an operand's span, from `first + skipped`, by two chunks of depth, a quarter to a register.
-  // Span first, they make an A fragment; depth first, two B fragments.
-  template <bool SpanFirst, class Operand>
-  PK_DEVICE static void load(const Operand& operand, int first, int skipped, int depth,
+  // Loads 16 positions along M or N, from `first + skipped`, by two chunks along K, a quarter to each
+  // register. With `ExtentFirst` the quarters are in the order of an A fragment, and otherwise of two B
+  // fragments.
+  template <bool ExtentFirst, class Operand>
+  PK_DEVICE static void load(const Operand& operand, int first, int skipped, int first_k,
                              uint32_t (&quarters)[4]) {
-    const auto span_of = [=](uint32_t quarter) {
-      return first + (SpanFirst ? quarter % 2 : quarter / 2) * 8;
+    const auto mn_of = [=](uint32_t quarter) {
+      return first + (ExtentFirst ? quarter % 2 : quarter / 2) * 8;
     };
-    const auto depth_of = [=](uint32_t quarter) {
-      return (SpanFirst ? quarter / 2 : quarter % 2) * kPerChunk<T>;
+    const auto k_of = [=](uint32_t quarter) {
+      return (ExtentFirst ? quarter / 2 : quarter % 2) * kPerChunk<T>;
     };
     const uint32_t quarter = lane() / 8;
     const uint32_t row = lane() % 8;
-    if constexpr (Operand::kDepthAlongRows) {
-      ptx::ldmatrix<false>(quarters, operand.at(span_of(quarter) + row, depth + depth_of(quarter), skipped));
+    if constexpr (Operand::kKMajor) {
+      ptx::ldmatrix<false>(quarters, operand.at(mn_of(quarter) + row, first_k + k_of(quarter), skipped));
     } else if constexpr (sizeof(T) == 2) {
-      ptx::ldmatrix<true>(quarters, operand.at(depth_of(quarter) + row, skipped + span_of(quarter), depth));
+      ptx::ldmatrix<true>(quarters, operand.at(k_of(quarter) + row, skipped + mn_of(quarter), first_k));
     } else {  // ldmatrix transposes only 16-bit values
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const T* value = operand.at(depth_of(i) + lane() % 4, skipped + span_of(i) + lane() / 4, depth);
+        const T* value = operand.at(k_of(i) + lane() % 4, skipped + mn_of(i) + lane() / 4, first_k);
         quarters[i] = bits_as<uint32_t>(*value);
       }
     }
@@ -93,26 +95,27 @@ class TensorCoreProduct {
     }
   }
 
-  float sums_[kDown][2 * kAcross][4] = {};
+  float sums_[kRepeatM][2 * kRepeatN][4] = {};
 };
 
-// Threads stand 16 by 8, and read both operands in vectors.
+// Plain FMA. The 128 threads form a grid of 16 along M by 8 along N. Each keeps kRepeatM x kRepeatN
+// accumulators, and reads both operands in vectors.
 template <class A, class B>
-class FmaProduct {
+class SimtMma {
  public:
   PK_DEVICE void add(const A& a, const B& b) {
 #pragma unroll 1
-    for (int depth = 0; depth < kStageDepth<T>; depth += kVector) {
-      S left[kDown][kVector];
-      S right[kAcross][kVector];
-      load(a, threadIdx.x / 8, depth, left);
-      load(b, threadIdx.x % 8, depth, right);
+    for (int first_k = 0; first_k < kBlockK<T>; first_k += kVector) {
+      Acc left[kRepeatM][kVector];
+      Acc right[kRepeatN][kVector];
+      load(a, threadIdx.x / 8, first_k, left);
+      load(b, threadIdx.x % 8, first_k, right);
 #pragma unroll
       for (int k = 0; k < kVector; ++k) {
 #pragma unroll
-        for (int i = 0; i < kDown; ++i) {
+        for (int i = 0; i < kRepeatM; ++i) {
 #pragma unroll
-          for (int j = 0; j < kAcross; ++j) {
+          for (int j = 0; j < kRepeatN; ++j) {
             sums_[i][j] = fma(left[i][k], right[j][k], sums_[i][j]);
           }
         }
@@ -123,39 +126,40 @@ class FmaProduct {
   template <class Visit>
   PK_DEVICE void for_each(const Visit& visit) const {
 #pragma unroll
-    for (int i = 0; i < kDown; ++i) {
+    for (int i = 0; i < kRepeatM; ++i) {
 #pragma unroll
-      for (int j = 0; j < kAcross; ++j) {
-        visit(position<A, kDown>(threadIdx.x / 8, i), position<B, kAcross>(threadIdx.x % 8, j), sums_[i][j]);
+      for (int j = 0; j < kRepeatN; ++j) {
+        visit(position<A, kRepeatM>(threadIdx.x / 8, i), position<B, kRepeatN>(threadIdx.x % 8, j),
+              sums_[i][j]);
       }
     }
   }
 
  private:
   using T = typename A::Value;
-  using S = Sum<T>;
-  static constexpr int kDown = A::kSpan / 16;
-  static constexpr int kAcross = B::kSpan / 8;
-  static constexpr int kVector = 16 / sizeof(S);
+  using Acc = acc_t<T>;
+  static constexpr int kRepeatM = A::kExtent / 16;
+  static constexpr int kRepeatN = B::kExtent / 8;
+  static constexpr int kVector = 16 / sizeof(Acc);
 
-  // How many of a thread's positions along the span are adjacent.
+  // How many of a thread's positions along M or N are adjacent.
   template <class Operand, int Count>
-  static constexpr int kRun = Operand::kDepthAlongRows ? 1 : min(Count, kVector);
+  static constexpr int kRun = Operand::kKMajor ? 1 : min(Count, kVector);
 
   template <class Operand, int Count>
   PK_DEVICE static int position(int thread, int i) {
     constexpr int kAdjacent = kRun<Operand, Count>;
-    return (i / kAdjacent * (Operand::kSpan / Count) + thread) * kAdjacent + i % kAdjacent;
+    return (i / kAdjacent * (Operand::kExtent / Count) + thread) * kAdjacent + i % kAdjacent;
   }
 
   template <class Operand, int Count>
-  PK_DEVICE static void load(const Operand& operand, int thread, int depth, S (&values)[Count][kVector]) {
+  PK_DEVICE static void load(const Operand& operand, int thread, int first_k, Acc (&values)[Count][kVector]) {
     constexpr int kAdjacent = kRun<Operand, Count>;
 #pragma unroll
     for (int i = 0; i < Count; i += kAdjacent) {
-      const int span = position<Operand, Count>(thread, i);
-      if constexpr (Operand::kDepthAlongRows) {
-        const auto run = *reinterpret_cast<const Pack<T, kVector>*>(operand.at(span, depth));
+      const int mn = position<Operand, Count>(thread, i);
+      if constexpr (Operand::kKMajor) {
+        const auto run = *reinterpret_cast<const Pack<T, kVector>*>(operand.at(mn, first_k));
 #pragma unroll
         for (int k = 0; k < kVector; ++k) {
           values[i][k] = run.at[k];
@@ -163,7 +167,7 @@ class FmaProduct {
       } else {
 #pragma unroll
         for (int k = 0; k < kVector; ++k) {
-          const auto run = *reinterpret_cast<const Pack<T, kAdjacent>*>(operand.at(depth + k, span));
+          const auto run = *reinterpret_cast<const Pack<T, kAdjacent>*>(operand.at(first_k + k, mn));
 #pragma unroll
           for (int n = 0; n < kAdjacent; ++n) {
             values[i + n][k] = run.at[n];
@@ -173,45 +177,44 @@ class FmaProduct {
     }
   }
 
-  S sums_[kDown][kAcross] = {};
+  Acc sums_[kRepeatM][kRepeatN] = {};
 };
 
 // What a kernel is instantiated for.
-template <class T, int Rows, int Columns, bool DepthAlongRows, bool TensorCores>
+template <class T, int BlockM, int BlockN, bool KMajor, bool TensorCores>
 struct Tiling {
   using Value = T;
-  static constexpr int kRows = Rows;
-  static constexpr int kColumns = Columns;
+  static constexpr int kBlockM = BlockM;
+  static constexpr int kBlockN = BlockN;
 
-  // Four warps stand two by two, unless the tile is taller. Then each has 32 rows by up to 64 columns.
-  static constexpr int kWarpsDown = max(2, Rows / 32);
-  static constexpr int kWarpsAcross = Rows > 64 ? max(1, Columns / 64) : 2;
-  static constexpr int kThreads = kWarpsDown * kWarpsAcross * kWarpSize;
-  static_assert(TensorCores || kThreads == kProductThreads);
+  // A tile of up to 64 rows has 2 x 2 warps. In a taller one, each warp takes 32 rows by up to 64 columns.
+  static constexpr int kWarpsM = max(2, BlockM / 32);
+  static constexpr int kWarpsN = BlockM > 64 ? max(1, BlockN / 64) : 2;
+  static constexpr int kThreads = kWarpsM * kWarpsN * kWarpSize;
+  static_assert(TensorCores || kThreads == kMmaThreads);
 
   // Tensor cores get through a stage so fast that they need two more in flight, and 16 warps, in several
   // blocks that hide each other's barriers. FMA needs its registers more, and so does a short, wide tile.
   static constexpr int kStages = TensorCores ? 3 : 2;
-  static constexpr int kMinBlocks = !TensorCores ? 1 : Columns > Rows ? 3 : 16 * kWarpSize / kThreads;
+  static constexpr int kMinBlocks = !TensorCores ? 1 : BlockN > BlockM ? 3 : 16 * kWarpSize / kThreads;
 
   struct Stage {
-    Operand<T, Rows, DepthAlongRows, kThreads> a;
-    Operand<T, Columns, DepthAlongRows, kThreads> b;
+    Operand<T, BlockM, KMajor, kThreads> a;
+    Operand<T, BlockN, KMajor, kThreads> b;
   };
 
-  using Product =
-      std::conditional_t<TensorCores, TensorCoreProduct<decltype(Stage::a), decltype(Stage::b), kWarpsAcross>,
-                         FmaProduct<decltype(Stage::a), decltype(Stage::b)>>;
+  using Mma = std::conditional_t<TensorCores, TensorCoreMma<decltype(Stage::a), decltype(Stage::b), kWarpsN>,
+                                 SimtMma<decltype(Stage::a), decltype(Stage::b)>>;
 
   // An older GPU's copy of a tensor-core kernel is left empty; the host never launches it.
-  PK_DEVICE static bool runs_here() { return !TensorCores || ptx::available(); }
+  PK_DEVICE static bool runs_here() { return !TensorCores || ptx::is_sm80(); }
 };
 
 // Calls `body.operator()<whether to use tensor cores>()`. `probe` is any kernel of the calling file.
 template <class T, class Kernel, class Body>
 void choose_cores(const Device& device, Kernel* probe, bool tf32, const Body& body) {
   if constexpr (!std::is_same_v<T, double>) {
-    if ((sizeof(T) == 2 || tf32) && device.has_ptx(probe)) {
+    if ((sizeof(T) == 2 || tf32) && device.is_sm80(probe)) {
       return body.template operator()<true>();
     }
   }

@@ -41,18 +41,19 @@ struct alignas(16) Point {
   Bits<T> row;
 };
 
+// An axis-aligned bounding box.
 template <class T>
-struct Box {
+struct Aabb {
   T lo[3];
   T hi[3];
 
-  PK_DEVICE static Box empty() {
+  PK_DEVICE static Aabb empty() {
     constexpr T kFar = kInfinity<T>;
     return {{kFar, kFar, kFar}, {-kFar, -kFar, -kFar}};
   }
 
-  PK_DEVICE Box with(const T* other_lo, const T* other_hi) const {
-    Box joined;
+  PK_DEVICE Aabb with(const T* other_lo, const T* other_hi) const {
+    Aabb joined;
 #pragma unroll
     for (int axis = 0; axis < 3; ++axis) {
       joined.lo[axis] = fmin(lo[axis], other_lo[axis]);
@@ -61,8 +62,8 @@ struct Box {
     return joined;
   }
 
-  PK_DEVICE Box across_warp() const {
-    return warp_reduce(*this, [](const Box& a, const Box& b) { return a.with(b.lo, b.hi); });
+  PK_DEVICE Aabb across_warp() const {
+    return warp_reduce(*this, [](const Aabb& a, const Aabb& b) { return a.with(b.lo, b.hi); });
   }
 
   // Rounding is monotonic, so this never exceeds the rounded distance to a point inside.

@@ -18,8 +18,8 @@ inline int lane_bits_for(int64_t channels) {
   return std::bit_width(static_cast<uint64_t>(std::clamp<int64_t>(channels, 1, kWarpSize) - 1));
 }
 
-// One thread's item, and its channels first, first + step, ...
-struct Share {
+// What one thread works on: an item, and `count` of its channels, which are first, first + step, and so on.
+struct ThreadTile {
   static constexpr int kChannels = 8;  // at most; they share each load of an index
 
   int64_t item;
@@ -39,10 +39,10 @@ struct Share {
   }
 };
 
-class Sweep {
+class ThreadMap {
  public:
   // Lanes run along the channels if those are adjacent in memory, and otherwise along the items.
-  Sweep(int64_t items, int64_t channels, bool channels_adjacent)
+  ThreadMap(int64_t items, int64_t channels, bool channels_adjacent)
       : items_(items),
         channels_(channels),
         lane_bits_(channels_adjacent ? lane_bits_for(max(min<int64_t>(channels, kMinLanes), channels / 4))
@@ -51,22 +51,22 @@ class Sweep {
 
   template <class Kernel, class... Arguments>
   void launch(const Device& device, Kernel* kernel, const Arguments&... arguments) const {
-    const int64_t channel_blocks = ceil_divide(channels_, Share::kChannels << lane_bits_);
+    const int64_t channel_blocks = ceil_divide(channels_, ThreadTile::kChannels << lane_bits_);
     device.launch(kernel, item_blocks_ * channel_blocks, kBlockSize, *this, arguments...);
   }
 
   // A thread with nothing to do gets no channels.
-  PK_DEVICE Share share() const {
+  PK_DEVICE ThreadTile tile() const {
     const uint32_t item_blocks = item_blocks_;
     const int step = 1 << lane_bits_;
     const int64_t item = (int64_t{blockIdx.x % item_blocks} * kBlockSize + threadIdx.x) >> lane_bits_;
     const int64_t first =
-        int64_t{blockIdx.x / item_blocks} * Share::kChannels * step + (threadIdx.x & (step - 1));
+        int64_t{blockIdx.x / item_blocks} * ThreadTile::kChannels * step + (threadIdx.x & (step - 1));
     const int64_t left = item < items_ ? (channels_ - first + step - 1) >> lane_bits_ : 0;
     return {.item = item,
             .first = first,
             .step = step,
-            .count = static_cast<int>(min<int64_t>(left, Share::kChannels))};
+            .count = static_cast<int>(min<int64_t>(left, ThreadTile::kChannels))};
   }
 
  private:
@@ -80,8 +80,8 @@ class Sweep {
 };
 
 // Addresses dense [B,C,rows] or packed [rows,C] features.
-struct Layout {
-  Layout(bool dense, int64_t rows, int64_t channels)
+struct FeatureLayout {
+  FeatureLayout(bool dense, int64_t rows, int64_t channels)
       : rows(rows),
         cloud_pitch(rows * channels),
         row_pitch(dense ? 1 : channels),

@@ -16,7 +16,7 @@ struct KeyedMask {
 
   PK_DEVICE KeyedMask(const NeighbourTable& table, TapKeys& tap_keys) {
     if (warp_in_block() == 0) {
-      tap_keys[lane()] = gray_place(1u << bit_of_lanes_tap(table.tap_starts, table.taps));
+      tap_keys[lane()] = gray_index(1u << bit_of_lanes_tap(table.tap_starts, table.taps));
     }
     __syncthreads();
     if (thread_number() >= table.outputs) {

@@ -1,6 +1,6 @@
 // Two ways for a warp to meet the points near its centre, 32 at a time.
 //
-// Every search keeps the least keys under some rule, so a walker needs only two things from a collector:
+// Every search keeps the least keys under some rule, so a traversal needs only two things from a collector:
 //   bound()      keys from this one up are no longer wanted
 //   offer(key)   takes one candidate from each lane
 #pragma once
@@ -64,7 +64,7 @@ struct Tree {
   static constexpr int kMaxLevel = 6;  // two nodes of this level span 2^31 points
 
   struct alignas(16) Node {
-    Box<T> box;
+    Aabb<T> box;
     Bits<T> lowest_row;
     Bits<T> unused;
   };

@@ -53,7 +53,7 @@ PK_DEVICE T warp_sum(T value, int width = kWarpSize) {
 }
 
 PK_DEVICE uint32_t warp_min(uint32_t value) {
-  if (ptx::available()) {
+  if (ptx::is_sm80()) {
     return ptx::redux_min(value);
   }
   return warp_reduce(value, [](uint32_t a, uint32_t b) { return min(a, b); });

@@ -95,20 +95,20 @@ struct ConvArgs : Call {
         map(*this, map_in),
         features(input<T>("features", features_in, {map.inputs, kAny})),
         weight(input<void>("weight", weight_in, {map.taps, kAny, kAny})),
-        narrow_weight(weight_in.scalar_type() != kDtype<Sum<T>>),
+        low_precision_weight(weight_in.scalar_type() != kDtype<acc_t<T>>),
         rounded(options.rounded),
         channels(channels_for(groups, options.transposed)),
         layout(channels, map.taps, options),
         epilogue(*this, epilogue_in, map.outputs, channels.out, bias_in) {
-    require(!narrow_weight || weight_in.scalar_type() == kDtype<T>, op, "weight must have dtype ", kDtype<T>,
-            " or ", kDtype<Sum<T>>, ", got ", weight_in.scalar_type());
+    require(!low_precision_weight || weight_in.scalar_type() == kDtype<T>, op, "weight must have dtype ",
+            kDtype<T>, " or ", kDtype<acc_t<T>>, ", got ", weight_in.scalar_type());
     out = output<T>({map.outputs, channels.out});
   }
 
   KernelMapView map;
   View<const T> features;
   View<const void> weight;
-  bool narrow_weight;  // whether it holds T rather than Sum<T>
+  bool low_precision_weight;  // whether it holds T rather than acc_t<T>
   bool rounded;
   Channels channels;
   WeightLayout layout;
@@ -136,13 +136,13 @@ struct WeightGradArgs : Call {
         features(input<T>("features", features_in, {map.inputs, kAny})),
         grad(input<T>("grad", grad_in, {map.outputs, kAny})),
         channels(op, features.size(1), grad.size(1), groups),
-        out(output<Sum<T>>({map.taps, channels.group_in, channels.out})) {}
+        out(output<acc_t<T>>({map.taps, channels.group_in, channels.out})) {}
 
   KernelMapView map;
   View<const T> features;
   View<const T> grad;
   Channels channels;
-  View<Sum<T>> out;
+  View<acc_t<T>> out;
 };
 
 }  // namespace pk

@@ -53,11 +53,11 @@ struct InterpolateArgs : IndexedArgs {
   InterpolateArgs(const char* op, const Tensor& features_in, const Tensor& idx_in, const Tensor& weight_in)
       : IndexedArgs(op, features_in, idx_in),
         features(input<T>("features", features_in, feature_shape(points))),
-        weight(input<Sum<T>>("weight", weight_in, index_shape())),
+        weight(input<acc_t<T>>("weight", weight_in, index_shape())),
         out(output<T>(feature_shape(queries))) {}
 
   View<const T> features;
-  View<const Sum<T>> weight;
+  View<const acc_t<T>> weight;
   View<T> out;
 };
 
@@ -70,12 +70,12 @@ struct SpreadArgs : IndexedArgs {
     points = size;
     require_rows(points, op, "the result");
     values = input<T>("values", values_in, feature_shape(queries));
-    weight = input<Sum<T>>("weight", weight_in, index_shape());
+    weight = input<acc_t<T>>("weight", weight_in, index_shape());
     out = output<T>(feature_shape(points));
   }
 
   View<const T> values;
-  View<const Sum<T>> weight;
+  View<const acc_t<T>> weight;
   View<T> out;
 };
 
@@ -86,11 +86,11 @@ struct NeighbourDotArgs : IndexedArgs {
       : IndexedArgs(op, features_in, idx_in),
         features(input<T>("features", features_in, feature_shape(points))),
         values(input<T>("values", values_in, feature_shape(queries))),
-        out(output<Sum<T>>(index_shape())) {}
+        out(output<acc_t<T>>(index_shape())) {}
 
   View<const T> features;
   View<const T> values;
-  View<Sum<T>> out;
+  View<acc_t<T>> out;
 };
 
 enum class Reduce { kSum, kMean, kMax, kMin };
@@ -122,7 +122,7 @@ struct ScatterArgs : Call {
     require_rows(rows, op, "features");
     require_rows(size, op, "the result");
     out = output<T>({size, channels});
-    trace = output<int64_t>({size, picks_extreme() ? channels : 1});
+    arg_or_count = output<int64_t>({size, picks_extreme() ? channels : 1});
   }
 
   bool picks_extreme() const { return reduce == Reduce::kMax || reduce == Reduce::kMin; }
@@ -134,7 +134,7 @@ struct ScatterArgs : Call {
   int64_t size;
   View<const int64_t> index;
   View<T> out;
-  View<int64_t> trace;  // what backward needs: each extreme's row (-1 if none), or how many rows met
+  View<int64_t> arg_or_count;  // what backward needs: each extreme's row (-1 if none), or how many rows met
 };
 
 }  // namespace pk

@@ -20,28 +20,28 @@ struct EpilogueTensors {
 
 template <class T>
 struct EpilogueArgs {
-  using S = Sum<T>;
+  using Acc = acc_t<T>;
 
   EpilogueArgs(const Call& call, const EpilogueTensors& given, int64_t rows, int64_t channels,
                const OptionalTensor& conv_bias_in = std::nullopt)
-      : conv_bias(call.input<S>("bias", conv_bias_in, {channels})),
-        mean(call.input<S>("mean", given.mean, {channels})),
-        variance(call.input<S>("variance", given.variance, {channels})),
-        weight(call.input<S>("the norm's weight", given.weight, {channels})),
-        bias(call.input<S>("the norm's bias", given.bias, {channels})),
+      : conv_bias(call.input<Acc>("bias", conv_bias_in, {channels})),
+        mean(call.input<Acc>("mean", given.mean, {channels})),
+        variance(call.input<Acc>("variance", given.variance, {channels})),
+        weight(call.input<Acc>("the norm's weight", given.weight, {channels})),
+        bias(call.input<Acc>("the norm's bias", given.bias, {channels})),
         residual(call.input<T>("residual", given.residual, {rows, channels})),
         eps(given.eps),
         relu(given.relu) {
     require(bool(mean) == bool(variance), call.op, "a norm needs both its mean and its variance");
   }
 
-  View<const S> conv_bias;
-  View<const S> mean;
-  View<const S> variance;
-  View<const S> weight;
-  View<const S> bias;
+  View<const Acc> conv_bias;
+  View<const Acc> mean;
+  View<const Acc> variance;
+  View<const Acc> weight;
+  View<const Acc> bias;
   View<const T> residual;
-  S eps;
+  Acc eps;
   bool relu;
 };
 
@@ -75,17 +75,17 @@ using NormResults = std::tuple<Tensor, Tensor, Tensor>;  // the result, and the 
 // The epilogue comes without a mean and a variance, since the op computes them from the rows.
 template <class T>
 struct BatchNormArgs : NormaliseArgs<T> {
-  using S = Sum<T>;
+  using Acc = acc_t<T>;
 
   BatchNormArgs(const Tensor& x_in, const OptionalTensor& running_mean_in,
                 const OptionalTensor& running_variance_in, const OptionalTensor& batches_in,
                 const EpilogueTensors& given)
       : NormaliseArgs<T>("batch_norm", x_in, given),
-        running_mean(this->template updated<S>("running_mean", running_mean_in, {this->channels})),
-        running_variance(this->template updated<S>("running_var", running_variance_in, {this->channels})),
+        running_mean(this->template updated<Acc>("running_mean", running_mean_in, {this->channels})),
+        running_variance(this->template updated<Acc>("running_var", running_variance_in, {this->channels})),
         batches(this->template updated<int64_t>("num_batches_tracked", batches_in, {})),
-        mean(this->template output<S>({this->channels})),
-        variance(this->template output<S>({this->channels})) {
+        mean(this->template output<Acc>({this->channels})),
+        variance(this->template output<Acc>({this->channels})) {
     require(this->rows > 1 && this->channels > 0, this->op, "x must have at least two rows and a channel");
     require(bool(running_mean) == bool(running_variance), this->op,
             "give both running statistics or neither");
@@ -93,11 +93,11 @@ struct BatchNormArgs : NormaliseArgs<T> {
 
   NormResults results() const { return {this->out.tensor(), mean.tensor(), variance.tensor()}; }
 
-  View<S> running_mean;
+  View<Acc> running_mean;
   NormResults running_variance;
   View<int64_t> batches;
-  View<S> mean;
-  View<S> variance;
+  View<Acc> mean;
+  View<Acc> variance;
 };
 
 using NormGrads = std::tuple<Tensor, Tensor, Tensor, Tensor>;  // of x, weight, bias and residual
@@ -114,8 +114,8 @@ struct NormGradArgs : RowArgs<T> {
         result(this->template input<T>("result", result_in, {this->rows, this->channels})),
         grad_x(this->template output<T>({this->rows, this->channels})),
         grad_residual(this->template output<T>(result ? Shape{this->rows, this->channels} : Shape{0})),
-        grad_weight(this->template output<Sum<T>>({this->channels})),
-        grad_bias(this->template output<Sum<T>>({this->channels})) {
+        grad_weight(this->template output<acc_t<T>>({this->channels})),
+        grad_bias(this->template output<acc_t<T>>({this->channels})) {
     require(this->rows > 0, this->op, "x must have at least one row");
   }
 
@@ -128,8 +128,8 @@ struct NormGradArgs : RowArgs<T> {
   View<const T> result;
   View<T> grad_x;
   View<T> grad_residual;
-  View<Sum<T>> grad_weight;
-  View<Sum<T>> grad_bias;
+  View<acc_t<T>> grad_weight;
+  View<acc_t<T>> grad_bias;
 };
 
 }  // namespace pk

@@ -10,8 +10,8 @@ namespace pk {
 
 // Whether `value` becomes a window's maximum. The first NaN wins, as in torch, and so does the first of
 // equals.
-template <class S>
-PK_HOST_DEVICE bool beats(S value, S best, int32_t best_row) {
+template <class Acc>
+PK_HOST_DEVICE bool beats(Acc value, Acc best, int32_t best_row) {
   return (best_row < 0) | (!(value <= best) & (best == best));
 }
 

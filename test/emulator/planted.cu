@@ -56,7 +56,7 @@ __global__ void planted_kernel(Bug bug, Ptr<const float> values, Ptr<float> tota
     return;
   }
 
-  if (t % 4 == 0 && ptx::available()) {
+  if (t % 4 == 0 && ptx::is_sm80()) {
     ptx::cp_async(&staged[t / 4], values + at, true);
   }
   ptx::cp_async_commit();

@@ -30,7 +30,7 @@ bool fetch(const Tensor& tensor, int64_t index, void* item, size_t bytes);
 
 namespace ptx {
 
-inline bool available() { return simt::has_sm80(); }
+inline bool is_sm80() { return simt::has_sm80(); }
 
 uint32_t redux_min(uint32_t value);
 void cp_async(void* shared, const void* global, bool read);

@@ -87,7 +87,7 @@ Copies& own_copies() {
 }
 
 void require_sm80() {
-  if (!available()) {
+  if (!is_sm80()) {
     simt::fail("this instruction needs sm_80");
   }
 }
