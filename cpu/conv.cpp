@@ -4,7 +4,9 @@
 // each tap it visits only real pairs: a register-blocked micro-kernel reads their input rows through
 // pointers, against weights packed in the order that it consumes them. Every output adds its taps in
 // ascending order.
+#include "args/conv.h"
 #include "support/epilogue.h"
+#include "support/micro_kernel.h"
 #include "support/pairs.h"
 
 PK_ISA_BEGIN

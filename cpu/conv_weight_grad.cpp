@@ -3,8 +3,10 @@
 // The outputs are cut into slabs, whose rows stay in cache from one tap to the next. A task takes some taps
 // of one slab, and adds the outer products of a batch of pairs at a time, in register blocks. Slabs depend on
 // the sizes alone and are summed in order, so the threads do not affect the result.
+#include "args/conv.h"
 #include "support/convert.h"
 #include "support/memory.h"
+#include "support/micro_kernel.h"
 #include "support/pairs.h"
 
 PK_ISA_BEGIN

@@ -6,10 +6,10 @@
 #include <atomic>
 #include <numeric>
 
-#include "args/sites.h"
+#include "args/kernel_map.h"
 #include "support/parallel.h"
 #include "support/simd.h"
-#include "support/sort.h"
+#include "support/site_order.h"
 
 PK_ISA_BEGIN
 namespace {

@@ -8,8 +8,8 @@
 
 #include <array>
 
+#include "support/batch.h"
 #include "support/curve.h"
-#include "support/indices.h"
 
 PK_ISA_BEGIN
 namespace {

@@ -1,5 +1,5 @@
 // Reduces rows into groups. Each output row walks its own members in ascending order, so nothing is shared.
-#include "args/features.h"
+#include "args/scatter.h"
 #include "support/convert.h"
 #include "support/indices.h"
 

@@ -7,9 +7,9 @@
 
 #include <atomic>
 
+#include "support/batch.h"
 #include "support/collectors.h"
-#include "support/indices.h"
-#include "support/kd_tree.h"
+#include "support/traversal.h"
 
 PK_ISA_BEGIN
 namespace {

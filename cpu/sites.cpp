@@ -3,7 +3,7 @@
 
 #include "support/isa.h"
 #include "support/parallel.h"
-#include "support/sort.h"
+#include "support/site_order.h"
 
 PK_ISA_BEGIN
 namespace {

@@ -2,10 +2,11 @@
 #include <atomic>
 #include <bit>
 
-#include "args/sites.h"
-#include "support/indices.h"
+#include "args/voxelize.h"
+#include "support/batch.h"
+#include "support/parallel.h"
 #include "support/simd.h"
-#include "support/sort.h"
+#include "support/site_order.h"
 
 PK_ISA_BEGIN
 namespace {

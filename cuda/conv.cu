@@ -4,9 +4,11 @@
 // streams the input rows that they read, and the taps' weights, through shared memory, skipping every tap
 // that none of its outputs has. Each output goes through the epilogue and is written once, so there are no
 // atomics and results repeat. docs/cuda-convolution.md has the figures.
+#include "args/conv.h"
 #include "support/epilogue.cuh"
+#include "support/mma.cuh"
 #include "support/packed_weights.cuh"
-#include "support/product.cuh"
+#include "support/thread_map.cuh"
 #include "support/tile_rows.cuh"
 
 namespace pk::gpu {

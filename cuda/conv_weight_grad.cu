@@ -2,8 +2,9 @@
 //
 // The pairs are the K axis of a matrix product, so there is no padding to multiply. They are cut into slabs,
 // one per block, and a second kernel adds each tap's slabs in order: results repeat bit for bit.
-#include "support/plan.cuh"
-#include "support/product.cuh"
+#include "args/conv.h"
+#include "support/mma.cuh"
+#include "support/pairs.cuh"
 
 namespace pk::gpu {
 namespace {

@@ -9,6 +9,7 @@
 #include <limits>
 
 #include "geometry.h"
+#include "rounding.h"
 #include "tensor.h"
 
 #define PK_DEVICE __device__ __forceinline__

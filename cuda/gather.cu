@@ -1,8 +1,10 @@
 // Gathering and grouping: plain copies, so one kernel serves every dtype. Packed rows move in the widest
 // pieces that their size and address allow.
-#include "args/features.h"
+#include "args/gather.h"
+#include "support/feature_layout.cuh"
 #include "support/indices.cuh"
-#include "support/sweep.cuh"
+#include "support/pack.cuh"
+#include "support/thread_map.cuh"
 
 namespace pk::gpu {
 namespace {

@@ -2,9 +2,10 @@
 //
 // Spreading, which is also the gradient of gathering, adds with atomics. If the sums must be deterministic it
 // inverts the indices instead, and each output row walks its own contributions.
-#include "args/features.h"
+#include "args/interpolate.h"
+#include "support/feature_layout.cuh"
 #include "support/indices.cuh"
-#include "support/sweep.cuh"
+#include "support/thread_map.cuh"
 #include "support/warp.cuh"
 
 namespace pk::gpu {

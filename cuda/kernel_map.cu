@@ -3,7 +3,7 @@
 // A block takes a stretch of coarse sites through a run of taps. A tap one step up in z from the last needs
 // no search, so a 3x3x3 kernel takes nine. One pass counts each stretch's pairs per tap and a second writes
 // them, so there is never a table of rows by taps.
-#include "args/sites.h"
+#include "args/kernel_map.h"
 #include "support/sort.cuh"
 #include "support/warp.cuh"
 #include "support/wide_key.cuh"

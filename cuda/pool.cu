@@ -3,7 +3,7 @@
 // pair.
 #include "args/pool.h"
 #include "support/plan.cuh"
-#include "support/sweep.cuh"
+#include "support/thread_map.cuh"
 
 namespace pk::gpu {
 namespace {

@@ -3,9 +3,9 @@
 // A crowded group would make that walk long. So the sorted members are first reduced in aligned runs of 32,
 // those in runs of 32 again, and so on, wherever a run lies within one group. A group then takes the longest
 // runs that fit it, in order.
-#include "args/features.h"
+#include "args/scatter.h"
 #include "support/indices.cuh"
-#include "support/sweep.cuh"
+#include "support/thread_map.cuh"
 #include "support/warp.cuh"
 
 namespace pk::gpu {

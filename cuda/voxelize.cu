@@ -1,6 +1,6 @@
 // Voxelisation: find each point's cell, sort the cells, and number the runs.
-#include "args/sites.h"
-#include "support/clouds.cuh"
+#include "args/voxelize.h"
+#include "support/batch.cuh"
 #include "support/site_order.cuh"
 
 namespace pk::gpu {

@@ -3,7 +3,7 @@
 // A thread takes a coarse site through one plane of the kernel. Those taps ascend as the sites do, so it
 // bisects for the first and gallops on to the others. What it finds goes into a table of taps by outputs,
 // from which come both the lists of pairs and the plan.
-#include "args/sites.h"
+#include "args/kernel_map.h"
 #include "support/table_plan.cuh"
 #include "support/wide_key.cuh"
 

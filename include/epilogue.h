@@ -5,7 +5,10 @@
 // A convolution's bias, and a batch norm's statistics and parameters, all fold into those three numbers.
 #pragma once
 
-#include "geometry.h"
+#include <cmath>
+#include <cstdint>
+
+#include "host_device.h"
 
 namespace pk {
 

@@ -4,21 +4,9 @@
 #include <cmath>
 #include <cstdint>
 
-#ifdef __CUDACC__
-#define PK_HOST_DEVICE __host__ __device__
-#else
-#define PK_HOST_DEVICE
-#endif
+#include "host_device.h"
 
 namespace pk {
-
-PK_HOST_DEVICE constexpr int64_t ceil_divide(int64_t value, int64_t divisor) {
-  return (value + divisor - 1) / divisor;
-}
-
-PK_HOST_DEVICE constexpr int64_t round_up(int64_t value, int64_t step) {
-  return ceil_divide(value, step) * step;
-}
 
 // The build turns contraction off on both devices, so each step is rounded.
 template <class T>

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "check.h"
-#include "geometry.h"
+#include "host_device.h"
 
 namespace pk {
 
@@ -19,10 +19,6 @@ struct Site {
     return differing_bits == 0;
   }
 };
-
-PK_HOST_DEVICE inline int64_t floor_divide(int64_t value, int64_t positive_divisor) {
-  return value / positive_divisor - (value % positive_divisor < 0);
-}
 
 struct SiteBox {
   Site lo = {{INT32_MAX, INT32_MAX, INT32_MAX, INT32_MAX}};

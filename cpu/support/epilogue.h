@@ -1,7 +1,7 @@
 // The epilogue of include/epilogue.h, a vector of channels at a time.
 #pragma once
 
-#include "args/norm.h"
+#include "args/epilogue.h"
 #include "convert.h"
 #include "memory.h"
 

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "geometry.h"
+#include "rounding.h"
 
 namespace pk {
 

@@ -1,68 +1,15 @@
-// Stable radix sorts, of packed keys and of voxel sites.
+// A stable radix sort of packed keys.
 #pragma once
 
+#include <bit>
 #include <cstdint>
 
-#include "memory.h"
-#include "site.h"
-
 namespace pk {
+
+inline int bit_width(uint64_t value) { return static_cast<int>(std::bit_width(value)); }
 
 // Sorts by bits `low` to `high`; the bits below ride along, and those above must be zero.
 // Returns whichever of `keys` and `spare` ends up holding the result.
 uint64_t* radix_sort(uint64_t* keys, uint64_t* spare, int64_t count, int low, int high);
-
-SiteBox bounding_box(const Site* sites, int64_t count);
-
-// The rows of `sites` in (batch, x, y, z) order, for any box. Equal sites keep their order.
-class SiteOrder {
- public:
-  SiteOrder(const Site* sites, int64_t count, const SiteBox& box);
-
-  int32_t row(int64_t rank) const { return static_cast<int32_t>(keys_[rank] & row_mask_); }
-
-  // Unpacking the key is quicker than fetching the row.
-  Site site(int64_t rank) const {
-    if (!keys_hold_sites_) [[unlikely]] {
-      return sites_[row(rank)];
-    }
-    Site site;
-    for (int c = 0; c < 4; ++c) {
-      site.at[c] = lo_.at[c] + (static_cast<uint32_t>(keys_[rank] >> shifts_[c]) & masks_[c]);
-    }
-    return site;
-  }
-
-  bool repeats_previous(int64_t rank) const {
-    if (rank == 0) {
-      return false;
-    }
-    if (keys_hold_sites_) [[likely]] {
-      return (keys_[rank] ^ keys_[rank - 1]) <= row_mask_;
-    }
-    return sites_[row(rank)] == sites_[row(rank - 1)];
-  }
-
-  struct Part {
-    int64_t rank;
-    int64_t distinct_before;
-  };
-
-  // Cuts the ranks from `first` on into tasks, between runs of equal sites. The last part marks the end.
-  std::vector<Part> split(int64_t first = 0) const;
-
-  int64_t count_distinct() const { return split().back().distinct_before; }
-
- private:
-  const Site* sites_;
-  int64_t count_;
-  Buffer<uint64_t> storage_;
-  uint64_t* keys_;
-  uint64_t row_mask_;
-  Site lo_;
-  uint32_t shifts_[4] = {};
-  uint32_t masks_[4] = {};
-  bool keys_hold_sites_ = true;  // whether one key was wide enough for all four columns
-};
 
 }  // namespace pk

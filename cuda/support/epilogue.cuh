@@ -1,7 +1,7 @@
 // The epilogue of include/epilogue.h, for a thread that keeps to the same few channels of many rows.
 #pragma once
 
-#include "args/norm.h"
+#include "args/epilogue.h"
 #include "matrix.cuh"
 
 namespace pk::gpu {

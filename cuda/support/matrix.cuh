@@ -1,7 +1,7 @@
 // Rows of features, which move in chunks of 16 bytes wherever their width and address allow.
 #pragma once
 
-#include "sweep.cuh"
+#include "pack.cuh"
 
 namespace pk::gpu {
 

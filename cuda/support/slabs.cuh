@@ -6,9 +6,9 @@
 // less than a third launch. Only a thread's own short sums are in float32.
 #pragma once
 
-#include "args/norm.h"
-
+#include "epilogue.h"
 #include "matrix.cuh"
+#include "thread_map.cuh"
 #include "warp.cuh"
 
 namespace pk::gpu {

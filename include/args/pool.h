@@ -4,7 +4,8 @@
 // none), or how many inputs met in the mean. Given its trace, pooling is linear.
 #pragma once
 
-#include "conv.h"
+#include "host_device.h"
+#include "pairs.h"
 
 namespace pk {
 

@@ -1,6 +1,7 @@
-// Checked arguments of the ops that make and relate voxel sites, for every device.
+// Checked arguments of the ops that sort and derive voxel sites, for every device.
 #pragma once
 
+#include "rounding.h"
 #include "site.h"
 #include "tensor.h"
 
@@ -51,44 +52,6 @@ struct Stride : PerAxis<int64_t> {
   }
 };
 
-struct VoxelGrid {
-  PerAxis<double> size;
-  PerAxis<double> origin;
-
-  PK_HOST_DEVICE static double cell(double position, double origin, double size) {
-    return floor((position - origin) / size);
-  }
-
-  PK_HOST_DEVICE double cell(double position, int axis) const {
-    return cell(position, origin.at[axis], size.at[axis]);
-  }
-
-  PK_HOST_DEVICE static bool fits(double cell) { return (INT32_MIN <= cell) & (cell <= INT32_MAX); }
-};
-
-template <class T>
-struct VoxelizeArgs : Call {
-  VoxelizeArgs(const Tensor& points_in, const OptionalTensor& batch_in, const std::vector<double>& size,
-               const std::vector<double>& origin)
-      : Call("voxelize", points_in),
-        points(input<T>("points", points_in, {kAny, 3})),
-        rows(points.size(0)),
-        batch(input<int64_t>("batch", batch_in, {rows})),
-        grid{{op, "voxel_size", size}, {op, "origin", origin}} {
-    require_rows(rows, op, "points");
-  }
-
-  [[noreturn]] void fail_out_of_range(int64_t row) const {
-    fail(op, "the cell of points[", row,
-         "] is beyond int32; pass an origin near the points, or a larger voxel_size");
-  }
-
-  View<const T> points;
-  int64_t rows;
-  View<const int64_t> batch;
-  VoxelGrid grid;
-};
-
 // Takes each site to floor((site * up + offset) / down), once per offset; if `exact`, only where that
 // divides.
 struct Reach {
@@ -135,87 +98,6 @@ struct ReachArgs : Call {
   int64_t rows;
   int64_t taps;
   Reach reach;
-};
-
-inline void require_pairs(int64_t pairs) {
-  require(pairs <= kMaxPairs, "kernel_map", "the map would hold at least ", pairs,
-          " pairs, over the limit of ", kMaxPairs, "; use a smaller kernel, or fewer voxels");
-}
-
-// Pairs each coarse site with the fine sites at coarse * stride + offset. Both lists are sorted.
-// Features flow from fine to coarse, or back if `transposed`; of equal source sites only the first is read.
-struct KernelMapArgs : Call {
-  KernelMapArgs(const Tensor& fine_in, const Tensor& coarse_in, const Tensor& offsets_in,
-                const std::vector<int64_t>& stride, bool transposed)
-      : Call("kernel_map", fine_in),
-        fine(input_sites(*this, "fine", fine_in)),
-        coarse(input_sites(*this, "coarse", coarse_in)),
-        offsets(input<int32_t>("offsets", offsets_in, {kAny, 3})),
-        taps(offsets.size(0)),
-        stride(op, stride),
-        transposed(transposed) {
-    require_rows(taps, op, "offsets");
-  }
-
-  View<const Site> fine;
-  View<const Site> coarse;
-  View<const int32_t> offsets;
-  int64_t taps;
-  Stride stride;
-  bool transposed;
-};
-
-// A small kernel. Along each axis, its tap i has offset dilation * i - padding.
-struct Window {
-  static constexpr int kMaxTaps = 31;  // so that a mask of them is a positive int32
-
-  Window(const char* op, const std::vector<int64_t>& size_in, const std::vector<int64_t>& stride_in,
-         const std::vector<int64_t>& padding_in, const std::vector<int64_t>& dilation_in)
-      : size(op, "size", size_in),
-        padding(op, "padding", padding_in),
-        dilation(op, "dilation", dilation_in),
-        stride(op, stride_in) {
-    for (int axis = 0; axis < 3; ++axis) {
-      const auto within = [&](const PerAxis<int64_t>& values, int64_t low, int64_t high) {
-        return low <= values.at[axis] && values.at[axis] <= high;
-      };
-      require(within(size, 1, kMaxTaps / taps), op, "size must give 1 to ", kMaxTaps, " taps");
-      require(within(dilation, 1, INT32_MAX) && within(padding, -INT32_MAX, INT32_MAX) &&
-                  offset(axis, size.at[axis] - 1) <= INT32_MAX,
-              op, "dilation must be positive, and the offsets must fit int32");
-      taps *= size.at[axis];
-    }
-  }
-
-  PK_HOST_DEVICE int64_t offset(int axis, int64_t i) const {
-    return dilation.at[axis] * i - padding.at[axis];
-  }
-
-  PerAxis<int64_t> size;
-  PerAxis<int64_t> padding;
-  PerAxis<int64_t> dilation;
-  Stride stride;
-  int taps = 1;
-};
-
-using PlannedMap = std::tuple<Tensor, Tensor, Tensor, Tensor>;  // sources, targets, tap_starts and plan
-
-// As KernelMapArgs, from fine to coarse. The rows are for the plan.
-struct WindowMapArgs : Call {
-  WindowMapArgs(const Tensor& fine_in, const Tensor& fine_rows_in, const Tensor& coarse_in,
-                const Tensor& coarse_rows_in, const Window& window)
-      : Call("kernel_map", fine_in),
-        fine(input_sites(*this, "fine", fine_in)),
-        coarse(input_sites(*this, "coarse", coarse_in)),
-        fine_rows(input<int32_t>("fine_rows", fine_rows_in, {fine.size(0)})),
-        coarse_rows(input<int32_t>("coarse_rows", coarse_rows_in, {coarse.size(0)})),
-        window(window) {}
-
-  View<const Site> fine;
-  View<const Site> coarse;
-  View<const int32_t> fine_rows;
-  View<const int32_t> coarse_rows;
-  Window window;
 };
 
 }  // namespace pk

@@ -1,5 +1,5 @@
 // Small kernels that are right unless told to make one mistake, for the emulator's own tests.
-#include "support/sweep.cuh"
+#include "support/pack.cuh"
 #include "support/warp.cuh"
 
 namespace pk::gpu {

@@ -7,12 +7,6 @@
 
 namespace pk::gpu {
 
-// `Count` adjacent values, moved 16 bytes to an instruction.
-template <class T, int Count>
-struct alignas(min<size_t>(sizeof(T) * Count, 16)) Pack {
-  T at[Count];
-};
-
 // How many lanes, as a power of two, it takes to cover a row of `channels`.
 inline int lane_bits_for(int64_t channels) {
   return std::bit_width(static_cast<uint64_t>(std::clamp<int64_t>(channels, 1, kWarpSize) - 1));
@@ -77,29 +71,6 @@ class ThreadMap {
   int64_t channels_;
   int lane_bits_;
   int64_t item_blocks_;
-};
-
-// Addresses dense [B,C,rows] or packed [rows,C] features.
-struct FeatureLayout {
-  FeatureLayout(bool dense, int64_t rows, int64_t channels)
-      : rows(rows),
-        cloud_pitch(rows * channels),
-        row_pitch(dense ? 1 : channels),
-        channel_pitch(dense ? rows : 1),
-        dense(dense) {}
-
-  // Items are the rows of all clouds, one cloud after another.
-  PK_DEVICE int64_t cloud_of(int64_t item) const { return dense ? item / rows : 0; }
-  PK_DEVICE int64_t start(int64_t cloud, int64_t row) const { return cloud * cloud_pitch + row * row_pitch; }
-  PK_DEVICE int64_t start_of_item(int64_t cloud, int64_t item) const {
-    return start(cloud, item - cloud * rows);
-  }
-
-  int64_t rows;
-  int64_t cloud_pitch;
-  int64_t row_pitch;
-  int64_t channel_pitch;
-  bool dense;
 };
 
 }  // namespace pk::gpu

@@ -1,4 +1,4 @@
-#include "clouds.cuh"
+#include "batch.cuh"
 
 namespace pk::gpu {
 namespace {
