@@ -8,7 +8,6 @@
 
 #include <array>
 
-#include "support/batch.h"
 #include "support/curve.h"
 
 PK_ISA_BEGIN
@@ -332,30 +331,7 @@ Tensor furthest_point_sample(Tensor xyz, OptionalTensor offsets, Tensor start, i
   });
 }
 
-Tensor batch_offsets(Tensor batch_in, std::optional<int64_t> batch_size, std::string caller) {
-  const Call call(caller.c_str(), batch_in);
-  const auto batch = call.input<int64_t>("batch", batch_in, {kAny});
-  const std::vector<CloudRows> present = split_batch(call.op, "batch", batch.cpu_data(), batch.size(0));
-  const int64_t last_id = present.empty() ? -1 : present.back().id;
-  const int64_t clouds = batch_size.value_or(min(last_id, INT64_MAX - 1) + 1);
-  require_clouds(clouds, call.op);
-  require(last_id < clouds, call.op, "batch must stay below batch_size ", clouds, ", got ", last_id);
-
-  const auto offsets = call.output<int64_t>({clouds + 1});
-  int64_t id = 0;
-  for (const CloudRows& cloud : present) {
-    for (; id <= cloud.id; ++id) {
-      offsets.cpu_data()[id] = cloud.begin;
-    }
-  }
-  std::fill(offsets.cpu_data() + id, offsets.cpu_data() + clouds + 1, batch.size(0));
-  return offsets.tensor();
-}
-
 }  // namespace
 PK_ISA_END
 
-PK_REGISTER_CPU_OPS {
-  PK_CPU_OP(furthest_point_sample);
-  PK_CPU_OP(batch_offsets);
-}
+PK_REGISTER_CPU_OPS { PK_CPU_OP(furthest_point_sample); }

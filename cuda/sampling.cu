@@ -338,32 +338,7 @@ Tensor furthest_point_sample(Tensor xyz, OptionalTensor offsets, Tensor start, i
   });
 }
 
-__global__ void batch_offsets_kernel(Ptr<const int64_t> batch, int64_t rows, int64_t count,
-                                     Ptr<int64_t> offsets) {
-  const int64_t id = thread_number();
-  if (id < count) {
-    offsets[id] = partition_point(0, rows, [&](int64_t row) { return batch[row] < id; });
-  }
-}
-
-Tensor batch_offsets(Tensor batch_in, std::optional<int64_t> batch_size, std::string caller) {
-  const Call call(caller.c_str(), batch_in);
-  const auto batch = call.input<int64_t>("batch", batch_in, {kAny});
-  const Device device(call);
-  const int64_t clouds = batch_size          ? *batch_size
-                         : batch.numel() > 0 ? min(device.read(batch, batch.numel() - 1), INT64_MAX - 1) + 1
-                                             : 0;
-  require_clouds(clouds, call.op);
-  check_ascending(device, batch, clouds - 1);
-  const auto offsets = call.output<int64_t>({clouds + 1});
-  device.launch_threads(batch_offsets_kernel, clouds + 1, batch, batch.numel(), clouds + 1, offsets);
-  return offsets.tensor();
-}
-
 }  // namespace
 }  // namespace pk::gpu
 
-PK_REGISTER_CUDA_OPS {
-  PK_CUDA_OP(furthest_point_sample);
-  PK_CUDA_OP(batch_offsets);
-}
+PK_REGISTER_CUDA_OPS { PK_CUDA_OP(furthest_point_sample); }

@@ -6,14 +6,6 @@
 
 namespace pk {
 
-// Per-cloud tables are indexed by batch id, so a stray huge id must not size them.
-inline constexpr int64_t kMaxClouds = 1 << 24;
-
-inline void require_clouds(int64_t clouds, const char* op) {
-  require(0 <= clouds && clouds <= kMaxClouds, op, "batch and batch_size must describe 0 to ", kMaxClouds,
-          " clouds, got ", clouds);
-}
-
 // 0.07 * 100 comes out a hair above 7, which must not count as one more pick. sampling.py does the same.
 PK_HOST_DEVICE inline int64_t picks_at_ratio(double ratio, int64_t points) {
   constexpr double kLessRounding = 1 - 0x1p-50;

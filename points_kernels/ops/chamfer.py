@@ -7,13 +7,13 @@ from torch import Tensor
 
 from .._core.checks import Checker
 from .._core.dtypes import POSITIONS, distance_dtype
+from .batch import count_clouds
 from .gather import group_rows, take_rows
-from .sampling import count_clouds
 from .scatter import scatter
-from .search import Clouds, nearest
+from .search import SearchInput, nearest
 
 
-def nearest_dist2(check: Checker, clouds: Clouds, ignore_zeros: bool = False) -> Tensor:
+def nearest_dist2(check: Checker, clouds: SearchInput, ignore_zeros: bool = False) -> Tensor:
     """Differentiable `[..., M]` squared distances from each point of `y` to the nearest of `x`.
 
     A point that is ignored, or has no neighbour, gives 0. A non-finite one gives NaN.
@@ -23,13 +23,13 @@ def nearest_dist2(check: Checker, clouds: Clouds, ignore_zeros: bool = False) ->
     seen_x, seen_y = x.detach(), y.detach()
     if ignore_zeros:  # searches pass over NaN
         seen_x, seen_y = (p.masked_fill((p == 0).all(-1, keepdim=True), math.nan) for p in (seen_x, seen_y))
-    idx = nearest(check, Clouds(seen_x, seen_y, clouds.batch_x, clouds.batch_y), 1).idx
+    idx = nearest(check, SearchInput(seen_x, seen_y, clouds.batch_x, clouds.batch_y), 1).idx
     found = group_rows(x, idx, check.op)[:, :, 0] if x.dim() == 3 else take_rows(x, idx[:, 0], check.op)
     dx, dy, dz = ((y - found) * (idx >= 0)).square().unbind(-1)
     return dx + dy + dz
 
 
-def _mean_per_cloud(check: Checker, clouds: Clouds, ignore_zeros: bool, count: int) -> Tensor:
+def _mean_per_cloud(check: Checker, clouds: SearchInput, ignore_zeros: bool, count: int) -> Tensor:
     dist2 = nearest_dist2(check, clouds, ignore_zeros)
     counted = (clouds.y != 0).any(-1) if ignore_zeros else torch.ones_like(dist2, dtype=torch.bool)
     if clouds.batch_y is None:
@@ -89,8 +89,8 @@ def chamfer_dist(
         if batch_size is not None and batch_size != count:
             raise check.error(f"batch_size must match the {count} clouds given, got {batch_size}")
 
-    losses = _mean_per_cloud(check, Clouds(xyz2, xyz1, batch2, batch1), ignore_zeros, count)
-    losses = losses + _mean_per_cloud(check, Clouds(xyz1, xyz2, batch1, batch2), ignore_zeros, count)
+    losses = _mean_per_cloud(check, SearchInput(xyz2, xyz1, batch2, batch1), ignore_zeros, count)
+    losses = losses + _mean_per_cloud(check, SearchInput(xyz1, xyz2, batch1, batch2), ignore_zeros, count)
     if reduction == "none":
         return losses
     return losses.sum() / (losses.new_full((), count).clamp(min=1) if reduction == "mean" else 1)

@@ -8,8 +8,8 @@ from torch import Tensor
 from .._core.checks import MAX_ROWS, Checker
 from .._core.dtypes import INTEGERS, POSITIONS
 from .._core.library import define, dynamic_size
+from .batch import Batch
 from .gather import take_rows
-from .sampling import count_clouds
 from .search import ball_query
 
 
@@ -22,8 +22,8 @@ def _grow_clusters(neighbours: Tensor, min_size: int) -> tuple[Tensor, Tensor]:
 def _cloud_ids(check: Checker, batch: Tensor | None, per_point: Tensor) -> tuple[Tensor, int]:
     if batch is None:
         return torch.zeros_like(per_point), 1
-    batch = check.indices("batch", batch, per_point.shape)
-    return batch, count_clouds(check, batch, None)
+    clouds = Batch.from_ids(check, "batch", batch, per_point.shape[0])
+    return clouds.ids(), clouds.size()
 
 
 def _ignored_labels(check: Checker, labels: Sequence[int] | Tensor) -> Tensor:

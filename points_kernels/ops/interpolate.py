@@ -13,7 +13,7 @@ from .._core.checks import Checker, Shape
 from .._core.derivatives import product_rule
 from .._core.dtypes import FLOATS, acc_dtype
 from .._core.library import define, derivative_of
-from .search import Clouds, check_clouds, nearest
+from .search import check_search, nearest
 
 _MIN_DIST2 = 1e-16
 
@@ -180,7 +180,7 @@ def knn_interpolate(
         tensor([[6.]])
     """
     check = Checker("knn_interpolate")
-    clouds = check_clouds(check, Clouds(x, y, batch_x, batch_y), "D")
+    clouds = check_search(check, x, y, batch_x, batch_y, "D")
     check.tensor(
         "features", features, FLOATS, (x.shape[0], "C", x.shape[1]) if x.dim() == 3 else (x.shape[0], "C")
     )

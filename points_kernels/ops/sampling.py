@@ -9,12 +9,7 @@ from torch import Tensor
 from .._core.checks import Checker
 from .._core.dtypes import INDICES, POSITIONS, widen_positions
 from .._core.library import define, dynamic_size
-
-
-@define("batch_offsets(Tensor batch, SymInt? batch_size, str caller) -> Tensor")
-def batch_offsets(batch: Tensor, batch_size: int | None, caller: str) -> Tensor:
-    """The row at which each cloud starts, then the number of rows."""
-    return batch.new_empty(dynamic_size() if batch_size is None else batch_size + 1)
+from .batch import check_batch + 1)
 
 
 def count_clouds(check: Checker, batch: Tensor, batch_size: int | None) -> int:
@@ -86,7 +81,7 @@ def furthest_point_sample(
     """
     check = Checker("furthest_point_sample")
     [xyz] = widen_positions(check.tensor("xyz", xyz, POSITIONS, ("B", "N", 3), ("N", 3)))
-    batch = check.batch("batch", batch, xyz)
+    packed = check_batch(check, "batch", batch, xyz, batch_size)
     dense, rows = xyz.dim() == 3, xyz.shape[-2]
     if (npoint is None) == (ratio is None):
         raise check.error(f"give either npoint or ratio, got npoint={npoint} and ratio={ratio}")
@@ -100,13 +95,12 @@ def furthest_point_sample(
         batch_size = check.integer("batch_size", batch_size, 0)
         if dense and batch_size != xyz.shape[0]:
             raise check.error(f"batch_size must match the {xyz.shape[0]} dense clouds, got {batch_size}")
-        if not dense and batch is None:
-            batch = xyz.new_zeros(rows, dtype=torch.int64)
+        if not dense and packed is None:
+            packed = check_batch(check, "batch", xyz.new_zeros(rows, dtype=torch.int64), xyz, batch_size)
 
-    if batch is not None:
-        offsets = batch_offsets(batch, batch_size, check.op)
-        first = _first_picks(check, start, offsets[1:] - offsets[:-1], generator)
-        return _sample(xyz, offsets, first, 0 if npoint is None else npoint, ratio)
+    if packed is not None:
+        first = _first_picks(check, start, packed.counts(), generator)
+        return _sample(xyz, packed.offsets(), first, 0 if npoint is None else npoint, ratio)
     clouds = xyz if dense else xyz[None]
     first = _first_picks(check, start, xyz.new_full(clouds.shape[:1], rows, dtype=torch.int64), generator)
     if ratio is not None:

@@ -9,6 +9,7 @@ from torch import Tensor
 from .._core.checks import Checker
 from .._core.dtypes import POSITIONS, widen_positions
 from .._core.library import declare_searches, define, dynamic_size
+from .batch import Batch, check_batch
 
 
 class Neighbours(NamedTuple):
@@ -33,8 +34,8 @@ class NeighbourLists(NamedTuple):
     dist2: Tensor
 
 
-class Clouds(NamedTuple):
-    """A checked support and its centres."""
+class SearchInput(NamedTuple):
+    """A checked support `x` and its centres `y`, with their batch ids, as the search ops take them."""
 
     x: Tensor
     y: Tensor
@@ -85,23 +86,32 @@ def _radius_search(
 declare_searches(_knn, _ball_query, _radius_search)
 
 
-def check_clouds(
-    check: Checker, clouds: Clouds, dims: int | str, names: tuple[str, str] = ("x", "y")
-) -> Clouds:
-    x = check.tensor(names[0], clouds.x, POSITIONS, ("B", "N", dims), ("N", dims))
-    y = check.tensor(names[1], clouds.y, POSITIONS, (*x.shape[:-2], "M", x.shape[-1]))
+def _batch_ids(check: Checker, name: str, batch: Tensor | Batch | None, points: Tensor) -> Tensor | None:
+    checked = check_batch(check, name, batch, points)
+    return None if checked is None else checked.ids()
+
+
+def check_search(
+    check: Checker,
+    x: Tensor,
+    y: Tensor,
+    batch_x: Tensor | Batch | None,
+    batch_y: Tensor | Batch | None,
+    dims: int | str,
+    names: tuple[str, str] = ("x", "y"),
+) -> SearchInput:
+    """Checks a search's positions and batches, and widens the positions."""
+    check.tensor(names[0], x, POSITIONS, ("B", "N", dims), ("N", dims))
+    check.tensor(names[1], y, POSITIONS, (*x.shape[:-2], "M", x.shape[-1]))
     if x.shape[-1] == 0:
         raise check.error(f"{names[0]} must have at least one coordinate, got shape {list(x.shape)}")
     x, y = widen_positions(x, y)
-    return Clouds(
-        x,
-        y,
-        check.batch(f"batch_{names[0]}", clouds.batch_x, x),
-        check.batch(f"batch_{names[1]}", clouds.batch_y, y),
-    )
+    ids_x = _batch_ids(check, f"batch_{names[0]}", batch_x, x)
+    ids_y = _batch_ids(check, f"batch_{names[1]}", batch_y, y)
+    return SearchInput(x, y, ids_x, ids_y)
 
 
-def nearest(check: Checker, clouds: Clouds, k: int) -> Neighbours:
+def nearest(check: Checker, clouds: SearchInput, k: int) -> Neighbours:
     """kNN of checked clouds."""
     x, y = clouds.x, clouds.y
     if x.shape[-1] < 3:  # zeros leave every distance as it is, and let the spatial tree serve
@@ -128,7 +138,7 @@ def knn(
         Neighbours(idx=tensor([[1, 2]]), dist2=tensor([[1., 4.]]))
     """
     check = Checker("knn")
-    return nearest(check, check_clouds(check, Clouds(x, y, batch_x, batch_y), "D"), k)
+    return nearest(check, check_search(check, x, y, batch_x, batch_y, "D"), k)
 
 
 def three_nn(
@@ -149,7 +159,7 @@ def three_nn(
         ThreeNearest(dist=tensor([[1., 5., inf]]), idx=tensor([[ 1,  0, -1]]))
     """
     check = Checker("three_nn")
-    clouds = check_clouds(check, Clouds(known, unknown, batch_known, batch_unknown), 3, ("known", "unknown"))
+    clouds = check_search(check, known, unknown, batch_known, batch_unknown, 3, ("known", "unknown"))
     idx, dist2 = nearest(check, clouds, 3)
     dist = dist2.sqrt_().nan_to_num_(nan=math.inf, posinf=math.inf)  # the root of -1 is NaN
     return ThreeNearest(dist, idx)
@@ -187,7 +197,7 @@ def ball_query(
         Neighbours(idx=tensor([[ 0,  2, -1]]), dist2=tensor([[ 4.,  1., -1.]]))
     """
     check = Checker("ball_query")
-    clouds = check_clouds(check, Clouds(x, y, batch_x, batch_y), 3)
+    clouds = check_search(check, x, y, batch_x, batch_y, 3)
     if mode is not None:
         mode = check.choice(
             "mode", mode.lower() if isinstance(mode, str) else mode, ("dense", "partial_dense")
@@ -220,5 +230,5 @@ def radius_search(
     """
     check = Checker("radius_search")
     check.tensor("x", x, POSITIONS, ("N", 3))
-    clouds = check_clouds(check, Clouds(x, y, batch_x, batch_y), 3)
+    clouds = check_search(check, x, y, batch_x, batch_y, 3)
     return NeighbourLists(*_radius_search(*clouds, check.radius("radius", radius)))

@@ -10,7 +10,7 @@ from torch import Tensor
 from .._core.checks import Checker, Triple
 from .._core.dtypes import FLOATS, INTEGERS, POSITIONS
 from .._core.torch_internals import assert_all, pytree
-from ..ops.sampling import count_clouds
+from ..ops.batch import count_clouds
 from ..ops.scatter import REDUCTIONS, scatter
 from ..ops.voxelize import PerAxis, voxelize
 from ..topology.kernel import Size

@@ -3,7 +3,7 @@ from torch import Tensor
 from ..._core.checks import Checker
 from ..._core.dtypes import POSITIONS
 from ...ops import chamfer
-from ...ops.search import Clouds
+from ...ops.search import SearchInput
 from .._aliases import make_callable
 
 __all__ = ["ChamferFunction", "chamfer_dist"]
@@ -28,8 +28,8 @@ class ChamferFunction:
         """The `[B, n1]` and `[B, n2]` squared distances."""
         check = _check_dense(xyz1, xyz2)
         return (
-            chamfer.nearest_dist2(check, Clouds(xyz2, xyz1, None, None)),
-            chamfer.nearest_dist2(check, Clouds(xyz1, xyz2, None, None)),
+            chamfer.nearest_dist2(check, SearchInput(xyz2, xyz1, None, None)),
+            chamfer.nearest_dist2(check, SearchInput(xyz1, xyz2, None, None)),
         )
 
 

@@ -1,0 +1,32 @@
+// Turns a batch vector into the row at which each cloud starts.
+#include "args/batch.h"
+
+#include "support/batch.h"
+#include "support/isa.h"
+
+PK_ISA_BEGIN
+namespace {
+
+Tensor batch_offsets(Tensor batch, std::optional<int64_t> batch_size, std::string caller) {
+  const BatchOffsetsArgs args(caller.c_str(), batch, batch_size);
+  const std::vector<CloudRows> present = split_batch(args.op, "batch", args.batch.cpu_data(), args.rows);
+  const int64_t last_id = present.empty() ? -1 : present.back().id;
+  const int64_t clouds = args.count_clouds([=] { return last_id; });
+  require(last_id < clouds, args.op, "batch must stay below batch_size ", clouds, ", got ", last_id);
+
+  const auto offsets = args.output<int64_t>({clouds + 1});
+  int64_t* starts = offsets.cpu_data();
+  int64_t id = 0;
+  for (const CloudRows& cloud : present) {
+    for (; id <= cloud.id; ++id) {
+      starts[id] = cloud.begin;
+    }
+  }
+  std::fill(starts + id, starts + clouds + 1, args.rows);
+  return offsets.tensor();
+}
+
+}  // namespace
+PK_ISA_END
+
+PK_REGISTER_CPU_OPS { PK_CPU_OP(batch_offsets); }

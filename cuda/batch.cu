@@ -1,0 +1,29 @@
+// Turns a batch vector into the row at which each cloud starts, by one binary search for each.
+#include "args/batch.h"
+#include "support/batch.cuh"
+
+namespace pk::gpu {
+namespace {
+
+__global__ void batch_offsets_kernel(Ptr<const int64_t> batch, int64_t rows, int64_t count,
+                                     Ptr<int64_t> offsets) {
+  const int64_t id = thread_number();
+  if (id < count) {
+    offsets[id] = partition_point(0, rows, [&](int64_t row) { return batch[row] < id; });
+  }
+}
+
+Tensor batch_offsets(Tensor batch, std::optional<int64_t> batch_size, std::string caller) {
+  const BatchOffsetsArgs args(caller.c_str(), batch, batch_size);
+  const Device device(args);
+  const int64_t clouds = args.count_clouds([&] { return device.read(args.batch, args.rows - 1); });
+  check_ascending(device, args.batch, clouds - 1);
+  const auto offsets = args.output<int64_t>({clouds + 1});
+  device.launch_threads(batch_offsets_kernel, clouds + 1, args.batch, args.rows, clouds + 1, offsets);
+  return offsets.tensor();
+}
+
+}  // namespace
+}  // namespace pk::gpu
+
+PK_REGISTER_CUDA_OPS { PK_CUDA_OP(batch_offsets); }
