@@ -283,6 +283,18 @@ struct CloudSampling {
 };
 
 template <class T>
+int64_t count_picks(const SamplingArgs<T>& args, int64_t cloud, int64_t rows, int64_t first_pick) {
+  const int64_t* pick_offsets = args.pick_offsets.cpu_data();
+  if (!pick_offsets) {
+    return args.ratio ? picks_at_ratio(*args.ratio, rows) : args.npoint;
+  }
+  const int64_t end = pick_offsets[cloud + 1];
+  require(pick_offsets[cloud] == first_pick && first_pick <= end && end <= kMaxRows, args.op,
+          "pick_offsets must ascend from 0 to at most ", kMaxRows);
+  return end - first_pick;
+}
+
+template <class T>
 std::vector<CloudSampling> plan(const SamplingArgs<T>& args) {
   std::vector<CloudSampling> jobs;
   const int64_t* offsets = args.offsets.cpu_data();
@@ -293,7 +305,7 @@ std::vector<CloudSampling> plan(const SamplingArgs<T>& args) {
             args.op, "offsets must ascend within xyz");
     const int64_t rows = offsets ? offsets[cloud + 1] - offsets[cloud] : args.rows;
     const int64_t start = args.start.cpu_data()[cloud];
-    const int64_t picks = args.ratio ? picks_at_ratio(*args.ratio, rows) : args.npoint;
+    const int64_t picks = count_picks(args, cloud, rows, first_pick);
     args.require_enough(cloud, rows, picks);
     require(rows == 0 || (0 <= start && start < rows), args.op, "start must be one of the ", rows,
             " points of cloud ", cloud, ", got ", start);
@@ -308,9 +320,9 @@ std::vector<CloudSampling> plan(const SamplingArgs<T>& args) {
 }
 
 Tensor furthest_point_sample(Tensor xyz, OptionalTensor offsets, Tensor start, int64_t npoint,
-                             std::optional<double> ratio) {
+                             std::optional<double> ratio, OptionalTensor pick_offsets) {
   return dispatch_positions("furthest_point_sample", xyz, [&]<class T>() {
-    const SamplingArgs<T> args(xyz, offsets, start, npoint, ratio);
+    const SamplingArgs<T> args(xyz, offsets, start, npoint, ratio, pick_offsets);
     const std::vector<CloudSampling> jobs = plan(args);
     const int64_t total = jobs.empty() ? 0 : jobs.back().first_pick + jobs.back().picks;
     const auto out = args.template output<int64_t>(offsets ? Shape{total} : Shape{args.clouds, npoint});

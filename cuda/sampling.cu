@@ -287,21 +287,27 @@ void sample(const Device& device, const Sampling<T>& job, int64_t clouds, int64_
   device.launch(sample_pruned_kernel<T>, clouds, kThreads, job, kMany + 1, points, distances, buckets);
 }
 
-__global__ void count_picks_kernel(Ptr<const int64_t> offsets, int64_t clouds, double ratio,
-                                   Ptr<int64_t> picks, Ptr<int32_t> largest) {
+// By `pick_offsets` if there are any, and otherwise by `ratio`.
+__global__ void count_picks_kernel(Ptr<const int64_t> offsets, Ptr<const int64_t> pick_offsets,
+                                   int64_t clouds, double ratio, Ptr<int64_t> picks, Ptr<int32_t> largest) {
   const int64_t cloud = thread_number();
   if (cloud >= clouds) {
     return;
   }
   const int64_t rows = offsets[cloud + 1] - offsets[cloud];
-  picks[cloud] = picks_at_ratio(ratio, rows);
+  if (pick_offsets) {
+    PK_DEVICE_REQUIRE(pick_offsets[0] == 0, "pick_offsets must start at 0");
+    picks[cloud] = pick_offsets[cloud + 1] - pick_offsets[cloud];
+  } else {
+    picks[cloud] = picks_at_ratio(ratio, rows);
+  }
   atomicMax(&largest[0], static_cast<int32_t>(rows));
 }
 
 Tensor furthest_point_sample(Tensor xyz, OptionalTensor offsets, Tensor start, int64_t npoint,
-                             std::optional<double> ratio) {
+                             std::optional<double> ratio, OptionalTensor pick_offsets) {
   return dispatch_positions("furthest_point_sample", xyz, [&]<class T>() {
-    const SamplingArgs<T> args(xyz, offsets, start, npoint, ratio);
+    const SamplingArgs<T> args(xyz, offsets, start, npoint, ratio, pick_offsets);
     const Device device(args);
     const int64_t rows = args.xyz.numel() / 3;
     require_rows(rows, args.op, "on CUDA, all clouds together");
@@ -309,15 +315,18 @@ Tensor furthest_point_sample(Tensor xyz, OptionalTensor offsets, Tensor start, i
       args.require_enough(0, args.rows, npoint);
     }
     check_ascending(device, args.offsets, rows);
+    check_ascending(device, args.pick_offsets, kMaxRows);
 
     View<const int64_t> pick_ends;
     int64_t largest = args.rows;
     int64_t picks = args.clouds * npoint;
-    if (ratio) {  // the result's size needs a sync, which can also tell whether any cloud is large
+    if (ratio ||
+        pick_offsets) {  // the result's size needs a sync, which can also tell whether any cloud is large
       const auto counts = args.template output<int64_t>({args.clouds});
       const auto most = device.scratch<int32_t>(1);
       device.zero(most);
-      device.launch_threads(count_picks_kernel, args.clouds, args.offsets, args.clouds, *ratio, counts, most);
+      device.launch_threads(count_picks_kernel, args.clouds, args.offsets, args.pick_offsets, args.clouds,
+                            ratio.value_or(0), counts, most);
       pick_ends = running_sums(device, counts.tensor());
       picks = read_total(device, pick_ends);
       largest = device.read(most);

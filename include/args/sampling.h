@@ -13,14 +13,17 @@ PK_HOST_DEVICE inline int64_t picks_at_ratio(double ratio, int64_t points) {
 }
 
 // Dense clouds come without `offsets`; packed cloud c holds rows offsets[c] to offsets[c + 1].
+// Each cloud gets `npoint` picks. Packed clouds may instead have a `ratio`, or `pick_offsets`, which say
+// where each one's picks lie in the result.
 template <class T>
 struct SamplingArgs : Call {
   SamplingArgs(const Tensor& xyz_in, const OptionalTensor& offsets_in, const Tensor& start_in, int64_t npoint,
-               std::optional<double> ratio)
+               std::optional<double> ratio, const OptionalTensor& pick_offsets_in)
       : Call("furthest_point_sample", xyz_in),
         xyz(input<T>("xyz", xyz_in, offsets_in ? Shape{kAny, 3} : Shape{kAny, kAny, 3})),
         start(input<int64_t>("start", start_in, {offsets_in ? kAny : xyz.size(0)})),
         offsets(input<int64_t>("offsets", offsets_in, {start.size(0) + 1})),
+        pick_offsets(input<int64_t>("pick_offsets", pick_offsets_in, {start.size(0) + 1})),
         clouds(start.size(0)),
         rows(xyz.size(offsets ? 0 : 1)),
         npoint(npoint),
@@ -28,6 +31,8 @@ struct SamplingArgs : Call {
     require_rows(rows, op, "xyz");
     require_rows(npoint, op, "each sample");
     require(!ratio || (offsets && 0 <= *ratio && *ratio <= 1), op, "ratio must be 0 to 1, for packed clouds");
+    require(!pick_offsets || (offsets && !ratio), op,
+            "pick_offsets are for packed clouds, in place of a ratio");
   }
 
   void require_enough(int64_t cloud, int64_t points, int64_t picks) const {
@@ -38,6 +43,7 @@ struct SamplingArgs : Call {
   View<const T> xyz;
   View<const int64_t> start;
   View<const int64_t> offsets;
+  View<const int64_t> pick_offsets;
   int64_t clouds;
   int64_t rows;
   int64_t npoint;

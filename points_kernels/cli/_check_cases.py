@@ -51,6 +51,12 @@ def _sampling(dtype: torch.dtype) -> Iterator[Case]:
 
     yield Case("sampling, small and large clouds", packed, (_lattice(len(batch), dtype=dtype), batch))
 
+    def counted(xyz: Tensor, batch: Tensor, counts: Tensor) -> Tensor:
+        return pk.furthest_point_sample(xyz, counts, batch=batch)
+
+    inputs = _lattice(100, dtype=dtype), _batch(40, 0, 10, 50), torch.tensor([7, 0, 0, 12])
+    yield Case("sampling, a count for each cloud", counted, inputs)
+
 
 def _searches(dtype: torch.dtype, multiprocessors: int) -> Iterator[Case]:
     def every_search(x: Tensor, y: Tensor) -> tuple[Any, ...]:

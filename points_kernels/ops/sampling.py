@@ -9,7 +9,7 @@ from torch import Tensor
 from .._core.checks import Checker
 from .._core.dtypes import INDICES, POSITIONS, widen_positions
 from .._core.library import define, dynamic_size
-from .batch import check_batch + 1)
+from .batch import check_batch, offsets_from_counts + 1)
 
 
 def count_clouds(check: Checker, batch: Tensor, batch_size: int | None) -> int:
@@ -21,17 +21,39 @@ def count_clouds(check: Checker, batch: Tensor, batch_size: int | None) -> int:
 
 
 @define(
-    "furthest_point_sample(Tensor xyz, Tensor? offsets, Tensor start, SymInt npoint, float? ratio) -> Tensor"
+    "furthest_point_sample(Tensor xyz, Tensor? offsets, Tensor start, SymInt npoint, float? ratio,"
+    " Tensor? pick_offsets=None) -> Tensor"
 )
-def _sample(xyz: Tensor, offsets: Tensor | None, start: Tensor, npoint: int, ratio: float | None) -> Tensor:
+def _sample(
+    xyz: Tensor,
+    offsets: Tensor | None,
+    start: Tensor,
+    npoint: int,
+    ratio: float | None,
+    pick_offsets: Tensor | None = None,
+) -> Tensor:
+    """Packed clouds have `offsets`. For those, `ratio` or `pick_offsets` may take the place of `npoint`."""
     if offsets is None:
         return start.new_empty(xyz.shape[0], npoint)
-    return start.new_empty(start.shape[0] * npoint if ratio is None else dynamic_size())
+    if ratio is None and pick_offsets is None:
+        return start.new_empty(start.shape[0] * npoint)
+    return start.new_empty(dynamic_size())
 
 
 def _picks_at_ratio(ratio: float, rows: int) -> int:
     """As `picks_at_ratio` in include/args/sampling.h, which says why."""
     return math.ceil(ratio * rows * (1 - 2**-50))
+
+
+def _on_device_of(like: Tensor, values: Tensor) -> Tensor:
+    return values.to(like.device, non_blocking=values.is_cpu)  # only a copy to the host must be waited for
+
+
+def _pick_offsets(check: Checker, counts: Tensor, xyz: Tensor, batch_size: int | None) -> Tensor:
+    if xyz.dim() == 3:
+        raise check.error(f"npoint may be one count per cloud only for packed xyz, got {list(xyz.shape)}")
+    clouds = "B" if batch_size is None else batch_size
+    return offsets_from_counts(check, "npoint", _on_device_of(xyz, counts), clouds)
 
 
 def _first_picks(check: Checker, start: object, sizes: Tensor, generator: torch.Generator | None) -> Tensor:
@@ -40,16 +62,14 @@ def _first_picks(check: Checker, start: object, sizes: Tensor, generator: torch.
         draws = torch.rand(sizes.shape, dtype=torch.float64, device="cpu", generator=generator)
         return (draws.to(sizes.device, non_blocking=True) * sizes).long()
     if isinstance(start, Tensor):
-        start = start.to(
-            sizes.device, non_blocking=start.is_cpu
-        )  # only a copy to the host must be waited for
+        start = _on_device_of(sizes, start)
         return check.tensor("start", start, INDICES, sizes.shape, ()).long().expand_as(sizes)
     return torch.full_like(sizes, check.integer("start", start, 0))
 
 
 def furthest_point_sample(
     xyz: Tensor,
-    npoint: int | None = None,
+    npoint: int | Tensor | None = None,
     *,
     ratio: float | None = None,
     batch: Tensor | None = None,
@@ -64,7 +84,8 @@ def furthest_point_sample(
 
     Args:
         xyz: Dense `[B, N, 3]` or packed `[N, 3]` positions.
-        npoint: Picks per cloud; no more than any non-empty cloud has.
+        npoint: Picks per cloud; no more than any non-empty cloud has. For packed points it may be a tensor
+            `[B]` of each cloud's own count, zeros included, whose length is then the number of clouds.
         ratio: Instead of `npoint`, takes `ceil(ratio * n)` of a cloud's `n` points.
         batch: Ascending cloud ids `[N]` of packed points.
         batch_size: The number of packed clouds; by default the last id plus one.
@@ -81,29 +102,35 @@ def furthest_point_sample(
     """
     check = Checker("furthest_point_sample")
     [xyz] = widen_positions(check.tensor("xyz", xyz, POSITIONS, ("B", "N", 3), ("N", 3)))
-    packed = check_batch(check, "batch", batch, xyz, batch_size)
     dense, rows = xyz.dim() == 3, xyz.shape[-2]
-    if (npoint is None) == (ratio is None):
-        raise check.error(f"give either npoint or ratio, got npoint={npoint} and ratio={ratio}")
-    if ratio is None:
-        npoint = check.integer("npoint", npoint, 0)
-    else:
-        ratio = check.real("ratio", ratio)
-        if not 0 < ratio <= 1:
-            raise check.error(f"ratio must be above 0 and at most 1, got {ratio}")
     if batch_size is not None:
         batch_size = check.integer("batch_size", batch_size, 0)
         if dense and batch_size != xyz.shape[0]:
             raise check.error(f"batch_size must match the {xyz.shape[0]} dense clouds, got {batch_size}")
-        if not dense and packed is None:
-            packed = check_batch(check, "batch", xyz.new_zeros(rows, dtype=torch.int64), xyz, batch_size)
 
+    if (npoint is None) == (ratio is None):
+        raise check.error(f"give either npoint or ratio, got npoint={npoint} and ratio={ratio}")
+    picks_each, pick_offsets = 0, None
+    if ratio is not None:
+        ratio = check.real("ratio", ratio)
+        if not 0 < ratio <= 1:
+            raise check.error(f"ratio must be above 0 and at most 1, got {ratio}")
+    elif isinstance(npoint, Tensor) and npoint.dim() > 0:
+        pick_offsets = _pick_offsets(check, npoint, xyz, batch_size)
+        batch_size = npoint.shape[0]
+    else:
+        picks_each = check.integer("npoint", npoint, 0)
+
+    if not dense and batch is None and batch_size is not None:
+        batch = xyz.new_zeros(rows, dtype=torch.int64)
+    packed = check_batch(check, "batch", batch, xyz, batch_size)
     if packed is not None:
         first = _first_picks(check, start, packed.counts(), generator)
-        return _sample(xyz, packed.offsets(), first, 0 if npoint is None else npoint, ratio)
+        return _sample(xyz, packed.offsets(), first, picks_each, ratio, pick_offsets)
+
     clouds = xyz if dense else xyz[None]
     first = _first_picks(check, start, xyz.new_full(clouds.shape[:1], rows, dtype=torch.int64), generator)
     if ratio is not None:
-        npoint = _picks_at_ratio(ratio, check.constant("the number of picks", rows))
-    picks = _sample(clouds, None, first, npoint, None)
+        picks_each = _picks_at_ratio(ratio, check.constant("the number of picks", rows))
+    picks = _sample(clouds, None, first, picks_each, None)
     return picks if dense else picks[0]

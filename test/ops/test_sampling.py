@@ -1,8 +1,10 @@
 import math
+from contextlib import nullcontext
 
 import pytest
 import torch
 
+from emulator import emulated
 from points_kernels import furthest_point_sample
 from support import oracles
 from support.clouds import KINDS, assert_equal, batch_of
@@ -47,6 +49,51 @@ def test_packed_clouds_with_gaps_and_trailing_empties(device, amount):
     batch, start = batch_of(sizes).to(device), torch.tensor(starts)
     picks = furthest_point_sample(xyz.to(device), batch=batch, batch_size=7, start=start, **amount)
     assert_equal(picks, torch.cat(expected))
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_each_cloud_may_have_its_own_count(device, dtype):
+    sizes, counts = [0, 70, 9, 0, 5, 2100, 8300, 0], [0, 11, 0, 2, 5, 3, 4, 0]
+    xyz, expected, first_row = KINDS["non-finite"](sum(sizes)), [], 0
+    for cloud, count in zip(xyz.split(sizes), counts, strict=True):
+        picks = oracles.furthest_point_sample(cloud, count, 2)
+        expected.append(torch.where(picks < 0, -1, picks + first_row))
+        first_row += len(cloud)
+    npoint, batch = torch.tensor(counts, dtype=dtype), batch_of(sizes).to(device)
+    assert_equal(furthest_point_sample(xyz.to(device), npoint, batch=batch, start=2), torch.cat(expected))
+
+
+def test_counts_for_one_cloud_and_for_none(device):
+    xyz = torch.rand(9, 3, device=device)
+    assert_equal(furthest_point_sample(xyz, torch.tensor([4])), oracles.furthest_point_sample(xyz.cpu(), 4))
+    assert furthest_point_sample(xyz, torch.tensor([0])).shape == (0,)
+    assert furthest_point_sample(xyz[:0], torch.empty(0, dtype=torch.int64)).shape == (0,)
+    assert furthest_point_sample(xyz[None], torch.tensor(4)).shape == (1, 4)
+
+
+def test_counts_are_for_packed_clouds():
+    with pytest.raises(ValueError, match=r"npoint .* only for packed xyz, got \[2, 6, 3\]"):
+        furthest_point_sample(torch.rand(2, 6, 3), torch.tensor([1, 2]))
+
+
+def test_counts_compile_and_export():
+    class Sample(torch.nn.Module):
+        def forward(self, xyz, counts, batch):
+            return furthest_point_sample(xyz, counts, batch=batch)
+
+    xyz, batch = torch.rand(9, 3), batch_of([4, 0, 5])
+    exported = torch.export.export(Sample(), (xyz, torch.tensor([1, 0, 2]), batch)).module()
+    inputs = xyz, torch.tensor([0, 1, 5]), batch
+    for traced in exported, torch.compile(Sample(), backend="aot_eager", fullgraph=True):
+        assert_equal(traced(*inputs), Sample()(*inputs))
+
+
+@pytest.mark.parametrize("pick_offsets", [[1, 2, 3], [-1, 0, 1], [0, 2, 1], [0, 1, 2**62], [0, 4, 5], [0, 1]])
+@pytest.mark.parametrize("back_end", [nullcontext, emulated])
+def test_the_op_refuses_bad_pick_offsets(back_end, pick_offsets):
+    inputs = torch.rand(6, 3), torch.tensor([0, 3, 6]), torch.tensor([0, 0])
+    with back_end(), pytest.raises((ValueError, RuntimeError), match=r"offset|npoint must be at most"):
+        torch.ops.points_kernels.furthest_point_sample(*inputs, 0, None, torch.tensor(pick_offsets))
 
 
 def test_number_of_clouds_follows_the_last_id(device):
@@ -106,6 +153,12 @@ def test_empty_input(device):
         ({"npoint": 2**30}, ValueError, "npoint .* 6 points"),
         ({"npoint": -1}, ValueError, "npoint .* got -1"),
         ({"npoint": 2.0}, TypeError, "npoint must be an int, got float"),
+        ({"npoint": torch.tensor([1.0])}, TypeError, "npoint .* got torch.float32"),
+        ({"npoint": torch.tensor([[1]])}, ValueError, r"npoint .* got \[1, 1\]"),
+        ({"npoint": torch.tensor([-1])}, ValueError, "npoint .* got -1"),
+        ({"npoint": torch.tensor([1]), "batch_size": 2}, ValueError, r"npoint .* \[2\], got \[1\]"),
+        ({"npoint": torch.tensor([1]), "batch": batch_of([3, 3])}, ValueError, "batch must stay below"),
+        ({"npoint": torch.tensor([1, 4]), "batch": batch_of([3, 3])}, ValueError, "npoint .* cloud 1, got 4"),
         ({}, ValueError, "either npoint or ratio"),
         ({"npoint": 1, "ratio": 0.5}, ValueError, "either npoint or ratio"),
         ({"ratio": 1.5}, ValueError, "ratio .* got 1.5"),
