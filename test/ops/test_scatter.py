@@ -27,6 +27,29 @@ def test_matches_oracle_with_ties(device, reduce, dtype, rows, channels, size):
     assert_rounded(ours.grad, features.grad, dtype)
 
 
+@pytest.mark.parametrize("reduce", ["max", "min"])
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize(("rows", "channels", "size"), [(0, 3, 2), (40, 0, 3), (90, 19, 60), (4500, 2, 2)])
+def test_return_arg_gives_each_winners_row(device, reduce, dtype, rows, channels, size):
+    features, index = torch.randint(-9, 9, (rows, channels)).to(dtype), torch.randint(-1, size, (rows,))
+    features[7::31, :1] = math.nan
+    expected = torch.full((size, channels), -1)
+    for group in index[index >= 0].unique():
+        [members] = (index == group).nonzero(as_tuple=True)
+        expected[group] = members[getattr(features[members].double(), reduce)(0).indices]
+    ours = features.to(device, copy=True).requires_grad_()
+    out, arg = scatter(ours, index.to(device), size, reduce, return_arg=True)
+    assert_equal(arg, expected)
+    assert_equal(out.detach(), oracles.scatter(features, index, size, reduce))
+    assert out.requires_grad and not arg.requires_grad
+
+
+@pytest.mark.parametrize("reduce", ["sum", "mean"])
+def test_return_arg_needs_an_extreme(reduce):
+    with pytest.raises(ValueError, match=f"scatter: return_arg .* got '{reduce}'"):
+        scatter(torch.rand(2, 3), torch.tensor([0, 0]), 1, reduce, return_arg=True)
+
+
 @REDUCTIONS
 def test_crowded_groups_that_start_and_end_anywhere(device, reduce):
     sizes = torch.tensor([45, 1, 31, 0, 1024, 3, 2300, 32, 64, 1100])
