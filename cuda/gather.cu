@@ -43,7 +43,8 @@ void gather_in_pieces(const Device& device, const GatherArgs& args) {
               args.idx, args.out, FeatureLayout(args.dense, args.queries * args.neighbours, pieces));
 }
 
-Tensor gather(Tensor features, Tensor idx, std::string caller) {
+// Only the derivative reads the last argument.
+Tensor gather(Tensor features, Tensor idx, std::string caller, bool /*low_precision_atomics*/) {
   const GatherArgs args(caller.c_str(), features, idx);
   const Device device(args);
   require(features.element_size() <= 8, args.op, "dtype ", features.scalar_type(), " is not supported");

@@ -12,8 +12,9 @@ from .._core.library import define, derivative_of
 from .interpolate import check_indexed, feature_rows, spread
 
 
-@define("gather(Tensor features, Tensor idx, str caller) -> Tensor")
-def gather(features: Tensor, idx: Tensor, caller: str) -> Tensor:
+@define("gather(Tensor features, Tensor idx, str caller, bool low_precision_atomics=False) -> Tensor")
+def gather(features: Tensor, idx: Tensor, caller: str, low_precision_atomics: bool = False) -> Tensor:
+    """`caller` only labels errors. `low_precision_atomics` is for the gradient's `spread`."""
     if features.dim() == 3:
         return features.new_empty(*features.shape[:2], *idx.shape[1:])
     return features.new_empty(*idx.shape, features.shape[1])
@@ -22,17 +23,14 @@ def gather(features: Tensor, idx: Tensor, caller: str) -> Tensor:
 @derivative_of(gather)
 class Gather(torch.autograd.Function):
     @staticmethod
-    def forward(features: Tensor, idx: Tensor, caller: str) -> Tensor:
-        return gather(features, idx, caller)
+    def forward(features: Tensor, idx: Tensor, caller: str, low_precision_atomics: bool) -> Tensor:
+        return gather(features, idx, caller, low_precision_atomics)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        features, idx, caller = inputs
+        features, idx, _, ctx.low_precision_atomics = inputs
         ctx.save_for_backward(idx)
         ctx.rows = feature_rows(features)
-        ctx.narrow = (
-            caller == "gather_operation"
-        )  # its indices seldom repeat, so it adds as torch.gather does
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -40,7 +38,10 @@ class Gather(torch.autograd.Function):
         slots = idx.shape[-2] * idx.shape[-1]
         shape = (*grad.shape[:2], slots) if idx.dim() == 3 else (slots, grad.shape[2])
         idx = idx.reshape(*idx.shape[:-2], slots, 1)
-        return spread(grad.reshape(shape), idx, None, ctx.rows, narrow=ctx.narrow), None, None
+        summed = spread(
+            grad.reshape(shape), idx, None, ctx.rows, low_precision_atomics=ctx.low_precision_atomics
+        )
+        return summed, None, None, None
 
     @staticmethod
     def tangent(inputs: list[Any], tangents: list[Any], output: Tensor) -> Tensor:
@@ -93,5 +94,6 @@ def gather_operation(features: Tensor, idx: Tensor) -> Tensor:
     """
     check = Checker("gather_operation")
     idx = check_indexed(check, features, POSITIONS, idx, ("M",))
-    groups = gather(features, idx.unsqueeze(-1), check.op)
+    low_precision_atomics = True  # these indices seldom repeat, so the gradient adds as torch.gather's does
+    groups = gather(features, idx.unsqueeze(-1), check.op, low_precision_atomics)
     return groups.squeeze(3 if features.dim() == 3 else 1)

@@ -34,12 +34,19 @@ def interpolate(features: Tensor, idx: Tensor, weight: Tensor) -> Tensor:
 
 @define("spread(Tensor values, Tensor idx, Tensor? weight, SymInt size, bool ordered, bool narrow) -> Tensor")
 def _spread(values: Tensor, idx: Tensor, weight: Tensor | None, size: int, *modes: bool) -> Tensor:
+    """In the schema, `ordered` means deterministic, and `narrow` means low-precision atomics."""
     return _with_rows(values, size)
 
 
-def spread(values: Tensor, idx: Tensor, weight: Tensor | None, size: int, *, narrow: bool = False) -> Tensor:
-    """Adds each query's weighted values into its neighbours' rows; if `narrow`, maybe in their own dtype."""
-    return _spread(values, idx, weight, size, torch.are_deterministic_algorithms_enabled(), narrow)
+def spread(
+    values: Tensor, idx: Tensor, weight: Tensor | None, size: int, *, low_precision_atomics: bool = False
+) -> Tensor:
+    """A scatter-add of each query's weighted values into its neighbours' rows.
+
+    With `low_precision_atomics`, a GPU may add half values in their own dtype, rather than in float32.
+    """
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    return _spread(values, idx, weight, size, deterministic, low_precision_atomics)
 
 
 @define("neighbour_dot(Tensor features, Tensor idx, Tensor values) -> Tensor")

@@ -160,6 +160,15 @@ def test_gathering_rows_that_start_off_a_vector_boundary(device, offset):
     assert_equal(pk.gather_operation(features, idx.to(device)), oracles.group(features.cpu(), idx))
 
 
+@pytest.mark.parametrize(("flags", "totals"), [((), "float"), ((False,), "float"), ((True,), "Half")])
+def test_a_gathers_label_does_not_choose_its_precision(flags, totals):
+    features, idx = torch.ones(2, 1, dtype=torch.float16, requires_grad=True), torch.tensor([[1]])
+    for label in "gather_operation", "another layer":
+        with emulated() as gpu:
+            torch.ops.points_kernels.gather(features, idx, label, *flags).sum().backward()
+        assert gpu.launched(f"spread_atomic_kernel<Half, {totals}>")
+
+
 X, IDS, IDX = torch.rand(6, 3), batch_of([3, 3]), torch.tensor([[0, 6]])
 
 
