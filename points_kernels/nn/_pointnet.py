@@ -55,6 +55,20 @@ def _check_features(check: Checker, name: str, features: Tensor | None, xyz: Ten
     return check.tensor(name, features, FLOATS, (xyz.shape[0], "C", xyz.shape[1])).shape[1]
 
 
+def group_relative(
+    xyz: Tensor, features: Tensor | None, centres: Tensor, idx: Tensor, unit: float, caller: str
+) -> list[Tensor]:
+    """The input of a set abstraction's MLP, in parts that are still to be joined along their last axis.
+
+    For `xyz[B, N, 3]`, `centres[B, M, 3]` and `idx[B, M, K]`, the first part is each neighbour's offset from
+    its centre in multiples of `unit`, `[B, M, K, 3]`. With `features[B, C, N]`, the second is `[B, M, K, C]`.
+    """
+    parts = [(group_rows(xyz, idx, caller) - centres[:, :, None]) / unit]
+    if features is not None:
+        parts.append(group_rows(features.mT, idx, caller))
+    return parts
+
+
 class SetAbstraction(nn.Module):
     """Samples centres, and describes each by the maximum of an MLP over its ball, at one or more scales.
 
@@ -110,12 +124,10 @@ class SetAbstraction(nn.Module):
             centres = group_rows(xyz, furthest_point_sample(xyz, self.npoint)[..., None], check.op)[:, :, 0]
             balls = list(zip(self.radii, self.nsamples, self.radii, strict=True))
 
-        wide, scales = xyz.to(distance_dtype(xyz)), []
+        positions, scales = xyz.to(distance_dtype(xyz)), []
         for mlp, (radius, nsample, unit) in zip(self.mlps, balls, strict=True):
-            idx = ball_query(radius, nsample, wide, centres).idx
-            parts = [(group_rows(wide, idx, check.op) - centres[:, :, None]) / unit]
-            if features is not None:
-                parts.append(group_rows(features.mT, idx, check.op))
+            idx = ball_query(radius, nsample, positions, centres).idx
+            parts = group_relative(positions, features, centres, idx, unit, check.op)
             scales.append(mlp(*parts).max(2).values)
         return centres, torch.cat(scales, dim=2).mT.contiguous()
 
@@ -152,9 +164,8 @@ class FeaturePropagation(nn.Module):
         check = Checker("FeaturePropagation")
         clouds = check.tensor("xyz", xyz, POSITIONS, ("B", "N", 3)).shape[0]
         coarse_points = check.tensor("coarse_xyz", coarse_xyz, POSITIONS, (clouds, "M", 3)).shape[1]
-        coarse = check.tensor("coarse_features", coarse_features, FLOATS, (clouds, "C", coarse_points)).shape[
-            1
-        ]
+        check.tensor("coarse_features", coarse_features, FLOATS, (clouds, "C", coarse_points))
+        coarse = coarse_features.shape[1]
         if (fine := _check_features(check, "skip", skip, xyz)) + coarse != self.in_channels:
             raise check.error(
                 f"skip and coarse_features must total {self.in_channels} channels, got {fine} and {coarse}"
