@@ -351,10 +351,8 @@ std::vector<CloudSearch<T>> match_clouds(const SearchArgs<T>& args, Lists* lists
   }
   const auto supports = split_batch(args.op, "batch_x", args.batch_x.cpu_data(), args.support);
   const auto queries = split_batch(args.op, "batch_y", args.batch_y.cpu_data(), args.centres);
-  require(args.batch_y || supports.empty() || supports.back().id == 0, args.op,
-          "batch_x has ids above 0, so batch_y is needed too");
-  require(args.batch_x || queries.empty() || queries.back().id == 0, args.op,
-          "batch_y has ids above 0, so batch_x is needed too");
+  args.require_batch_id(supports.empty() ? 0 : supports.back().id);
+  args.require_batch_id(queries.empty() ? 0 : queries.back().id);
   auto support = supports.begin();
   for (const CloudRows& query : queries) {
     while (support != supports.end() && support->id < query.id) {

@@ -17,7 +17,7 @@ Tensor batch_offsets(Tensor batch, std::optional<int64_t> batch_size, std::strin
   const BatchOffsetsArgs args(caller.c_str(), batch, batch_size);
   const Device device(args);
   const int64_t clouds = args.count_clouds([&] { return device.read(args.batch, args.rows - 1); });
-  check_ascending(device, args.batch, clouds - 1);
+  check_ascending(device, args.batch, clouds - 1, Limit::kBatchSize);
   const auto offsets = args.output<int64_t>({clouds + 1});
   device.launch_threads(batch_offsets_kernel, clouds + 1, args.batch, args.rows, clouds + 1, offsets);
   return offsets.tensor();

@@ -314,8 +314,8 @@ Tensor furthest_point_sample(Tensor xyz, OptionalTensor offsets, Tensor start, i
     if (!offsets) {
       args.require_enough(0, args.rows, npoint);
     }
-    check_ascending(device, args.offsets, rows);
-    check_ascending(device, args.pick_offsets, kMaxRows);
+    check_ascending(device, args.offsets, rows, Limit::kRows);
+    check_ascending(device, args.pick_offsets, kMaxRows, Limit::kRows);
 
     View<const int64_t> pick_ends;
     int64_t largest = args.rows;

@@ -205,8 +205,8 @@ void fill_slots(const Device& device, const Search<T>& search, const Traversal& 
 template <class T>
 Search<T> describe(const Device& device, const SearchArgs<T>& args) {
   require_rows(args.clouds * args.support, args.op, "on CUDA, all clouds together");
-  check_ascending(device, args.batch_x, args.batch_y ? INT64_MAX : 0);
-  check_ascending(device, args.batch_y, args.batch_x ? INT64_MAX : 0);
+  check_ascending(device, args.batch_x, args.max_batch_id(), Limit::kLoneBatchVector);
+  check_ascending(device, args.batch_y, args.max_batch_id(), Limit::kLoneBatchVector);
   return {.x = args.x,
           .y = args.y,
           .support = {.rows = args.clouds * args.support, .each = args.support, .ids = args.batch_x},

@@ -50,7 +50,7 @@ Voxels voxelize(Tensor points, OptionalTensor batch, std::vector<double> size, s
     const VoxelizeArgs<T> args(points, batch, size, origin);
     const Device device(args);
     const int64_t rows = args.rows;
-    check_ascending(device, args.batch, INT32_MAX);
+    check_ascending(device, args.batch, INT32_MAX, Limit::kInt32);
     const auto sites = output_sites(args, rows);
     device.launch_threads(find_cells_kernel<T>, rows, args.points, args.batch, rows, args.grid, sites);
     const Survey survey = survey_sites(device, sites, rows, /*marked=*/true);

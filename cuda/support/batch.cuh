@@ -5,8 +5,11 @@
 
 namespace pk::gpu {
 
-// Asserts on the device that `values` ascend, from 0 or more to `limit` or less.
-void check_ascending(const Device& device, const View<const int64_t>& values, int64_t limit);
+// Why values have an upper limit. A device assert's message is fixed text, and this chooses it.
+enum class Limit { kBatchSize, kInt32, kLoneBatchVector, kRows };
+
+// Asserts on the device that `values` ascend, from 0 or more to `most` or less.
+void check_ascending(const Device& device, const View<const int64_t>& values, int64_t most, Limit limit);
 
 // `rows` rows, divided by a checked batch vector, or by checked offsets, or else into clouds of `each`.
 struct RaggedBatch {

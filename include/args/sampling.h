@@ -30,7 +30,10 @@ struct SamplingArgs : Call {
         ratio(ratio) {
     require_rows(rows, op, "xyz");
     require_rows(npoint, op, "each sample");
-    require(!ratio || (offsets && 0 <= *ratio && *ratio <= 1), op, "ratio must be 0 to 1, for packed clouds");
+    if (ratio) {
+      require(0 < *ratio && *ratio <= 1, op, "ratio must be above 0 and at most 1, got ", *ratio);
+      require(bool(offsets), op, "ratio is for packed clouds");
+    }
     require(!pick_offsets || (offsets && !ratio), op,
             "pick_offsets are for packed clouds, in place of a ratio");
   }

@@ -71,6 +71,16 @@ struct SearchArgs : Call {
     dist2 = output<T>(shape(clouds, centres, rule.slots));
   }
 
+  // A search matches clouds by id, and a side without a batch vector is all cloud 0. So a vector that comes
+  // alone may hold no other id.
+  int64_t max_batch_id() const { return bool(batch_x) == bool(batch_y) ? INT64_MAX : 0; }
+
+  // For a device that can read the ids. A GPU asserts against max_batch_id() instead.
+  void require_batch_id(int64_t id) const {
+    require(id <= max_batch_id(), op, batch_x ? "batch_x" : "batch_y", " has ids above 0, so ",
+            batch_x ? "batch_y" : "batch_x", " is needed too");
+  }
+
   // The indices and squared distances of a radius search.
   std::pair<View<int64_t>, View<T>> output_hits(int64_t hits) const {
     require_hits(hits);

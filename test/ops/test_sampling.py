@@ -96,6 +96,13 @@ def test_the_op_refuses_bad_pick_offsets(back_end, pick_offsets):
         torch.ops.points_kernels.furthest_point_sample(*inputs, 0, None, torch.tensor(pick_offsets))
 
 
+@pytest.mark.parametrize("ratio", [0.0, 1.5, math.nan])
+def test_the_op_allows_the_same_ratios_as_the_function(device, ratio):
+    inputs = torch.rand(6, 3), torch.tensor([0, 6]), torch.tensor([0])
+    with pytest.raises(ValueError, match="ratio must be above 0 and at most 1"):
+        torch.ops.points_kernels.furthest_point_sample(*(part.to(device) for part in inputs), 0, ratio)
+
+
 def test_number_of_clouds_follows_the_last_id(device):
     xyz, batch = torch.rand(4, 3, device=device), torch.tensor([0, 0, 2, 2], dtype=torch.int32, device=device)
     assert furthest_point_sample(xyz, 2, batch=batch).tolist() == [0, 1, -1, -1, 2, 3]
