@@ -8,11 +8,9 @@ as in "8.6;9.0+PTX" or "all", overrides that.
 import os
 import platform
 import re
-import shlex
 import shutil
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -20,37 +18,21 @@ import torch
 from setuptools import Extension, setup
 from torch.utils import cpp_extension
 
-ROOT = Path(__file__).resolve().parent
-TORCH_2_10 = "0x020a000000000000"
+sys.path.append(str(Path(__file__).resolve().parent / "tools"))
+
+import build_driver as driver
+
 ISAS = ["baseline", "avx2", "avx512"] if platform.machine() in ("x86_64", "AMD64") else ["baseline"]
 
 # PTX for compute_90 lets every later GPU run the code; PTX for a newer one would not serve sm_100.
 ALL_ARCHITECTURES = "7.5 8.0 8.6 8.9 9.0+PTX 10.0 12.0"
 OLDEST_ARCHITECTURE = 75
 
-# Contraction is off because distances must round the same everywhere; kernels ask for FMA by name.
-CXX_FLAGS = ["-std=c++20", "-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden"]
-CXX_FLAGS += ["-fno-trapping-math", "-Wall", "-Wno-psabi"]
-NVCC_FLAGS = ["-std=c++20", "-O3", "--fmad=false", "--expt-relaxed-constexpr", "-Xfatbin=-compress-all"]
-NVCC_FLAGS += ["-Werror=cross-execution-space-call", "-Xcompiler=-fPIC,-fvisibility=hidden"]
-
-
-def files(pattern: str) -> list[str]:
-    return sorted(str(path.relative_to(ROOT)) for path in ROOT.glob(pattern))
-
-
-def write_if_changed(path: Path, text: str) -> str:
-    """A fresh timestamp would force a rebuild."""
-    if not path.exists() or path.read_text() != text:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(text)
-    return str(path)
-
 
 def compiled_for(isa: str, source: str) -> str:
     """Writes the two-line file that compiles `source` for one instruction set (see cpu/support/isa.h)."""
-    path = Path("build", "isa", f"{Path(source).stem}_{isa}.cpp")
-    return write_if_changed(path, f'#define PK_ISA_{isa.upper()}\n#include "../../{source}"\n')
+    path = f"build/isa/{Path(source).stem}_{isa}.cpp"
+    return driver.write_if_changed(path, f'#define PK_ISA_{isa.upper()}\n#include "../../{source}"\n')
 
 
 def pybind11_includes() -> list[str]:
@@ -121,7 +103,7 @@ class Cuda:
 
     def __init__(self, nvcc: str) -> None:
         self.nvcc = nvcc
-        self.objects = {source: f"build/{source}.o" for source in files("cuda/**/*.cu")}
+        self.objects = {source: f"build/{source}.o" for source in driver.files("cuda/**/*.cu")}
         self.architectures = choose_architectures(self._ask("--list-gpu-code").split())
 
     def library_dirs(self) -> list[str]:
@@ -131,34 +113,25 @@ class Cuda:
         return re.findall(r'"-L([^"]+)"', settings) + [f"{folder}/lib" for folder in top]
 
     def compile(self, include_dirs: list[str]) -> None:
-        flags = [*NVCC_FLAGS, f"-DTORCH_TARGET_VERSION={TORCH_2_10}", f"-I{ROOT / 'include'}"]
+        flags = [*driver.NVCC_FLAGS, *driver.PREPROCESSOR_FLAGS]
         flags += [f"-isystem={folder}" for folder in include_dirs]
         flags += [f"-gencode=arch=compute_{name.split('_')[1]},code={name}" for name in self.architectures]
         flags += ["-ccbin", os.environ["CXX"]] if "CXX" in os.environ else []
-        jobs = int(os.environ.get("MAX_JOBS") or os.cpu_count() or 1)
-        build = self._build_changed if shutil.which("ninja") else self._build_all
-        build([self.nvcc, *flags], jobs)
-
-    def _build_changed(self, nvcc: list[str], jobs: int) -> None:
-        command = shlex.join(nvcc).replace("$", "$$")
-        rules = ["builddir = build/cuda", "rule nvcc", f"  command = {command} -MD -MF $out.d -c $in -o $out"]
-        rules += ["  description = nvcc $in", "  depfile = $out.d", "  deps = gcc"]
-        rules += [f"build {target}: nvcc {source}" for source, target in self.objects.items()]
-        script = write_if_changed(Path("build/cuda/build.ninja"), "\n".join(rules) + "\n")
-        subprocess.run(["ninja", "-f", script, f"-j{jobs}"], check=True)
-
-    def _build_all(self, nvcc: list[str], jobs: int) -> None:
-        for target in self.objects.values():
-            Path(target).parent.mkdir(parents=True, exist_ok=True)
-        commands = [[*nvcc, "-c", source, "-o", target] for source, target in self.objects.items()]
-        with ThreadPoolExecutor(jobs) as pool:
-            list(pool.map(subprocess.check_call, commands))
+        steps = [driver.compile_step([self.nvcc, *flags], *paths) for paths in self.objects.items()]
+        driver.build("build/cuda", steps)
 
     def _ask(self, *arguments: str) -> str:
         return subprocess.check_output([self.nvcc, *arguments], stderr=subprocess.STDOUT, text=True)
 
 
 class BuildWithCuda(cpp_extension.BuildExtension):
+    def run(self) -> None:
+        try:
+            driver.find_ninja()  # without it torch would compile one file at a time
+            super().run()
+        except driver.BuildError as error:
+            sys.exit(f"error: {error}")
+
     def build_extension(self, module: Extension) -> None:
         cuda = Cuda(nvcc) if (nvcc := find_nvcc()) else None
         if cuda:
@@ -167,27 +140,24 @@ class BuildWithCuda(cpp_extension.BuildExtension):
             module.library_dirs += cuda.library_dirs()
             module.libraries += ["cudart_static", "dl", "rt"]
             module.extra_link_args += ["-Wl,--exclude-libs,libcudart_static.a"]  # torch has its own copy
-        names = " ".join(cuda.architectures if cuda else [])
-        text = f'namespace pk {{ const char* cuda_architectures() {{ return "{names}"; }} }}\n'
-        module.sources.append(write_if_changed(Path("build/cuda_architectures.cpp"), text))
+        module.sources.append(driver.architectures_source("build", cuda.architectures if cuda else []))
         super().build_extension(module)
 
 
 def extension() -> Extension:
-    kernels = [compiled_for(isa, source) for source in files("cpu/*.cpp") for isa in ISAS]
+    kernels = [compiled_for(isa, source) for source in driver.files("cpu/*.cpp") for isa in ISAS]
     module = cpp_extension.CppExtension(
         "points_kernels._C",
-        sources=files("cpu/support/*.cpp") + kernels,
-        depends=files("cpu/**/*.*") + files("cuda/**/*.*") + files("include/**/*.h"),
-        include_dirs=[str(ROOT / "include"), *pybind11_includes()],
-        define_macros=[("TORCH_TARGET_VERSION", TORCH_2_10)],
-        extra_compile_args={"cxx": CXX_FLAGS},
+        sources=driver.files("cpu/support/*.cpp") + kernels,
+        depends=driver.files("cpu/**/*.*") + driver.files("cuda/**/*.*") + driver.files("include/**/*.h"),
+        include_dirs=[str(driver.ROOT / "include"), *pybind11_includes()],
+        define_macros=[driver.STABLE_ABI],
+        extra_compile_args={"cxx": driver.CXX_FLAGS},
     )
     module.libraries = ["torch_cpu"]  # the stable ABI lives here; the rest would tie us to one release
     return module
 
 
 if __name__ == "__main__":
-    # ninja sits beside the interpreter, which is not on the PATH unless the environment is activated.
-    os.environ["PATH"] += os.pathsep + str(Path(sys.executable).parent)
+    os.environ["PATH"] = driver.search_path()  # torch, which compiles cpu/, looks for ninja there alone
     setup(ext_modules=[extension()], cmdclass={"build_ext": BuildWithCuda})

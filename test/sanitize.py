@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pybind11
 
-from support.native_build import ROOT, SANITIZERS, build_library
+from support.native_build import ROOT, SANITIZERS, build_library, driver
 
 sys.path.insert(0, str(ROOT))
 
@@ -21,10 +21,12 @@ def sanitized_package():
     """A folder that holds the package's own Python beside a sanitized extension."""
     from points_kernels import _C
 
-    flags = [*SANITIZERS, "-Wno-psabi", f"-DPK_ISA_{_C.build_info()['cpu_isa'].upper()}"]
+    built = _C.build_info()
+    flags = [*SANITIZERS, f"-DPK_ISA_{built['cpu_isa'].upper()}"]
     python = [f"-isystem{pybind11.get_include()}", f"-isystem{sysconfig.get_path('include')}"]
-    units = dict.fromkeys(sorted(ROOT.glob("cpu/**/*.cpp")), flags)
-    units |= {ROOT / "cpu/support/module.cpp": python, ROOT / "build/cuda_architectures.cpp": []}
+    units = dict.fromkeys(driver.files("cpu/**/*.cpp"), flags)
+    units["cpu/support/module.cpp"] = ["-O0", *python]  # it has no kernel, and pybind11 is slow to optimise
+    units[driver.architectures_source("build/sanitized", built["cuda_architectures"])] = []
     library = build_library("sanitized-extension", units, SANITIZERS)
     package = library.with_name("points_kernels")
     shutil.rmtree(package, ignore_errors=True)

@@ -1,11 +1,13 @@
-"""Which GPUs a build is for."""
+"""Which GPUs a build is for, and the driver that runs it."""
 
+import os
 import runpy
+import sys
 
 import pytest
 import torch
 
-from support.native_build import ROOT
+from support.native_build import ROOT, driver
 from support.toolkit import package
 
 KNOWN = ["sm_70", "sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120"]
@@ -35,3 +37,34 @@ def test_a_build_serves_the_gpus_in_sight_unless_told_otherwise(monkeypatch, gpu
     if setting is not None:
         monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", setting)
     assert choose_architectures(KNOWN) == expected
+
+
+@pytest.fixture
+def checkout(tmp_path, monkeypatch):
+    """A tree of one source and its header, with names that ninja and the shell both need escaped."""
+    monkeypatch.setattr(driver, "ROOT", tmp_path)
+    driver.write_if_changed("my files/answer.h", "constexpr int kAnswer = 1;")
+    source = driver.write_if_changed(
+        "my files/a.cpp", '#include "answer.h"\nint answer() { return kAnswer; }'
+    )
+    return [driver.compile_step(["g++", "-DUNUSED=$1"], source, "build/a b.o")]
+
+
+def test_the_driver_rebuilds_only_after_a_change_and_reports_errors(checkout, tmp_path):
+    def built_at():
+        driver.build("build", checkout, quiet=True)
+        return (tmp_path / "build/a b.o").stat().st_mtime_ns
+
+    first = built_at()
+    assert built_at() == first
+    header = tmp_path / driver.write_if_changed("my files/answer.h", "#error the header changed")
+    os.utime(header, ns=(first + 10**9,) * 2)
+    with pytest.raises(driver.BuildError, match=r"(?s)build did not build.*the header changed"):
+        built_at()
+
+
+def test_a_missing_ninja_is_named(checkout, tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(sys, "executable", str(tmp_path / "python"))
+    with pytest.raises(driver.BuildError, match="pip install ninja"):
+        driver.build("build", checkout)

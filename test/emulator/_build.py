@@ -2,11 +2,11 @@
 
 import os
 
-from support.native_build import ROOT, SANITIZERS, build_library
+from support.native_build import SANITIZERS, build_library, driver
 
-HERE = ROOT / "test" / "emulator"
+HERE = "test/emulator"
 
-FLAGS = ["-O2", "-DPK_EMULATED", f"-I{HERE / 'include'}", f"-I{ROOT / 'cuda'}", "-Wno-unknown-pragmas"]
+FLAGS = ["-O2", "-DPK_EMULATED", f"-I{HERE}/include", "-Icuda", "-Wno-unknown-pragmas"]
 FLAGS += ["-fno-strict-aliasing", "-U_FORTIFY_SOURCE"]
 ACCESS_HOOKS = ["-fsanitize=thread,alignment", "--param=tsan-instrument-func-entry-exit=0"]
 WRAPPED = (
@@ -22,8 +22,8 @@ def build(sanitized=None):
     sanitized = "SANITIZED" in os.environ if sanitized is None else sanitized
     # With the runtime first, the linker keeps its unchecked copies of the standard library.
     runtime_flags = [*FLAGS, f"-DSIMT_SANITIZED={int(sanitized)}"]
-    units = dict.fromkeys(sorted(HERE.glob("runtime/*.cpp")), runtime_flags)
-    kernels = [*HERE.glob("*.cu"), *sorted(ROOT.glob("cuda/**/*.cu"))]
+    units = dict.fromkeys(driver.files(f"{HERE}/runtime/*.cpp"), runtime_flags)
+    kernels = driver.files(f"{HERE}/*.cu") + driver.files("cuda/**/*.cu")
     kernel_flags = ["-x", "c++", *FLAGS, *(SANITIZERS if sanitized else ACCESS_HOOKS)]
     units |= dict.fromkeys(kernels, kernel_flags)
     link_flags = ["-ldl", "-Wl,--no-undefined", *(f"-Wl,--wrap={name}" for name in WRAPPED)]
