@@ -1,4 +1,4 @@
-"""Runs the CUDA sources on the CPU, host launch code included. See docs/cuda.md.
+"""Runs the CUDA sources on the CPU, host launch code included. See README.md.
 
 with emulated() as gpu:
     points_kernels.knn(x, y, 3)  # CPU tensors, CUDA kernels

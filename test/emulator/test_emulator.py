@@ -73,4 +73,5 @@ def test_every_op_has_a_cuda_kernel():
     """Otherwise a test under emulation could be comparing the CPU with itself."""
     names = [op.split("::") for op in torch._C._dispatch_get_all_op_names()]
     declared = {name for namespace, name in names if namespace == "points_kernels"}
-    assert declared - emulated_ops() == {"grow_clusters"}  # which takes CPU tensors on any device
+    # The first takes CPU tensors on any device, and the second only calls `voxelize`.
+    assert declared - emulated_ops() == {"grow_clusters", "voxelize_on_grid"}
