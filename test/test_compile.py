@@ -1,4 +1,4 @@
-"""torch.compile and torch.export: whole models, and the calls that `test_contract.py` does not cover."""
+"""torch.compile and torch.export of whole models. `test_contract.py` compiles each op."""
 
 import copy
 import io
@@ -7,13 +7,10 @@ from functools import partial
 import pytest
 import torch
 from torch.export import Dim
-from torch.utils._pytree import tree_leaves
 
-import points_kernels as pk
 from points_kernels import sparse
 from points_kernels.models import PointNet2Segmenter, SparseUNet
 from points_kernels.sparse import SparseTensor
-from support.calls import SMOOTH, TWELVE_IDS, floats
 from support.clouds import voxel_coords
 
 
@@ -99,37 +96,3 @@ def test_models_export(name, strict):
     torch.export.save(torch.export.export(model, inputs_of(70), dynamic_shapes=shapes, strict=strict), file)
     exported, inputs = torch.export.load(file).module(), inputs_of(123 if shapes else 70)
     torch.testing.assert_close(step(exported, exported, inputs)[:2], step(model, model, inputs)[:2])
-
-
-CALLS = SMOOTH | {
-    "radius_search": lambda: (partial(pk.radius_search, radius=0.5), floats(9, 3), floats(4, 3)),
-}
-
-
-def values_and_gradients(op, inputs):
-    out = tree_leaves(op(*inputs))
-    if out[0].requires_grad:
-        out += torch.autograd.grad(out[0].exp().sum(), [t for t in inputs if t.requires_grad])
-    return out
-
-
-@pytest.mark.parametrize(
-    ("name", "backend"), [*((name, "aot_eager") for name in CALLS), ("chamfer packed", "inductor")]
-)
-def test_calls_compile_whole(name, backend):
-    op, *inputs = CALLS[name]()
-    compiled = torch.compile(lambda *tensors: op(*tensors), fullgraph=True, backend=backend)
-    torch.testing.assert_close(values_and_gradients(compiled, inputs), values_and_gradients(op, inputs))
-
-
-@pytest.mark.parametrize("name", SMOOTH)
-def test_calls_have_second_derivatives(name):
-    op, *inputs = SMOOTH[name]()
-    assert torch.autograd.gradcheck(op, inputs, fast_mode=True)
-    assert torch.autograd.gradgradcheck(op, inputs, fast_mode=True)
-
-
-def test_opcheck():
-    ops, x = torch.ops.points_kernels, torch.rand(12, 3)
-    torch.library.opcheck(ops.radius_search.default, (x, x, TWELVE_IDS, TWELVE_IDS, 0.5))
-    torch.library.opcheck(ops.grow_clusters.default, (pk.ball_query(0.4, 3, x, x).idx, 2))

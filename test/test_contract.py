@@ -1,4 +1,4 @@
-"""The rules that every op obeys, checked on one small call of each."""
+"""The rules that every op obeys, checked on the rows of the op table."""
 
 import multiprocessing
 
@@ -7,91 +7,113 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import points_kernels as pk
+from emulator import emulated
 from points_kernels._core.derivatives import FORMULAS
 from points_kernels.ops.conv import SparseConv
-from support.calls import CONVOLUTIONS, MOVES, SEARCHES, RecordOps
-from support.routes import ROUTES
+from points_kernels.sparse import SparseTensor
+from support.calls import TABLE, Kind, rows
+from support.recording import copied, kernel_calls, name_of, new_forms, our_ops, values_and_gradients
 
-DIFFERENTIABLE = MOVES | CONVOLUTIONS
-CALLS = SEARCHES | DIFFERENTIABLE
-
-
-def prepare(name, device, dtype=torch.float32):
-    op, *inputs = CALLS[name]()
-    return op, [
-        t.to(device, dtype).requires_grad_() if t.is_floating_point() else t.to(device) for t in inputs
-    ]
+CALLS = rows(Kind.OP, Kind.COMPOSED)
+WITH_VARIANTS = rows(Kind.OP, Kind.COMPOSED, Kind.VARIANT)
 
 
-def values_and_gradients(op, inputs):
-    out = op(*inputs)
-    if not tree_leaves(out)[0].requires_grad:
-        return list(tree_leaves(out))
-    return [out, *torch.autograd.grad(out.square().sum(), [t for t in inputs if t.requires_grad])]
+def test_the_table_reaches_every_registered_op():
+    reached = {name_of(op) for calls in new_forms().values() for op, _ in calls}
+    missing = [name for name in our_ops(torch._C._dispatch_get_all_op_names()) if name not in reached]
+    assert reached and not missing, (
+        f"Nothing in the op table calls {', '.join(missing)}. Add a row to TABLE in test/support/calls.py,"
+        ' such as "my_op": OpInfo(lambda: (pk.my_op, rand(9, 3))), whose forward or backward pass does.'
+        " A row of Kind.LAYER does not count."
+    )
 
 
-def kernel_calls(name, device):
-    op, inputs = prepare(name, device)
-    with RecordOps() as recorder:
-        for route in ROUTES if name in CONVOLUTIONS else ROUTES[:1]:
-            with route():
-                values_and_gradients(op, inputs)
-    assert recorder.calls
-    return recorder.calls
+def calls_to_check(name):
+    """All of a thin op's kernel calls. Other rows mostly repeat those, so they give only what is new."""
+    if TABLE[name].kind is not Kind.OP:
+        return [(op, copied(args)) for op, args in new_forms()[name]]
+    calls = kernel_calls(name)
+    assert calls
+    return calls
 
 
 def as_leaf(tensor):
     return tensor.detach().requires_grad_(tensor.requires_grad)
 
 
-@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize("name", WITH_VARIANTS)
 def test_opcheck(name):
-    for op, args in kernel_calls(name, "cpu"):
+    for op, args in calls_to_check(name):
         # An eager path's own kernels refuse to be differentiated, as test_transforms.py checks.
-        leaf = as_leaf if op.name().removeprefix("points_kernels::") in FORMULAS else torch.detach
+        leaf = as_leaf if name_of(op) in FORMULAS else torch.detach
         torch.library.opcheck(op, tree_map_only(torch.Tensor, leaf, args))
 
 
-@pytest.mark.parametrize("name", DIFFERENTIABLE)
+@pytest.mark.parametrize("name", rows(Kind.OP, differentiable=True))
 def test_first_and_second_derivatives(device, name):
-    op, inputs = prepare(name, device, torch.float64)
+    op, inputs = TABLE[name].prepare(device, torch.float64)
     order_of_atomics = 1e-12 if device.type == "cuda" else 0
     assert torch.autograd.gradcheck(op, inputs, nondet_tol=order_of_atomics)
     assert torch.autograd.gradgradcheck(op, inputs, fast_mode=True, nondet_tol=order_of_atomics)
 
 
-@pytest.mark.parametrize("name", SEARCHES)
+@pytest.mark.parametrize("name", rows(Kind.COMPOSED, differentiable=True))
+def test_composed_calls_have_second_derivatives(name):
+    op, inputs = TABLE[name].prepare(dtype=torch.float64)
+    assert torch.autograd.gradcheck(op, inputs, fast_mode=True)
+    assert torch.autograd.gradgradcheck(op, inputs, fast_mode=True)
+
+
+@pytest.mark.parametrize("name", rows(Kind.OP, Kind.COMPOSED, differentiable=False))
 def test_searches_give_no_gradient(device, name):
-    op, inputs = prepare(name, device)
+    op, inputs = TABLE[name].prepare(device)
     assert not any(result.requires_grad for result in tree_leaves(op(*inputs)))
+
+
+@pytest.mark.parametrize("name", rows(Kind.OP, Kind.COMPOSED, Kind.VARIANT, syncs=False))
+def test_kernels_make_no_undeclared_sync(name):
+    op, inputs = TABLE[name].prepare()
+    with emulated() as gpu:
+        values_and_gradients(op, inputs)
+    assert gpu.syncs == 0
 
 
 @pytest.mark.parametrize("name", CALLS)
 def test_any_strides_and_inputs_untouched(device, name):
-    op, inputs = prepare(name, device)
+    op, inputs = TABLE[name].prepare(device)
     strided = [torch.stack([t, t], -1)[..., 1] for t in inputs]
     before = [t.clone() for t in inputs]
     torch.testing.assert_close(values_and_gradients(op, strided), values_and_gradients(op, inputs))
     torch.testing.assert_close([inputs, strided], [before, before], rtol=0, atol=0)
 
 
+def cast_parameters(op, dtype):
+    """Unlike `Module.to`, this spares the buffers, which hold positions."""
+    if isinstance(op, torch.nn.Module):
+        for parameter in op.parameters():
+            parameter.data = parameter.to(dtype)
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("name", CALLS)
-def test_autocast_narrows_convolutions_alone(device, name, dtype):
+def test_autocast_narrows_matrix_products_alone(device, name, dtype):
     for wide in (torch.float32, torch.float64):
-        op, inputs = prepare(name, device, wide)
+        op, inputs = TABLE[name].prepare(device, wide)
+        if TABLE[name].autocast:  # it rounds float32 weights, whatever the features' dtype
+            cast_parameters(op, wide)
         with torch.autocast(device.type, dtype):
             actual = values_and_gradients(op, inputs)
-        if name in CONVOLUTIONS and wide == torch.float32:
+        if TABLE[name].autocast and wide == torch.float32:
             inputs = [t.to(dtype) if t.is_floating_point() else t for t in inputs]
+            cast_parameters(op, dtype)
             torch.testing.assert_close(actual[0], op(*inputs), rtol=0, atol=0)
-            assert [grad.dtype for grad in actual[1:]] == [wide] * 3
+            assert [grad.dtype for grad in actual[1:]] == [wide for t in inputs if t.is_floating_point()]
         else:
             torch.testing.assert_close(actual, values_and_gradients(op, inputs))
 
 
 def test_applying_the_function_obeys_autocast():
-    args = next(args for op, args in kernel_calls("conv", "cpu") if op.name().endswith("sparse_conv"))
+    args = next(args for op, args in kernel_calls("conv") if op.name().endswith("sparse_conv"))
     floats = [t.detach().bfloat16().float().requires_grad_() for t in args[:3]]
     with torch.autocast("cpu", torch.bfloat16):
         out = SparseConv.apply(*floats, *args[3:])
@@ -102,17 +124,34 @@ def test_applying_the_function_obeys_autocast():
         torch.testing.assert_close(ours.bfloat16(), theirs.bfloat16())
 
 
-@pytest.mark.parametrize("name", CALLS)
-def test_compiles_whole(name):
-    op, inputs = prepare(name, "cpu")
+@pytest.mark.parametrize(
+    ("name", "backend"), [*((name, "aot_eager") for name in CALLS), ("chamfer packed", "inductor")]
+)
+def test_compiles_whole(name, backend):
+    op, inputs = TABLE[name].prepare()
     torch.compiler.reset()
-    compiled = torch.compile(lambda *tensors: op(*tensors), fullgraph=True, backend="aot_eager")
+    compiled = torch.compile(lambda *tensors: op(*tensors), fullgraph=True, backend=backend)
     torch.testing.assert_close(values_and_gradients(compiled, inputs), values_and_gradients(op, inputs))
 
 
-@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize("batch", [[0, 0, 0, 0], [-1, 0, 0], [0, 1, 0]], ids=["long", "negative", "unsorted"])
+@pytest.mark.parametrize("name", rows(with_batch=True))
+def test_every_op_refuses_a_bad_batch_vector(name, batch):
+    with pytest.raises(ValueError, match="batch"):
+        TABLE[name].with_batch(torch.rand(3, 3), torch.tensor(batch))
+
+
+@pytest.mark.parametrize("name", rows(module=True))
+def test_a_layer_on_another_device_is_refused(name):
+    x = SparseTensor(torch.ones(2, 1), torch.tensor([[0, 0, 0, 0], [0, 1, 0, 0]], dtype=torch.int32))
+    layer = TABLE[name].module()
+    with pytest.raises(ValueError, match="device"):
+        layer.to("meta")(x)
+
+
+@pytest.mark.parametrize("name", WITH_VARIANTS)
 def test_direct_calls_refuse_tensors_of_the_wrong_kind(name):
-    for op, args in kernel_calls(name, "cpu"):
+    for op, args in calls_to_check(name):
         for position, tensor in enumerate(args):
             if isinstance(tensor, torch.Tensor) and tensor.numel():  # the CPU's plans are empty, and unread
                 for wrong in (tensor[None, None], tensor.to(torch.complex128)):
@@ -123,7 +162,7 @@ def test_direct_calls_refuse_tensors_of_the_wrong_kind(name):
 @pytest.mark.parametrize("value", [-5, 2**31 - 1])
 @pytest.mark.parametrize("part", range(5))
 def test_direct_calls_refuse_a_broken_kernel_map(part, value):
-    for op, args in kernel_calls("conv", "cpu"):
+    for op, args in kernel_calls("conv"):
         names = [argument.name for argument in op._schema.arguments]
         if "features" in names and "sources" in names:
             position = names.index("sources") + part

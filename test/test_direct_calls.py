@@ -6,58 +6,11 @@ which the emulator and the sanitizers report.
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
-import points_kernels as pk
 from emulator import emulated
-from points_kernels.sparse import AvgPool3d, BatchNorm, Conv3d, MaxPool3d, ReLU, SparseTensor, conv3d
-from points_kernels.sparse._fusion import Shortcut, run_layers
-from support.clouds import batch_of, voxel_coords
-from support.routes import ROUTES
+from support.recording import calls_of, our_ops
 
-OPS = [
-    name.removeprefix("points_kernels::")
-    for name in sorted(torch._C._dispatch_get_registrations_for_dispatch_key("CPU"))
-    if name.startswith("points_kernels::")
-]
-
-
-class Record(TorchDispatchMode):
-    def __init__(self, name):
-        super().__init__()
-        self.op, self.calls = getattr(torch.ops.points_kernels, name).default, []
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if op is self.op:
-            self.calls.append(args)
-        return op(*args, **(kwargs or {}))
-
-
-def use_every_op():
-    x, batch, idx = torch.rand(9, 3, requires_grad=True), batch_of([4, 0, 5]), torch.randint(-1, 3, (3, 2))
-    batches, weight = {"batch_x": batch, "batch_y": batch}, torch.rand(2, 1, 2, 3, 2, requires_grad=True)
-    for points, rows, options in (x, idx, batches), (x.view(1, 3, 9).mT, idx[None], {}):
-        pk.furthest_point_sample(points, 2, batch=options.get("batch_x"))
-        pk.knn(points, points, 2, **options)
-        pk.ball_query(0.5, 2, points, points, **options)
-        pk.grouping_operation(points, rows).sum().backward()
-        pk.three_interpolate(points, rows, torch.rand(rows.shape, requires_grad=True)).sum().backward()
-    pk.furthest_point_sample(x, ratio=0.5, batch=batch)
-    pk.radius_search(x, x, 0.5, **batches)
-    pk.voxelize(x, 0.5, batch=batch)
-    pk.scatter(x, batch, 3, "max")
-    pk.region_grow(x, batch, batch, radius=1)
-    voxels = SparseTensor(x, voxel_coords(9, 2))
-    for route in ROUTES:
-        with route():
-            conv3d(voxels, weight, torch.rand(2), stride=(2, 1, 1)).feats.sum().backward()
-    norm = BatchNorm(3)
-    run_layers([norm, Shortcut(lambda: voxels), ReLU()], voxels).feats.sum().backward()
-    for layer in MaxPool3d(2), AvgPool3d((2, 4, 4), 2):  # a large kernel has another kind of map
-        layer(voxels).feats.sum().backward()
-    with torch.no_grad():
-        norm.eval()(voxels)
-        run_layers([Conv3d(3, 3, (3, 1, 1)), norm, Shortcut(lambda: voxels), ReLU()], voxels)
+OPS = our_ops(torch._C._dispatch_get_registrations_for_dispatch_key("CPU"))
 
 
 def spoilt_tensors(tensor):
@@ -92,16 +45,15 @@ def spoilt(value):
     return by_type.get(type(value), [])
 
 
-def assert_contained(name):
-    with Record(name) as record:
-        use_every_op()
-    assert record.calls
-    for args in record.calls:
+def assert_contained(name, back_end):
+    calls = calls_of(name, back_end)
+    assert calls, f"no row of the op table in test/support/calls.py calls {name}"
+    for op, args in calls:
         for position, value in enumerate(args):
             for wrong in spoilt(value):
                 try:
                     with torch.no_grad():
-                        record.op(*args[:position], wrong, *args[position + 1 :])
+                        op(*args[:position], wrong, *args[position + 1 :])
                 except ValueError:
                     pass
                 except RuntimeError as error:
@@ -111,11 +63,11 @@ def assert_contained(name):
 @pytest.mark.cpu_kernels
 @pytest.mark.parametrize("name", OPS)
 def test_on_the_cpu(name):
-    assert_contained(name)
+    assert_contained(name, "cpu")
 
 
 @pytest.mark.parametrize("name", OPS)
 def test_on_emulated_cuda(name):
     """A real GPU is left out, since its first device assert would spoil every later test."""
     with emulated():
-        assert_contained(name)
+        assert_contained(name, "emulated")

@@ -20,34 +20,29 @@ from points_kernels._core.derivatives import FORMULAS
 from points_kernels.compat import torch_points_kernels as tpk
 from points_kernels.compat import torchsparse
 from points_kernels.sparse import SparseTensor
-from support.calls import COMPAT, CONVOLUTIONS, LAYERS, MOVES, SEARCHES, SMOOTH, RecordOps
+from support.calls import TABLE, Kind, rows
 from support.clouds import voxel_coords
+from support.recording import RecordOps, calls_of, name_of
 from support.routes import plain_paths
 
-TRACKING = (
-    "batch norm",
-    "instance norm",
-    "sync batch norm",
-)  # these update buffers, and have a test of their own
-KERNELS = MOVES | CONVOLUTIONS
-COMPOSED = {name: make for name, make in (SMOOTH | LAYERS | COMPAT).items() if name not in TRACKING}
-DIFFERENTIABLE = KERNELS | COMPOSED
+KERNELS = rows(Kind.OP, differentiable=True)
+# Norms that update their buffers have a test of their own.
+COMPOSED = rows(Kind.COMPOSED, Kind.LAYER, differentiable=True, updates_buffers=False)
+DIFFERENTIABLE = KERNELS + COMPOSED
 every_call = pytest.mark.parametrize("name", DIFFERENTIABLE)
 
 
 def prepare(name, device="cpu"):
     """The call as a function of its float64 inputs alone, and those inputs."""
-    op, *inputs = DIFFERENTIABLE[name]()
-    places = [
-        at for at, t in enumerate(inputs) if t.is_floating_point() and (name not in SMOOTH or t.requires_grad)
-    ]
-    inputs = [t.detach().to(device) for t in inputs]
+    op, inputs = TABLE[name].prepare(device, torch.float64)
+    places = [at for at, t in enumerate(inputs) if t.is_floating_point()]
+    inputs = [t.detach() for t in inputs]
 
     def function(*floats):
         given = dict(zip(places, floats, strict=True))
         return tree_leaves(op(*(given.get(at, t) for at, t in enumerate(inputs))))[0]
 
-    return function, tuple(inputs[at].double() for at in places)
+    return function, tuple(inputs[at] for at in places)
 
 
 def like(tensors):
@@ -146,7 +141,10 @@ def test_hessians(name):
 
 @pytest.mark.parametrize(
     ("name", "create_graph"),
-    [*((name, False) for name in DIFFERENTIABLE), *((name, True) for name in (*CONVOLUTIONS, "Sequential"))],
+    [
+        *((name, False) for name in DIFFERENTIABLE),
+        *((name, True) for name in DIFFERENTIABLE if TABLE[name].eager_backward),
+    ],
 )
 def test_transforms_of_an_eager_backward_pass(name, create_graph):
     function, inputs = prepare(name)
@@ -172,7 +170,7 @@ def test_vmap_and_per_sample_gradients(name):
     function, inputs = prepare(name)
     nearby = [t + 1e-3 * d for t, d in zip(inputs, like(inputs), strict=True)]
     every = tuple(range(len(inputs)))
-    singly = [(at,) for at in every] if name in KERNELS | SMOOTH else []
+    singly = [] if TABLE[name].kind is Kind.LAYER else [(at,) for at in every]
     for mapped in {every, *singly}:
         others = [nearby[at] if at in mapped else inputs[at] for at in every]
         both = [torch.stack([inputs[at], others[at]], -1) if at in mapped else inputs[at] for at in every]
@@ -189,17 +187,17 @@ def test_vmap_and_per_sample_gradients(name):
 
 def test_the_table_reaches_every_derivative():
     with RecordOps() as recorder, plain_paths():
-        for name in DIFFERENTIABLE.keys() - {"PointNet2Segmenter", "SparseUNet"}:  # slow, and add no op
+        for name in set(DIFFERENTIABLE) - {"PointNet2Segmenter", "SparseUNet"}:  # slow, and add no op
             function, inputs = prepare(name)
             plain_gradients(loss_of(function), inputs)
-    assert {op.name().removeprefix("points_kernels::") for op, _ in recorder.calls} >= set(FORMULAS)
+    assert {name_of(op) for op, _ in recorder.calls} >= set(FORMULAS)
     assert [name for name, formulas in FORMULAS.items() if not hasattr(formulas, "tangent")] == []
 
 
 @pytest.mark.filterwarnings("error:There is a performance drop")
-@pytest.mark.parametrize("name", [*(SEARCHES | MOVES), "tpk grouping"])
+@pytest.mark.parametrize("name", rows(vmap_all=True))
 def test_vmap_over_positions_and_indices(device, name):
-    (op, *first), (_, *second) = ((SEARCHES | DIFFERENTIABLE)[name]() for _ in range(2))
+    (op, *first), (_, *second) = (TABLE[name].sample() for _ in range(2))
     if name == "voxelize":  # whole voxels away, so that there are as many
         second = [first[0].flip(0) + 1]
     first, second = ([t.to(device) for t in sample] for sample in (first, second))
@@ -285,23 +283,17 @@ def test_cached_sites_outlive_the_transform_that_made_them(library):
         assert_close(copy.deepcopy(net(x)).coords, net(fresh).coords)
 
 
-def direct_calls():
-    """A call of each op that has float results and no derivative."""
-    x = torch.rand(9, 3, requires_grad=True)
-    block = sparse.Sequential(sparse.Conv3d(3, 2), sparse.BatchNorm(2), sparse.ReLU(), sparse.Conv3d(2, 2))
-    with RecordOps() as recorder:
-        pk.knn(x, x, 2), pk.ball_query(0.5, 2, x, x), pk.radius_search(x, x, 0.5)
-        block(SparseTensor(x, voxel_coords(9))).feats.sum().backward()
-    return {op.name().removeprefix("points_kernels::"): (op, args) for op, args in recorder.calls}
-
-
 @pytest.mark.parametrize(
     "name", ["knn", "ball_query", "radius_search", "convolve", "batch_norm", "batch_norm_grad", "normalise"]
 )
 def test_a_direct_call_without_a_derivative_says_so(name):
-    op, (first, *rest) = direct_calls()[name]
-    first = first.detach()
+    calls = calls_of(name)
+    assert calls
+    for op, (first, *rest) in calls:
+        assert_has_no_derivative(name, op, first.detach(), rest)
 
+
+def assert_has_no_derivative(name, op, first, rest):
     def loss(first):
         return next(out for out in tree_leaves(op(first, *rest)) if out.is_floating_point()).sum()
 

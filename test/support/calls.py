@@ -1,14 +1,16 @@
-"""One small call of each op and layer, for the tests that cut across them all.
+"""The op table: small calls of each op and layer, which every test that cuts across them reads.
 
-An entry makes `(function, *tensors)`. The function's first result depends on the float tensors.
+test_contract.py, test_transforms.py and test_direct_calls.py choose their rows by the fields of `OpInfo`.
 """
 
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum, auto
 from functools import partial
 
 import torch
 from torch import nn
 from torch.func import functional_call
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import points_kernels as pk
 from points_kernels import sparse
@@ -20,104 +22,126 @@ from points_kernels.compat.torch_points_kernels.cubic_feature_sampling import Cu
 from points_kernels.compat.torch_points_kernels.gridding import GriddingFunction
 from points_kernels.models import PointNet2Segmenter, SparseUNet
 from points_kernels.sparse import SparseTensor, conv3d, conv_transpose3d
+from points_kernels.sparse._fusion import Shortcut, run_layers
 from support.clouds import batch_of, voxel_coords
 
 
-def through(conv, feats, coords, weight, bias, **options):
-    return conv(SparseTensor(feats, coords, 2), weight, bias, **options).feats
+class Kind(Enum):
+    """How much testing a row gets. The kernel calls of all but layers go to opcheck and are spoilt."""
+
+    OP = auto()
+    """A thin call of kernels: the contract and the transforms, with derivatives on every back end."""
+    COMPOSED = auto()
+    """Made of several ops: the same, but with derivatives on the CPU alone."""
+    LAYER = auto()
+    """A module with its parameters, or a compatibility layer's call: the transforms alone."""
+    VARIANT = auto()
+    """Further arguments for a kernel, or a call that does not compile: its kernel calls alone."""
+
+
+@dataclass(frozen=True)
+class OpInfo:
+    sample: Callable[[], tuple]
+    """Makes `(function, *tensors)`. Any other tensor must be a buffer of `function`, to follow the device."""
+    kind: Kind = Kind.OP
+    differentiable: bool = True
+    """Whether the first result depends smoothly on every float tensor. If not, no result has a gradient."""
+    autocast: bool = False
+    """Whether autocast narrows the result. If not, it changes nothing."""
+    syncs: bool = False
+    """Whether it may make the host wait for the GPU. This and `autocast` are not read for layers."""
+    vmap_all: bool = False
+    """Whether `vmap` may run over its positions and indices too, as the results keep one shape."""
+    eager_backward: bool = False
+    """Whether eager mode has a backward pass of its own, which must step aside for higher derivatives."""
+    updates_buffers: bool = False
+    """`torch.func` refuses that, so the transforms leave the row out."""
+    with_batch: Callable | None = None
+    """A call on packed `(points, batch)`, which must refuse a bad batch vector."""
+    module: Callable[[], nn.Module] | None = None
+    """Makes the sparse layer with one channel, which must refuse an input on another device."""
+
+    def prepare(self, device="cpu", dtype=None):
+        """The function and fresh inputs. Floats require a gradient, and keep their dtype by default."""
+        function, *inputs = self.sample()
+        if isinstance(function, nn.Module):
+            function.to(device)
+        inputs = [t.detach().to(device) for t in inputs]
+        return function, [t.to(dtype).requires_grad_() if t.is_floating_point() else t for t in inputs]
+
+
+def rows(*kinds, **fields):
+    """The names of the rows that are of one of these kinds, if any are given, and have these fields."""
+    return [
+        name
+        for name, info in TABLE.items()
+        if info.kind in (kinds or Kind) and all(bool(getattr(info, f)) == v for f, v in fields.items())
+    ]
+
+
+rand, IDS, TWELVE_IDS = torch.rand, batch_of([4, 0, 5]), batch_of([5, 0, 7])
+GRID = 0.5, [0, 0, 0, 1, 1, 1]
+
+
+def floats(*shape):
+    return torch.rand(shape, dtype=torch.float64)
 
 
 def indices(*shape):
     return torch.randint(-1, 5, shape)
 
 
-rand, IDS = torch.rand, batch_of([4, 0, 5])
-SEARCHES = {
-    "fps dense": lambda: (partial(pk.furthest_point_sample, npoint=4), rand(2, 9, 3)),
-    "fps packed": lambda: (
-        lambda x, b: pk.furthest_point_sample(x, 2, batch=b, batch_size=3),
-        rand(9, 3),
-        IDS,
-    ),
-    "fps ratio": lambda: (lambda x, b: pk.furthest_point_sample(x, ratio=0.5, batch=b), rand(9, 3), IDS),
-    "knn": lambda: (lambda x, y, b: pk.knn(x, y, 3, batch_x=b, batch_y=b), rand(9, 3), rand(9, 3), IDS),
-    "ball_query": lambda: (partial(pk.ball_query, 0.6, 3), rand(2, 9, 3), rand(2, 4, 3)),
-    "three_nn": lambda: (pk.three_nn, rand(2, 9, 3), rand(2, 4, 3)),
-    "voxelize": lambda: (partial(pk.voxelize, voxel_size=0.5), rand(9, 3)),
-}
-MOVES = {
-    "gather dense": lambda: (pk.gather_operation, rand(2, 3, 5), indices(2, 4)),
-    "gather packed": lambda: (pk.gather_operation, rand(5, 3), indices(4)),
-    "group dense": lambda: (pk.grouping_operation, rand(2, 2, 5), indices(2, 3, 2)),
-    "group packed": lambda: (pk.grouping_operation, rand(5, 3), indices(4, 2)),
-    "interpolate dense": lambda: (pk.three_interpolate, rand(2, 2, 5), indices(2, 2, 3), rand(2, 2, 3)),
-    "interpolate packed": lambda: (pk.three_interpolate, rand(5, 3), indices(4, 3), rand(4, 3)),
-    "knn_interpolate": lambda: (pk.knn_interpolate, rand(5, 2), indices(5, 3), indices(4, 3)),
-    **{
-        f"scatter {reduce}": lambda reduce=reduce: (
-            partial(pk.scatter, size=5, reduce=reduce),
-            rand(9, 2),
-            indices(9),
-        )
-        for reduce in ("sum", "mean", "max", "min")
-    },
-}
-CONVOLUTIONS = {
-    name: lambda conv=conv, options=options: (
-        partial(through, conv, **options),
-        rand(6, 2),
-        voxel_coords(6, 2),
-        rand(2, 1, 2, 2 // options.get("groups", 1), 2),
-        rand(2),
-    )
-    for name, conv, options in [
-        ("conv", conv3d, {}),
-        ("strided conv", conv3d, {"stride": 2}),
-        ("expanding depthwise conv", conv3d, {"expand": True, "groups": 2}),
-        ("generative conv", conv_transpose3d, {"stride": 2, "generative": True}),
-    ]
-}
+def convolution(convolve, **options):
+    def run(feats, coords, weight, bias):
+        return convolve(SparseTensor(feats, coords, 2), weight, bias, **options).feats
+
+    return run, rand(6, 2), voxel_coords(6, 2), rand(2, 1, 2, 2 // options.get("groups", 1), 2), rand(2)
 
 
-def on_voxels(layer):
-    """Runs `layer` where even the number of rows is unknown to tracing."""
+class OnVoxels(nn.Module):
+    """Runs `layer` where even the number of rows is unknown to tracing. `constants` follow its input."""
 
-    def run(points, feats):
-        out = layer(SparseTensor.from_points(points, feats, 0.3, TWELVE_IDS)[0])
-        return out.feats if isinstance(out, SparseTensor) else out
+    def __init__(self, layer, *constants):
+        super().__init__()
+        self.layer, self.names = layer, [f"constant{at}" for at in range(len(constants))]
+        for name, tensor in zip(self.names, constants, strict=True):
+            self.register_buffer(name, tensor)
+        self.register_buffer("points", rand(12, 3))
+        self.register_buffer("batch", TWELVE_IDS)
 
-    return run, torch.rand(12, 3), floats(12, 2)
+    def forward(self, feats):
+        x, _ = SparseTensor.from_points(self.points, feats, 0.3, self.batch)
+        return features_of(self.layer(x, *(getattr(self, name) for name in self.names)))
 
 
-def floats(*shape):
-    return torch.rand(shape, dtype=torch.float64, requires_grad=True)
+def on_voxels(layer, *constants):
+    return OnVoxels(layer, *constants), floats(12, 2)
 
 
-TWELVE_IDS, GRID = batch_of([5, 0, 7]), (0.5, [0, 0, 0, 1, 1, 1])
-SMOOTH = {
-    "chamfer dense": lambda: (pk.chamfer_dist, floats(2, 5, 3), floats(2, 4, 3)),
-    "chamfer packed": lambda: (
-        partial(pk.chamfer_dist, batch1=TWELVE_IDS, batch2=TWELVE_IDS),
-        floats(12, 3),
-        floats(12, 3),
-    ),
-    "gridding": lambda: (partial(pk.gridding, scale=2), floats(2, 4, 3)),
-    "cubic sampling": lambda: (pk.cubic_feature_sampling, floats(2, 3, 3), floats(2, 1, 2, 2, 2)),
-    "max pool": lambda: on_voxels(sparse.MaxPool3d(2)),
-    "average pool": lambda: on_voxels(sparse.AvgPool3d(3, 2)),
-    "global pool": lambda: on_voxels(sparse.global_pool),
-    "batch norm": lambda: on_voxels(sparse.BatchNorm(2)),
-    "group norm": lambda: on_voxels(sparse.GroupNorm(1, 2)),
-    "instance norm": lambda: on_voxels(sparse.InstanceNorm(2, track_running_stats=True)),
-    "layer norm": lambda: on_voxels(sparse.LayerNorm(2)),
-    "linear": lambda: on_voxels(torch.nn.Sequential(sparse.Linear(2, 3), sparse.Tanh())),
-    "union, prune": lambda: on_voxels(lambda x: sparse.union(x, sparse.prune(x, x.coords[:, 1] > 1))),
-    "to_dense": lambda: on_voxels(partial(sparse.to_dense, shape=4)),
-    "devoxelize": lambda: on_voxels(partial(sparse.devoxelize, points=torch.rand(5, 3), voxel_size=0.3)),
-    "dynamic scatter": lambda: (pk.nn.DynamicScatter(*GRID, False), floats(12, 2), torch.randint(2, (12, 4))),
-    "voxelization": lambda: (pk.nn.Voxelization(*GRID, 2, 4), floats(12, 4)),
-    "sync batch norm": lambda: (pk.nn.SyncBatchNorm(2), floats(3, 2, 4)),
-}
+def linear_on_voxels():
+    """Half precision holds these features exactly, since they are averaged before autocast rounds them."""
+    function, feats = on_voxels(nn.Sequential(sparse.Linear(2, 3), sparse.Tanh()))
+    return function, (feats * 256).floor() / 256
+
+
+def with_residual(*layers, training=True):
+    """The layers, a shortcut around them and a ReLU, which eager mode fuses."""
+    net = nn.Sequential(*layers).train(training)
+
+    def run(feats, coords):
+        x = SparseTensor(feats, coords)
+        with torch.set_grad_enabled(training):
+            return run_layers([net, Shortcut(lambda: x), sparse.ReLU()], x).feats
+
+    return run, rand(9, 3), voxel_coords(9, 2)
+
+
+def frozen(layer):
+    return torch.no_grad()(layer.eval().forward)
+
+
+def one_voxel():
+    return SparseTensor(torch.ones(1, 1), torch.zeros(1, 4, dtype=torch.int32))
 
 
 def with_parameters(layer, *inputs, wrap=lambda *inputs: inputs, unwrap=lambda out: out):
@@ -193,79 +217,234 @@ def fused_block():
     )
 
 
-LAYERS = {
-    "Conv3d": lambda: on_sites(sparse.Conv3d(2, 2, (3, 1, 1))),
-    "ConvTranspose3d": lambda: on_sites(
-        nn.Sequential(sparse.Conv3d(2, 1, 2, 2), sparse.ConvTranspose3d(1, 2, 2, 2))
+search = partial(OpInfo, differentiable=False, vmap_all=True)
+move = partial(OpInfo, vmap_all=True)
+conv = partial(OpInfo, autocast=True, syncs=True, eager_backward=True)
+composed = partial(OpInfo, kind=Kind.COMPOSED)
+voxel_op = partial(OpInfo, kind=Kind.COMPOSED, syncs=True)
+variant = partial(OpInfo, kind=Kind.VARIANT)
+layer_call = partial(OpInfo, kind=Kind.LAYER)
+
+TABLE = {
+    # Sampling and searches
+    "fps dense": search(lambda: (partial(pk.furthest_point_sample, npoint=4), rand(2, 9, 3))),
+    "fps packed": search(
+        lambda: (lambda x, b: pk.furthest_point_sample(x, 2, batch=b, batch_size=3), rand(9, 3), IDS),
+        with_batch=lambda p, b: pk.furthest_point_sample(p, 1, batch=b),
     ),
-    "Linear": lambda: on_sites(sparse.Linear(2, 3)),
-    "BatchNorm": lambda: on_sites(sparse.BatchNorm(2, track_running_stats=False)),
-    "frozen BatchNorm": lambda: on_sites(sparse.BatchNorm(2).eval()),
-    "GroupNorm": lambda: on_sites(sparse.GroupNorm(1, 2)),
-    "InstanceNorm": lambda: on_sites(sparse.InstanceNorm(2, affine=True)),
-    "LayerNorm": lambda: on_sites(nn.Sequential(sparse.Linear(2, 3), sparse.LayerNorm(3))),
-    "SyncBatchNorm": lambda: with_parameters(untracked(pk.nn.SyncBatchNorm(2)), floats(3, 2, 2)),
-    "Sequential": lambda: on_sites(untracked(fused_block())),
-    "frozen Sequential": lambda: on_sites(fused_block().eval()),
-    "SetAbstraction": lambda: with_parameters(
-        untracked(pk.nn.SetAbstraction(1, 2, [0.7], [3], [[2]])),
-        floats(2, 5, 3),
-        floats(2, 1, 5),
-        unwrap=lambda out: out[1],
+    "fps ratio": search(
+        lambda: (lambda x, b: pk.furthest_point_sample(x, ratio=0.5, batch=b), rand(9, 3), IDS), syncs=True
     ),
-    "FeaturePropagation": lambda: on_fixed_points(
-        untracked(pk.nn.FeaturePropagation(1, [2])), rand(2, 4, 3), None, rand(2, 6, 3)
+    "knn": search(
+        lambda: (lambda x, y, b: pk.knn(x, y, 3, batch_x=b, batch_y=b), rand(9, 3), rand(9, 3), IDS),
+        with_batch=lambda p, b: pk.knn(p, p, 1, batch_x=b, batch_y=b),
     ),
-    "PointNet2Segmenter": lambda: on_fixed_points(untracked(pointnet2()), rand(2, 6, 3)),
-    "SparseUNet": lambda: on_sites(untracked(SparseUNet(2, 1, channels=(2, 2)))),
+    "ball_query": search(
+        lambda: (partial(pk.ball_query, 0.6, 3), rand(2, 9, 3), rand(2, 4, 3)),
+        with_batch=lambda p, b: pk.ball_query(1, 1, p, p, batch_x=b, batch_y=b),
+    ),
+    "ball_query packed": variant(
+        lambda: (lambda x, b: pk.ball_query(0.5, 2, x, x, batch_x=b, batch_y=b), rand(9, 3), IDS),
+        differentiable=False,
+    ),
+    "three_nn": search(lambda: (pk.three_nn, rand(2, 9, 3), rand(2, 4, 3))),
+    "radius_search": search(
+        lambda: (partial(pk.radius_search, radius=0.5), floats(9, 3), floats(4, 3)),
+        syncs=True,
+        vmap_all=False,
+        with_batch=lambda p, b: pk.radius_search(p, p, 1, batch_x=b, batch_y=b),
+    ),
+    "radius_search packed": variant(
+        lambda: (lambda x, b: pk.radius_search(x, x, 0.5, batch_x=b, batch_y=b), rand(12, 3), TWELVE_IDS),
+        differentiable=False,
+        syncs=True,
+    ),
+    "voxelize": search(
+        lambda: (partial(pk.voxelize, voxel_size=0.5), rand(9, 3)),
+        syncs=True,
+        with_batch=lambda p, b: pk.voxelize(p, 1, batch=b),
+    ),
+    "voxelize as traced": variant(
+        lambda: (
+            lambda x, b: torch.ops.points_kernels.voxelize_on_grid(x.detach(), b, floats(3) + 0.1, floats(3)),
+            rand(9, 3),
+            IDS,
+        ),
+        differentiable=False,
+        syncs=True,
+    ),
+    # Instances
+    "region_grow": variant(
+        lambda: (lambda x, b: pk.region_grow(x, b, b, radius=1, min_cluster_size=2), rand(9, 3), IDS),
+        differentiable=False,
+        syncs=True,
+        with_batch=lambda p, b: pk.region_grow(p, p[:, 0].long(), b),
+    ),
+    "instance_iou": variant(
+        lambda: (lambda b: pk.instance_iou([torch.arange(3)], b + 1, b), IDS),
+        differentiable=False,
+        syncs=True,
+        with_batch=lambda p, b: pk.instance_iou([], p[:, 0].long(), b),
+    ),
+    # Moving features
+    "gather dense": move(lambda: (pk.gather_operation, rand(2, 3, 5), indices(2, 4))),
+    "gather packed": move(lambda: (pk.gather_operation, rand(5, 3), indices(4))),
+    "group dense": move(lambda: (pk.grouping_operation, rand(2, 2, 5), indices(2, 3, 2))),
+    "group packed": move(lambda: (pk.grouping_operation, rand(5, 3), indices(4, 2))),
+    "interpolate dense": move(lambda: (pk.three_interpolate, rand(2, 2, 5), indices(2, 2, 3), rand(2, 2, 3))),
+    "interpolate packed": move(lambda: (pk.three_interpolate, rand(5, 3), indices(4, 3), rand(4, 3))),
+    "knn_interpolate": move(
+        lambda: (pk.knn_interpolate, rand(5, 2), indices(5, 3), indices(4, 3)),
+        with_batch=lambda p, b: pk.knn_interpolate(p, p, p, batch_x=b, batch_y=b),
+    ),
+    **{
+        f"scatter {reduce}": move(
+            lambda reduce=reduce: (partial(pk.scatter, size=5, reduce=reduce), rand(9, 2), indices(9))
+        )
+        for reduce in ("sum", "mean", "max", "min")
+    },
+    # Convolution
+    "conv": conv(lambda: convolution(conv3d)),
+    "strided conv": conv(lambda: convolution(conv3d, stride=2)),
+    "expanding depthwise conv": conv(lambda: convolution(conv3d, expand=True, groups=2)),
+    "generative conv": conv(lambda: convolution(conv_transpose3d, stride=2, generative=True)),
+    "conv strided on one axis": conv(lambda: convolution(conv3d, stride=(2, 1, 1)), kind=Kind.VARIANT),
+    "conv with an epilogue": variant(
+        lambda: with_residual(sparse.Conv3d(3, 3, (3, 1, 1)), sparse.BatchNorm(3), training=False),
+        differentiable=False,
+        syncs=True,
+    ),
+    # Losses and grids
+    "chamfer dense": composed(lambda: (pk.chamfer_dist, floats(2, 5, 3), floats(2, 4, 3))),
+    "chamfer packed": composed(
+        lambda: (
+            lambda x, y, b: pk.chamfer_dist(x, y, batch1=b, batch2=b),
+            floats(12, 3),
+            floats(12, 3),
+            TWELVE_IDS,
+        ),
+        syncs=True,
+        with_batch=lambda p, b: pk.chamfer_dist(p, p, batch1=b, batch2=b),
+    ),
+    "gridding": composed(lambda: (partial(pk.gridding, scale=2), floats(2, 4, 3))),
+    "cubic sampling": composed(lambda: (pk.cubic_feature_sampling, floats(2, 3, 3), floats(2, 1, 2, 2, 2))),
+    # Pooling and norms
+    "max pool": voxel_op(lambda: on_voxels(sparse.MaxPool3d(2))),
+    "average pool": voxel_op(lambda: on_voxels(sparse.AvgPool3d(3, 2))),
+    "pool over 32 taps": variant(  # which takes another kind of kernel map
+        lambda: on_voxels(sparse.AvgPool3d((2, 4, 4), 2)), syncs=True
+    ),
+    "global pool": voxel_op(lambda: on_voxels(sparse.global_pool)),
+    "batch norm": voxel_op(lambda: on_voxels(sparse.BatchNorm(2)), updates_buffers=True),
+    "batch norm with a residual": variant(lambda: with_residual(sparse.BatchNorm(3)), syncs=True),
+    "batch norm in inference": variant(
+        lambda: on_voxels(frozen(sparse.BatchNorm(2))), differentiable=False, syncs=True
+    ),
+    "group norm": voxel_op(lambda: on_voxels(sparse.GroupNorm(1, 2))),
+    "instance norm": voxel_op(
+        lambda: on_voxels(sparse.InstanceNorm(2, track_running_stats=True)), updates_buffers=True
+    ),
+    "layer norm": voxel_op(lambda: on_voxels(sparse.LayerNorm(2))),
+    "sync batch norm": composed(lambda: (pk.nn.SyncBatchNorm(2), floats(3, 2, 4)), updates_buffers=True),
+    # Other calls on voxels
+    "from_points": variant(
+        lambda: on_voxels(nn.Identity()),
+        syncs=True,
+        with_batch=lambda p, b: SparseTensor.from_points(p, p, 1, b),
+    ),
+    "linear": voxel_op(linear_on_voxels, autocast=True),
+    "union, prune": voxel_op(
+        lambda: on_voxels(lambda x: sparse.union(x, sparse.prune(x, x.coords[:, 1] > 1)))
+    ),
+    "to_dense": voxel_op(lambda: on_voxels(partial(sparse.to_dense, shape=4))),
+    "devoxelize": voxel_op(
+        lambda: on_voxels(partial(sparse.devoxelize, voxel_size=0.3), rand(5, 3)),
+        with_batch=lambda p, b: sparse.devoxelize(one_voxel(), p, 1, b),
+    ),
+    "dynamic scatter": voxel_op(
+        lambda: (pk.nn.DynamicScatter(*GRID, False), floats(12, 2), torch.randint(2, (12, 4)))
+    ),
+    "voxelization": voxel_op(lambda: (pk.nn.Voxelization(*GRID, 2, 4), floats(12, 4))),
+    # Layers and models
+    "Conv3d": layer_call(
+        lambda: on_sites(sparse.Conv3d(2, 2, (3, 1, 1))), module=lambda: sparse.Conv3d(1, 1)
+    ),
+    "ConvTranspose3d": layer_call(
+        lambda: on_sites(nn.Sequential(sparse.Conv3d(2, 1, 2, 2), sparse.ConvTranspose3d(1, 2, 2, 2))),
+        module=lambda: sparse.ConvTranspose3d(1, 1),
+    ),
+    "Linear": layer_call(lambda: on_sites(sparse.Linear(2, 3)), module=lambda: sparse.Linear(1, 1)),
+    "BatchNorm": layer_call(
+        lambda: on_sites(sparse.BatchNorm(2, track_running_stats=False)), module=lambda: sparse.BatchNorm(1)
+    ),
+    "frozen BatchNorm": layer_call(lambda: on_sites(sparse.BatchNorm(2).eval())),
+    "GroupNorm": layer_call(lambda: on_sites(sparse.GroupNorm(1, 2)), module=lambda: sparse.GroupNorm(1, 1)),
+    "InstanceNorm": layer_call(
+        lambda: on_sites(sparse.InstanceNorm(2, affine=True)),
+        module=lambda: sparse.InstanceNorm(1, affine=True),
+    ),
+    "LayerNorm": layer_call(
+        lambda: on_sites(nn.Sequential(sparse.Linear(2, 3), sparse.LayerNorm(3))),
+        module=lambda: sparse.LayerNorm(1),
+    ),
+    "SyncBatchNorm": layer_call(lambda: with_parameters(untracked(pk.nn.SyncBatchNorm(2)), floats(3, 2, 2))),
+    "Sequential": layer_call(lambda: on_sites(untracked(fused_block())), eager_backward=True),
+    "frozen Sequential": layer_call(lambda: on_sites(fused_block().eval())),
+    "SetAbstraction": layer_call(
+        lambda: with_parameters(
+            untracked(pk.nn.SetAbstraction(1, 2, [0.7], [3], [[2]])),
+            floats(2, 5, 3),
+            floats(2, 1, 5),
+            unwrap=lambda out: out[1],
+        )
+    ),
+    "FeaturePropagation": layer_call(
+        lambda: on_fixed_points(
+            untracked(pk.nn.FeaturePropagation(1, [2])), rand(2, 4, 3), None, rand(2, 6, 3)
+        )
+    ),
+    "PointNet2Segmenter": layer_call(lambda: on_fixed_points(untracked(pointnet2()), rand(2, 6, 3))),
+    "SparseUNet": layer_call(lambda: on_sites(untracked(SparseUNet(2, 1, channels=(2, 2))))),
+    # Compatibility layers
+    "spconv convolutions": layer_call(
+        lambda: on_spconv(
+            spconv.SubMConv3d(2, 2, (3, 1, 1)),
+            nn.BatchNorm1d(2, track_running_stats=False),
+            nn.ReLU(),
+            spconv.SparseConv3d(2, 1, 2, 2, indice_key="down"),
+            spconv.SparseInverseConv3d(1, 2, 2, indice_key="down"),
+        )
+    ),
+    "spconv pooling": layer_call(
+        lambda: on_spconv(spconv.SubMConv3d(2, 1, 1), spconv.SparseMaxPool3d(2), spconv.ToDense())
+    ),
+    "torchsparse convolutions": layer_call(lambda: down_and_up(torchsparse)),
+    "legacy torchsparse convolutions": layer_call(lambda: down_and_up(torchsparse_legacy)),
+    "torchsparse pooling": layer_call(
+        lambda: on_torchsparse(torchsparse, torchsparse.nn.GroupNorm(1, 2), torchsparse.nn.GlobalMaxPool())
+    ),
+    "torchsparse bird's-eye view": layer_call(
+        lambda: on_torchsparse(torchsparse, torchsparse.nn.ToDenseBEVConvolution(2, 1, (3, 3, 3), bias=True))
+    ),
+    "spvoxelize": layer_call(
+        lambda: (torchsparse.nn.functional.spvoxelize, floats(9, 2), indices(9), indices(5) + 1)
+    ),
+    "spdevoxelize": layer_call(
+        lambda: (
+            partial(torchsparse.nn.functional.spdevoxelize, weights=rand(3, 8)),
+            floats(5, 2),
+            indices(3, 8),
+        )
+    ),
+    "tpk grouping": layer_call(
+        lambda: (tpk.grouping_operation, floats(2, 2, 6), indices(2, 3, 2) + 1), vmap_all=True
+    ),
+    "tpk interpolation": layer_call(
+        lambda: (partial(tpk.three_interpolate, weight=rand(2, 2, 3)), floats(2, 2, 6), indices(2, 2, 3) + 1)
+    ),
+    "tpk chamfer": layer_call(lambda: (ChamferFunction.apply, floats(2, 3, 3), floats(2, 4, 3))),
+    "tpk gridding": layer_call(lambda: (lambda points: GriddingFunction.apply(points, 2), floats(1, 3, 3))),
+    "tpk cubic sampling": layer_call(
+        lambda: (CubicFeatureSamplingFunction.apply, floats(1, 3, 3), floats(1, 1, 2, 2, 2))
+    ),
 }
-COMPAT = {
-    "spconv convolutions": lambda: on_spconv(
-        spconv.SubMConv3d(2, 2, (3, 1, 1)),
-        nn.BatchNorm1d(2, track_running_stats=False),
-        nn.ReLU(),
-        spconv.SparseConv3d(2, 1, 2, 2, indice_key="down"),
-        spconv.SparseInverseConv3d(1, 2, 2, indice_key="down"),
-    ),
-    "spconv pooling": lambda: on_spconv(
-        spconv.SubMConv3d(2, 1, 1), spconv.SparseMaxPool3d(2), spconv.ToDense()
-    ),
-    "torchsparse convolutions": lambda: down_and_up(torchsparse),
-    "legacy torchsparse convolutions": lambda: down_and_up(torchsparse_legacy),
-    "torchsparse pooling": lambda: on_torchsparse(
-        torchsparse, torchsparse.nn.GroupNorm(1, 2), torchsparse.nn.GlobalMaxPool()
-    ),
-    "torchsparse bird's-eye view": lambda: on_torchsparse(
-        torchsparse, torchsparse.nn.ToDenseBEVConvolution(2, 1, (3, 3, 3), bias=True)
-    ),
-    "spvoxelize": lambda: (torchsparse.nn.functional.spvoxelize, floats(9, 2), indices(9), indices(5) + 1),
-    "spdevoxelize": lambda: (
-        partial(torchsparse.nn.functional.spdevoxelize, weights=rand(3, 8)),
-        floats(5, 2),
-        indices(3, 8),
-    ),
-    "tpk grouping": lambda: (tpk.grouping_operation, floats(2, 2, 6), indices(2, 3, 2) + 1),
-    "tpk interpolation": lambda: (
-        partial(tpk.three_interpolate, weight=rand(2, 2, 3)),
-        floats(2, 2, 6),
-        indices(2, 2, 3) + 1,
-    ),
-    "tpk chamfer": lambda: (ChamferFunction.apply, floats(2, 3, 3), floats(2, 4, 3)),
-    "tpk gridding": lambda: (lambda points: GriddingFunction.apply(points, 2), floats(1, 3, 3)),
-    "tpk cubic sampling": lambda: (
-        CubicFeatureSamplingFunction.apply,
-        floats(1, 3, 3),
-        floats(1, 1, 2, 2, 2),
-    ),
-}
-
-
-class RecordOps(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if op.namespace == "points_kernels":
-            self.calls.append((op, args))
-        return op(*args, **(kwargs or {}))
