@@ -9,15 +9,7 @@ from torch import Tensor
 from .._core.checks import Checker
 from .._core.dtypes import INDICES, POSITIONS, widen_positions
 from .._core.library import define, dynamic_size
-from .batch import check_batch, offsets_from_counts + 1)
-
-
-def count_clouds(check: Checker, batch: Tensor, batch_size: int | None) -> int:
-    """Validates an ascending batch vector. Without `batch_size`, the count is its last id plus one."""
-    if batch_size is not None:
-        batch_size = check.integer("batch_size", batch_size, 0)
-    offsets = batch_offsets(batch, batch_size, check.op)
-    return offsets.shape[0] - 1 if batch_size is None else batch_size
+from .batch import check_batch, offsets_from_counts
 
 
 @define(
