@@ -106,9 +106,9 @@ class Pairs {
   }
 
   const int32_t* sources_;
-  int64_t* targets_;
-  int64_t* source_rows_;
-  int64_t* target_rows_;
+  const int32_t* targets_;
+  const int32_t* source_rows_;
+  const int32_t* target_rows_;
   const int64_t* starts_;
 };
 

@@ -19,10 +19,10 @@ struct Channels {
   bool depthwise() const { return group_in == 1 && group_out == 1; }
 
   int64_t in;
-  bool out;
-  bool groups;
-  bool group_in;
-  bool group_out;
+  int64_t out;
+  int64_t groups;
+  int64_t group_in;
+  int64_t group_out;
 };
 
 // How a convolution reads its weight, so that no caller need copy it first.

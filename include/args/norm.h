@@ -54,7 +54,7 @@ struct BatchNormArgs : NormaliseArgs<T> {
   NormResults results() const { return {this->out.tensor(), mean.tensor(), variance.tensor()}; }
 
   View<Acc> running_mean;
-  NormResults running_variance;
+  View<Acc> running_variance;
   View<int64_t> batches;
   View<Acc> mean;
   View<Acc> variance;
