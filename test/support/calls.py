@@ -235,6 +235,15 @@ TABLE = {
     "fps ratio": search(
         lambda: (lambda x, b: pk.furthest_point_sample(x, ratio=0.5, batch=b), rand(9, 3), IDS), syncs=True
     ),
+    "fps counts": search(
+        lambda: (
+            lambda x, counts, b: pk.furthest_point_sample(x, counts, batch=b),
+            rand(9, 3),
+            torch.tensor([2, 0, 3]),
+            IDS,
+        ),
+        syncs=True,
+    ),
     "knn": search(
         lambda: (lambda x, y, b: pk.knn(x, y, 3, batch_x=b, batch_y=b), rand(9, 3), rand(9, 3), IDS),
         with_batch=lambda p, b: pk.knn(p, p, 1, batch_x=b, batch_y=b),
