@@ -20,17 +20,19 @@ def python_in(page):
     return "\n".join(re.findall(r"^```python\n(.*?)^```", PAGES[page], re.DOTALL | re.MULTILINE))
 
 
-def write_tile(path):
+def write_scans(folder):
+    (folder / "room.bin").write_bytes(bytes(2 * 6 * 4))
+    (folder / "survey.txt").write_text("1 5.5 4.5 0.5\n2 6.5 4.5 0.5\n")
     laspy = pytest.importorskip("laspy")
     tile = laspy.create()
     tile.x, tile.y, tile.z, tile.classification = [0, 1], [0, 1], [0, 1], [2, 6]
-    tile.write(path)
+    tile.write(folder / "tile.laz")
 
 
 @pytest.mark.parametrize("page", sorted(filter(python_in, PAGES)))
 def test_code_runs(page, tmp_path):
     if "tile.laz" in python_in(page):
-        write_tile(tmp_path / "tile.laz")
+        write_scans(tmp_path)
     (tmp_path / "page.py").write_text(python_in(page))
     environment = os.environ | {"PYTHONPATH": f"{Path(pk.__file__).parents[1]}{os.pathsep}{ROOT / 'test'}"}
     result = subprocess.run(

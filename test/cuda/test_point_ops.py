@@ -110,7 +110,7 @@ def test_only_deterministic_mode_makes_gradients_independent_of_thread_order(det
                 results += torch.autograd.grad(pk.grouping_operation(features, idx), features, grad)
     finally:
         torch.use_deterministic_algorithms(False)
-    assert gpu.launched("spread_ordered" if deterministic else "spread_atomic")
+    assert gpu.launched("spread_deterministic" if deterministic else "spread_atomic")
     assert all(torch.equal(results[0], other) for other in results) == deterministic
 
 
