@@ -55,9 +55,9 @@ def _voxelize_on_grid(
 
 @torch.library.impl("points_kernels::voxelize_on_grid", "default")
 def _read_grid(points: Tensor, batch: Tensor | None, size: Tensor, origin: Tensor) -> tuple[Tensor, ...]:
-    check = Checker("voxelize_on_grid")
     for name, axes in (("size", size), ("origin", origin)):
-        check.tensor(name, axes, POSITIONS, (3,))
+        if axes.shape != (3,) or axes.is_complex():
+            raise ValueError(f"voxelize: {name} must be 3 real numbers, got {axes.dtype} {list(axes.shape)}")
     return _voxelize(points, batch, size.tolist(), origin.tolist())
 
 
