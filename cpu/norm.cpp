@@ -77,7 +77,7 @@ void record_statistics(const BatchNormArgs<T>& args, double momentum) {
     statistics.record(c, totals[c].mean_variance(Acc(x[c]), args.rows), args.rows);
   }
   if (args.batches) {
-    ++*args.batches.cpu_data();
+    *args.batches.cpu_data() = next_batch_count(*args.batches.cpu_data());
   }
 }
 

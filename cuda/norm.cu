@@ -132,7 +132,7 @@ __global__ void __launch_bounds__(kSlabThreads)
   PK_SHARED(affine, BlockTerms<T>);
   PK_SHARED(by_warp, WarpSums);
   if (thread_number() == 0 && to.batches) {
-    ++to.batches[0];
+    to.batches[0] = next_batch_count(to.batches[0]);
   }
   const Moments total = slabs.total(sums, by_warp);
   Affine<Acc> led = {};

@@ -73,6 +73,9 @@ struct Moments {
   }
 };
 
+// `num_batches_tracked` may hold anything, so it wraps as torch's does. A signed overflow would be undefined.
+PK_HOST_DEVICE inline int64_t next_batch_count(int64_t count) { return static_cast<uint64_t>(count) + 1; }
+
 // Where a batch's statistics go. The running ones may be null.
 template <class Acc>
 struct Statistics {
