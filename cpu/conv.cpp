@@ -33,6 +33,7 @@ struct Panel {
   int64_t channel;
   int64_t k_size;
   int64_t column;
+  bool prefetches;  // only the last panel does: any earlier, the next batch's rows could evict this one's
 };
 
 // sums[r][column...] += inputs[r][channel...] x panel, for `Rows` pairs from `first`.
@@ -48,11 +49,15 @@ PK_INLINE void multiply_block(const BatchRows<T>& batch, int first, const Panel<
   const Acc* next_weights = panel.weights;
   const int64_t end = panel.channel + panel.k_size;
   for (int64_t k = panel.channel; k < end;) {
-    PK_UNROLL
-    for (int r = 0; r < Rows; ++r) {
-      prefetch(batch.ahead[first + r] + k);
+    int64_t stop = end;
+    if (panel.prefetches) {
+      stop = min(end, k + kPerLine);
+      PK_UNROLL
+      for (int r = 0; r < Rows; ++r) {
+        prefetch(batch.ahead[first + r] + k);
+      }
     }
-    for (const int64_t line_end = min(end, k + kPerLine); k < line_end; ++k) {
+    for (; k < stop; ++k) {
       Vec<Acc> weights[Vectors];
       PK_UNROLL
       for (int v = 0; v < Vectors; ++v) {
@@ -242,13 +247,15 @@ class Convolution {
 
   void multiply_batch(int64_t tap, const BatchRows<T>& batch) const {
     const int64_t k_size = channels_.group_in;
+    const int64_t vectors = run_pitch_ / kLanes<Acc>;
     for (int64_t group = 0; group < channels_.groups; ++group) {
-      for_each_block(run_pitch_ / kLanes<Acc>, [&]<int Vectors>(int64_t vector) {
+      for_each_block(vectors, [&]<int Vectors>(int64_t vector) {
         const int64_t column = group * run_pitch_ + vector * kLanes<Acc>;
         multiply_panel<Vectors>(batch, Panel<Acc>{.weights = panel(tap, column),
                                                   .channel = group * k_size,
                                                   .k_size = k_size,
-                                                  .column = column});
+                                                  .column = column,
+                                                  .prefetches = vector + Vectors == vectors});
       });
     }
   }

@@ -17,9 +17,11 @@ constexpr int64_t kRowsPerPartialRow = 8;  // the slabs' partial sums take an ei
 constexpr int64_t kBatchBytes = 32 << 10;  // of rows, to fit the L1 cache
 constexpr int64_t kMinBatch = 64;          // fewer would not pay for loading and storing the sums
 constexpr int64_t kTasksPerThread = 16;    // enough to share out evenly
+constexpr int64_t kWideRowBytes = 512;     // rows so far apart crowd into a few sets of the L1 cache
 
 // One operand's rows for a batch. The micro-kernel reads whole vectors of the accumulator type, so rows of
-// another dtype or width are first copied and padded.
+// another dtype or width are first copied and padded. So are wide rows, which the padding spreads over the
+// cache.
 template <class T>
 class OperandRows {
  public:
@@ -27,8 +29,10 @@ class OperandRows {
 
   OperandRows(int64_t batch, int64_t channels, int64_t group_width)
       : channels_(channels),
-        in_place_(std::is_same_v<T, Acc> && group_width % max(kMaxBlockRows, kLanes<Acc>) == 0),
-        pitch_(in_place_ ? 0 : round_up(channels + max(kMaxBlockRows, kLanes<Acc>), kLanes<Acc>)),
+        in_place_(std::is_same_v<T, Acc> && group_width % max(kMaxBlockRows, kLanes<Acc>) == 0 &&
+                  channels * int64_t{sizeof(Acc)} < kWideRowBytes),
+        pitch_(in_place_ ? 0
+                         : round_up(channels + max(kMaxBlockRows, kLanes<Acc>), kCacheLine / sizeof(Acc))),
         copies_(batch * pitch_),
         rows_(batch),
         ahead_(batch) {
@@ -65,7 +69,7 @@ struct Operands {
   int64_t channel;
   int64_t column;
   int64_t count;
-  const char* const* ahead;
+  const char* const* ahead;  // null once every line has been asked for
   int64_t ahead_offset;
 };
 
@@ -75,7 +79,9 @@ PK_MICRO_KERNEL void add_outer_products(const Operands<Acc>& operands, Acc* sums
                                         int64_t rows, int64_t columns) {
   Vec<Acc> block[Rows][Vectors] = {};
   for (int64_t pair = 0; pair < operands.count; ++pair) {
-    prefetch(operands.ahead[pair] + operands.ahead_offset);
+    if (operands.ahead) {
+      prefetch(operands.ahead[pair] + operands.ahead_offset);
+    }
     const Acc* inputs = operands.inputs[pair] + operands.channel;
     const Acc* grads = operands.grads[pair] + operands.column;
     Vec<Acc> grad[Vectors];
@@ -190,19 +196,20 @@ class WeightGradient {
     const int64_t k_size = channels_.group_in;
     const int64_t width = channels_.group_out;
     const int64_t input_bytes = round_up(channels_.in * sizeof(T), kCacheLine);
-    const int64_t last_byte = input_bytes + channels_.out * sizeof(T) - 1;
+    const int64_t pair_bytes = input_bytes + channels_.out * sizeof(T);
     int64_t fetched = 0;  // each block prefetches one more cache line of the next batch's rows
     for (int64_t group = 0; group < channels_.groups; ++group) {
       for_each_block(ceil_divide(width, kLanes<Acc>), [&]<int Vectors>(int64_t vector) {
         const int64_t column = group * width + vector * kLanes<Acc>;
-        for (int64_t k = 0; k < k_size; fetched = min(last_byte, fetched + kCacheLine)) {
+        for (int64_t k = 0; k < k_size; fetched += kCacheLine) {
           const bool of_inputs = fetched < input_bytes;
+          const char* const* ahead = (of_inputs ? inputs : grads).ahead();
           const Operands<Acc> operands = {.inputs = inputs.rows(),
                                           .grads = grads.rows(),
                                           .channel = group * k_size + k,
                                           .column = column,
                                           .count = batch.count,
-                                          .ahead = (of_inputs ? inputs : grads).ahead(),
+                                          .ahead = fetched < pair_bytes ? ahead : nullptr,
                                           .ahead_offset = of_inputs ? fetched : fetched - input_bytes};
           k += add_next_block<Vectors>(operands, sums + k * channels_.out + column, channels_.out, k_size - k,
                                        width - vector * kLanes<Acc>);
