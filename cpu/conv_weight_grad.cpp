@@ -3,6 +3,8 @@
 // The outputs are cut into slabs, whose rows stay in cache from one tap to the next. A task takes some taps
 // of one slab, and adds the outer products of a batch of pairs at a time, in register blocks. Slabs depend on
 // the sizes alone and are summed in order, so the threads do not affect the result.
+#include <utility>
+
 #include "args/conv.h"
 #include "support/convert.h"
 #include "support/memory.h"
@@ -17,85 +19,100 @@ constexpr int64_t kRowsPerPartialRow = 8;  // the slabs' partial sums take an ei
 constexpr int64_t kBatchBytes = 32 << 10;  // of rows, to fit the L1 cache
 constexpr int64_t kMinBatch = 64;          // fewer would not pay for loading and storing the sums
 constexpr int64_t kTasksPerThread = 16;    // enough to share out evenly
-constexpr int64_t kWideRowBytes = 512;     // rows so far apart crowd into a few sets of the L1 cache
+constexpr int64_t kMaxBlocksInPlace = 16;  // more register blocks than this repay copying the rows they read
 
-// One operand's rows for a batch. The micro-kernel reads whole vectors of the accumulator type, so rows of
-// another dtype or width are first copied and padded. So are wide rows, which the padding spreads over the
-// cache.
+// One operand's rows for a batch, read where they lie. A cursor walks down them from some channel, and is
+// small enough to live in the micro-kernel's registers.
 template <class T>
-class OperandRows {
+class RowsInPlace {
+ public:
+  struct Cursor {
+    const T* const* row;
+    int64_t channel;
+
+    PK_INLINE const T* next() { return *row++ + channel; }
+  };
+
+  RowsInPlace(int64_t batch, int64_t /*channels*/) : rows_(batch) {}
+
+  PK_INLINE void put(int slot, const T* row) const { rows_[slot] = row; }
+  Cursor from(int64_t channel) const { return {rows_.get(), channel}; }
+
+ private:
+  Buffer<const T*> rows_;
+};
+
+// The same, widened to the accumulator type and copied side by side. Blocks read past the last channel, so
+// rows are padded, which also keeps rows of a power-of-two size out of each other's cache sets.
+template <class T>
+class CopiedRows {
  public:
   using Acc = acc_t<T>;
 
-  OperandRows(int64_t batch, int64_t channels, int64_t group_width)
+  struct Cursor {
+    const Acc* row;
+    int64_t pitch;
+
+    PK_INLINE const Acc* next() { return std::exchange(row, row + pitch); }
+  };
+
+  CopiedRows(int64_t batch, int64_t channels)
       : channels_(channels),
-        in_place_(std::is_same_v<T, Acc> && group_width % max(kMaxBlockRows, kLanes<Acc>) == 0 &&
-                  channels * int64_t{sizeof(Acc)} < kWideRowBytes),
-        pitch_(in_place_ ? 0
-                         : round_up(channels + max(kMaxBlockRows, kLanes<Acc>), kCacheLine / sizeof(Acc))),
-        copies_(batch * pitch_),
-        rows_(batch),
-        ahead_(batch) {
+        pitch_(round_up(channels + max(kMaxBlockRows, kLanes<Acc>), kCacheLine / sizeof(Acc))),
+        copies_(batch * pitch_) {
     std::fill_n(copies_.get(), batch * pitch_, Acc{0});
   }
 
-  PK_INLINE void put(int slot, const T* row, const T* row_of_next_batch) const {
-    ahead_[slot] = reinterpret_cast<const char*>(row_of_next_batch);
-    if (in_place_) {
-      rows_[slot] = reinterpret_cast<const Acc*>(row);
-    } else {
-      rows_[slot] = &copies_[slot * pitch_];
-      widen_row(row, channels_, &copies_[slot * pitch_]);
-    }
-  }
-
-  const Acc* const* rows() const { return rows_.get(); }
-  const char* const* ahead() const { return ahead_.get(); }
+  PK_INLINE void put(int slot, const T* row) const { widen_row(row, channels_, &copies_[slot * pitch_]); }
+  Cursor from(int64_t channel) const { return {&copies_[channel], pitch_}; }
 
  private:
   int64_t channels_;
-  bool in_place_;
   int64_t pitch_;
   Buffer<Acc> copies_;
-  Buffer<const Acc*> rows_;
-  Buffer<const char*> ahead_;
 };
 
 // A batch's rows, from some channel of each on, and one cache line of each of the next batch's.
-template <class Acc>
+template <class Cursor>
 struct Operands {
-  const Acc* const* inputs;
-  const Acc* const* grads;
-  int64_t channel;
-  int64_t column;
+  Cursor inputs;
+  Cursor grads;
   int64_t count;
   const char* const* ahead;  // null once every line has been asked for
   int64_t ahead_offset;
 };
 
-// sums[r][...] += the sum over the pairs of inputs[pair][r] * grads[pair][...], for `rows` of one block.
 template <int Rows, int Vectors, class Acc>
-PK_MICRO_KERNEL void add_outer_products(const Operands<Acc>& operands, Acc* sums, int64_t sum_pitch,
-                                        int64_t rows, int64_t columns) {
-  Vec<Acc> block[Rows][Vectors] = {};
-  for (int64_t pair = 0; pair < operands.count; ++pair) {
-    if (operands.ahead) {
-      prefetch(operands.ahead[pair] + operands.ahead_offset);
-    }
-    const Acc* inputs = operands.inputs[pair] + operands.channel;
-    const Acc* grads = operands.grads[pair] + operands.column;
-    Vec<Acc> grad[Vectors];
+PK_INLINE void add_outer_product(const Acc* inputs, const Acc* grads, Vec<Acc> (&block)[Rows][Vectors]) {
+  Vec<Acc> grad[Vectors];
+  PK_UNROLL
+  for (int v = 0; v < Vectors; ++v) {
+    grad[v] = load(grads + v * kLanes<Acc>);
+  }
+  PK_UNROLL
+  for (int r = 0; r < Rows; ++r) {
+    const Vec<Acc> value = splat(inputs[r]);
     PK_UNROLL
     for (int v = 0; v < Vectors; ++v) {
-      grad[v] = load(grads + v * kLanes<Acc>);
+      block[r][v] = multiply_add(value, grad[v], block[r][v]);
     }
-    PK_UNROLL
-    for (int r = 0; r < Rows; ++r) {
-      const Vec<Acc> value = splat(inputs[r]);
-      PK_UNROLL
-      for (int v = 0; v < Vectors; ++v) {
-        block[r][v] = multiply_add(value, grad[v], block[r][v]);
-      }
+  }
+}
+
+// sums[r][...] += the sum over the pairs of inputs[pair][r] * grads[pair][...], for `rows` of one block.
+template <int Rows, int Vectors, class Cursor, class Acc>
+PK_MICRO_KERNEL void add_outer_products(const Operands<Cursor>& operands, Acc* sums, int64_t sum_pitch,
+                                        int64_t rows, int64_t columns) {
+  auto [inputs, grads, count, ahead, ahead_offset] = operands;
+  Vec<Acc> block[Rows][Vectors] = {};
+  if (ahead) {
+    for (int64_t pair = 0; pair < count; ++pair) {
+      prefetch(ahead[pair] + ahead_offset);
+      add_outer_product(inputs.next(), grads.next(), block);
+    }
+  } else {
+    for (int64_t pair = 0; pair < count; ++pair) {
+      add_outer_product(inputs.next(), grads.next(), block);
     }
   }
   PK_UNROLL
@@ -113,8 +130,8 @@ PK_MICRO_KERNEL void add_outer_products(const Operands<Acc>& operands, Acc* sums
 
 // Adds the next block of the remaining `rows`, and returns its height. Short blocks let any multiple of four
 // rows end without padding.
-template <int Vectors, class Acc>
-PK_INLINE int add_next_block(const Operands<Acc>& operands, Acc* sums, int64_t sum_pitch, int64_t rows,
+template <int Vectors, class Cursor, class Acc>
+PK_INLINE int add_next_block(const Operands<Cursor>& operands, Acc* sums, int64_t sum_pitch, int64_t rows,
                              int64_t columns) {
   constexpr int kRows = kBlockRows<Vectors>;
   constexpr int kShortRows = 4;
@@ -154,16 +171,12 @@ class WeightGradient {
       const Pairs::Range targets = {outputs * slab / slabs, outputs * (slab + 1) / slabs};
       Acc* sums = slab == 0 ? out : &partials[(slab - 1) * size];
       std::fill(sums + own_taps.begin * tap_size, sums + own_taps.end * tap_size, Acc{0});
-      const OperandRows<T> inputs(batch_, channels_.in, channels_.group_in);
-      const OperandRows<T> grads(batch_, channels_.out, channels_.group_out);
-      pairs_.for_each_batch(own_taps, targets, batch_, [&](Pairs::Batch batch, Pairs::Batch next) {
-        Acc* own = sums + batch.tap * tap_size;
-        if (channels_.depthwise()) {
-          add_depthwise(batch, own);
-        } else {
-          add_batch(batch, next, inputs, grads, own);
+      if constexpr (std::is_same_v<T, Acc>) {
+        if (reads_in_place()) {
+          return add_pairs<RowsInPlace<T>>(own_taps, targets, sums);
         }
-      });
+      }
+      add_pairs<CopiedRows<T>>(own_taps, targets, sums);
     });
     parallel_ranges(size, round_up(grain_for(slabs), 1024), [&](int64_t begin, int64_t end) {
       for (int64_t slab = 1; slab < slabs; ++slab) {
@@ -186,13 +199,38 @@ class WeightGradient {
     return args_.grad.cpu_data() + pairs_.row_of_target(pairs_.target_rank(pair)) * channels_.out;
   }
 
-  void add_batch(Pairs::Batch batch, Pairs::Batch next, const OperandRows<T>& inputs,
-                 const OperandRows<T>& grads, Acc* sums) const {
-    for (int at = 0; at < batch.count; ++at) {
-      const int64_t ahead = next.first + min(at, next.count - 1);
-      inputs.put(at, input_row(batch.first + at), input_row(ahead));
-      grads.put(at, grad_row(batch.first + at), grad_row(ahead));
-    }
+  // Only rows of whole blocks can be, since a block reads past a ragged end.
+  bool reads_in_place() const {
+    constexpr int64_t kWhole = std::max<int64_t>(kMaxBlockRows, kLanes<Acc>);
+    constexpr int64_t kBlockSize = kBlockRows<kMaxBlockVectors> * kMaxBlockVectors * kLanes<Acc>;
+    return channels_.group_in % kWhole == 0 && channels_.group_out % kWhole == 0 &&
+           channels_.group_in * channels_.group_out <= kMaxBlocksInPlace * kBlockSize;
+  }
+
+  template <class Operand>
+  void add_pairs(Pairs::Range taps, Pairs::Range targets, Acc* sums) const {
+    const Operand inputs(batch_, channels_.in);
+    const Operand grads(batch_, channels_.out);
+    const Buffer<const char*> ahead(2 * batch_);  // the next batch's input rows, and then its gradient rows
+    pairs_.for_each_batch(taps, targets, batch_, [&](Pairs::Batch batch, Pairs::Batch next) {
+      Acc* own = sums + batch.tap * channels_.group_in * channels_.out;
+      if (channels_.depthwise()) {
+        return add_depthwise(batch, own);
+      }
+      for (int at = 0; at < batch.count; ++at) {
+        inputs.put(at, input_row(batch.first + at));
+        grads.put(at, grad_row(batch.first + at));
+        const int64_t later = next.first + min(at, next.count - 1);
+        ahead[at] = reinterpret_cast<const char*>(input_row(later));
+        ahead[batch_ + at] = reinterpret_cast<const char*>(grad_row(later));
+      }
+      add_batch(inputs, grads, batch.count, ahead.get(), own);
+    });
+  }
+
+  template <class Operand>
+  void add_batch(const Operand& inputs, const Operand& grads, int64_t count, const char* const* ahead,
+                 Acc* sums) const {
     const int64_t k_size = channels_.group_in;
     const int64_t width = channels_.group_out;
     const int64_t input_bytes = round_up(channels_.in * sizeof(T), kCacheLine);
@@ -203,14 +241,13 @@ class WeightGradient {
         const int64_t column = group * width + vector * kLanes<Acc>;
         for (int64_t k = 0; k < k_size; fetched += kCacheLine) {
           const bool of_inputs = fetched < input_bytes;
-          const char* const* ahead = (of_inputs ? inputs : grads).ahead();
-          const Operands<Acc> operands = {.inputs = inputs.rows(),
-                                          .grads = grads.rows(),
-                                          .channel = group * k_size + k,
-                                          .column = column,
-                                          .count = batch.count,
-                                          .ahead = fetched < pair_bytes ? ahead : nullptr,
-                                          .ahead_offset = of_inputs ? fetched : fetched - input_bytes};
+          const char* const* rows_ahead = of_inputs ? ahead : ahead + batch_;
+          const Operands<typename Operand::Cursor> operands = {
+              .inputs = inputs.from(group * k_size + k),
+              .grads = grads.from(column),
+              .count = count,
+              .ahead = fetched < pair_bytes ? rows_ahead : nullptr,
+              .ahead_offset = of_inputs ? fetched : fetched - input_bytes};
           k += add_next_block<Vectors>(operands, sums + k * channels_.out + column, channels_.out, k_size - k,
                                        width - vector * kLanes<Acc>);
         }
