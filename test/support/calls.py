@@ -10,7 +10,6 @@ from functools import partial
 
 import torch
 from torch import nn
-from torch.func import functional_call
 
 import points_kernels as pk
 from points_kernels import sparse
@@ -23,6 +22,7 @@ from points_kernels.compat.torch_points_kernels.gridding import GriddingFunction
 from points_kernels.models import PointNet2Segmenter, SparseUNet
 from points_kernels.sparse import SparseTensor, conv3d, conv_transpose3d
 from points_kernels.sparse._fusion import Shortcut, run_layers
+from support.call_parts import floats, indices, untracked, with_parameters
 from support.clouds import batch_of, voxel_coords
 
 
@@ -83,14 +83,6 @@ rand, IDS, TWELVE_IDS = torch.rand, batch_of([4, 0, 5]), batch_of([5, 0, 7])
 GRID = 0.5, [0, 0, 0, 1, 1, 1]
 
 
-def floats(*shape):
-    return torch.rand(shape, dtype=torch.float64)
-
-
-def indices(*shape):
-    return torch.randint(-1, 5, shape)
-
-
 def convolution(convolve, **options):
     def run(feats, coords, weight, bias):
         return convolve(SparseTensor(feats, coords, 2), weight, bias, **options).feats
@@ -142,28 +134,6 @@ def frozen(layer):
 
 def one_voxel():
     return SparseTensor(torch.ones(1, 1), torch.zeros(1, 4, dtype=torch.int32))
-
-
-def with_parameters(layer, *inputs, wrap=lambda *inputs: inputs, unwrap=lambda out: out):
-    """A call of `layer` whose last tensor is all of its parameters, joined."""
-    shapes = {name: parameter.shape for name, parameter in layer.double().named_parameters()}
-    sizes = [shape.numel() for shape in shapes.values()]
-
-    def run(*tensors):
-        parts = zip(shapes.items(), tensors[-1].split(sizes), strict=True)
-        state = {name: part.view(shape) for (name, shape), part in parts}
-        return unwrap(functional_call(layer, state, wrap(*tensors[:-1])))
-
-    return run, *inputs, torch.randn(sum(sizes), dtype=torch.float64)
-
-
-def untracked(model):
-    """As with torch's own norms, a transform refuses to update statistics that it was not given."""
-    for norm in model.modules():
-        if isinstance(norm, nn.BatchNorm1d):
-            norm.track_running_stats = False
-            norm.running_mean = norm.running_var = norm.num_batches_tracked = None
-    return model
 
 
 def features_of(out):
