@@ -1,4 +1,4 @@
-// Exact farthest point sampling.
+// Exact farthest point sampling in three dimensions. support/wide_sampler.h serves the others.
 //
 // Points lie in curve order, in leaves of 64, under a tree with one child per lane. Each child records its
 // box and its farthest point: the one at the greatest distance from all picks, the lowest id among equals. A
@@ -9,6 +9,7 @@
 #include <array>
 
 #include "support/curve.h"
+#include "support/wide_sampler.h"
 
 PK_ISA_BEGIN
 namespace {
@@ -331,8 +332,10 @@ Tensor furthest_point_sample(Tensor xyz, OptionalTensor offsets, Tensor start, i
       int64_t* ids = out.cpu_data() + job.first_pick;
       int64_t found = 0;
       if (job.rows > 0 && job.picks > 0) {
-        found =
-            Sampler<T>(args.xyz.cpu_data() + 3 * job.first_row, job.rows).sample(job.start, job.picks, ids);
+        const T* points = args.xyz.cpu_data() + args.dims * job.first_row;
+        found = args.dims == 3
+                    ? Sampler<T>(points, job.rows).sample(job.start, job.picks, ids)
+                    : WideSampler<T>(points, job.rows, args.dims).sample(job.start, job.picks, ids);
       }
       for (int64_t pick = 0; offsets && pick < found; ++pick) {
         ids[pick] += job.first_row;

@@ -1,15 +1,17 @@
 // kNN, ball query and radius search.
 //
-// Centres are searched in packets, one per lane. In three dimensions they are ordered along a curve and walk
-// a k-d tree together; with few centres or other dimensions they meet every point. Lowest-index ball queries
-// on small clouds turn this around, and scan the points a vector at a time until the slots are full.
+// Centres are searched in packets, one per lane. Up to eight dimensions they are put in a spatial order, and
+// walk a tree together. Beyond that a matrix product filters the points, and a few centres meet every point.
+// Lowest-index ball queries on small 3-D clouds turn this around, and scan the points a vector at a time
+// until the slots are full.
 #include "args/search.h"
 
 #include <atomic>
 
+#include "support/all_pairs.h"
 #include "support/batch.h"
 #include "support/collectors.h"
-#include "support/traversal.h"
+#include "support/wide_tree.h"
 
 PK_ISA_BEGIN
 namespace {
@@ -54,8 +56,11 @@ struct CloudSearch {
   const T* point(int64_t id) const { return x + id * dims; }
   const T* centre(int64_t id) const { return y + id * dims; }
   int64_t usable_slots() const { return std::min(rule.slots, support); }
-  bool wants_tree() const { return dims == 3 && centres > kPacketsWorthATree * kLanes<T>; }
-  bool wants_scan() const { return !wants_tree() || support <= kMaxScannedVectors * kLanes<T>; }
+  bool on_itself() const { return x == y && support == centres; }
+  bool has_many_centres() const { return centres > kPacketsWorthATree * kLanes<T>; }
+  bool wants_scan() const {
+    return dims == 3 && (!has_many_centres() || support <= kMaxScannedVectors * kLanes<T>);
+  }
 };
 
 // Fills one centre's slots.
@@ -65,6 +70,7 @@ class RowWriter {
   PK_INLINE RowWriter(const CloudSearch<T>& cloud, int64_t centre)
       : x_(cloud.x),
         centre_(cloud.centre(centre)),
+        dims_(cloud.dims),
         first_row_(cloud.first_row),
         slots_(cloud.rule.slots),
         repeat_first_(cloud.rule.repeat_first),
@@ -79,7 +85,10 @@ class RowWriter {
     ++used_;
   }
 
-  PK_INLINE void operator()(int64_t id) { (*this)(id, squared_distance(x_ + 3 * id, centre_)); }
+  PK_INLINE void operator()(int64_t id) {
+    const T* point = x_ + dims_ * id;
+    (*this)(id, dims_ == 3 ? squared_distance(point, centre_) : squared_distance(point, centre_, dims_));
+  }
 
   PK_INLINE void pad() {
     std::fill(idx_ + used_, idx_ + slots_, repeat_first_ && used_ > 0 ? idx_[0] : -1);
@@ -89,6 +98,7 @@ class RowWriter {
  private:
   const T* x_;
   const T* centre_;
+  int64_t dims_;
   int64_t first_row_;
   int64_t slots_;
   int64_t used_ = 0;
@@ -144,7 +154,7 @@ class SizeWriter {
 };
 
 // Runs `search(first, collector)` on each packet of `count` centres, whose ids `centre_id` gives.
-template <class Collector, template <class> class Writer = RowWriter, class T, class CentreId, class Search>
+template <class Collector, template <class> class Writer, class T, class CentreId, class Search>
 void for_each_packet(const CloudSearch<T>& cloud, int64_t count, int64_t packets_per_task,
                      const CentreId& centre_id, const Search& search) {
   parallel_ranges(count, packets_per_task * kLanes<T>, [&](int64_t begin, int64_t end) {
@@ -162,10 +172,10 @@ void for_each_packet(const CloudSearch<T>& cloud, int64_t count, int64_t packets
   });
 }
 
-template <class Collector, template <class> class Writer = RowWriter, class T>
+template <class Collector, template <class> class Writer, class T>
 void search_tree(const CloudSearch<T>& cloud) {
   const KdTree<T> tree(cloud.x, cloud.support);
-  const bool on_itself = cloud.x == cloud.y && cloud.support == cloud.centres;
+  const bool on_itself = cloud.on_itself();
   Curve<T> own_curve(cloud.y, on_itself ? 0 : cloud.centres);
   own_curve.sort(kLanes<T>);
   const Curve<T>& curve = on_itself ? tree.curve() : own_curve;
@@ -180,34 +190,42 @@ void search_tree(const CloudSearch<T>& cloud) {
             planes[axis][lane] = centres[min(first + lane, curve.size() - 1)].at[axis];
           }
         }
-        tree.search(Points<T>::load(planes[0], kLanes<T>), collector);
+        traverse(tree, tree.nodes()[0], Points<T>::load(planes[0], kLanes<T>), collector);
       });
 }
 
-template <class T>
-std::vector<int32_t> finite_rows(const T* points, int64_t rows, int64_t dims) {
-  std::vector<int32_t> finite;
-  finite.reserve(rows);
-  for (int32_t row = 0; row < rows; ++row) {
-    if (is_finite(points + row * dims, dims)) {
-      finite.push_back(row);
+template <class Collector, template <class> class Writer, class T>
+void search_wide_tree(const CloudSearch<T>& cloud) {
+  const WideTree<T> tree(cloud.x, cloud.support, cloud.dims);
+  const KdOrder<T> own_order(cloud.y, cloud.on_itself() ? 0 : cloud.centres, cloud.dims, kLanes<T>);
+  const KdOrder<T>& order = cloud.on_itself() ? tree.order() : own_order;
+
+  const auto centre_id = [&](int64_t at) { return order.id(at); };
+  const auto search = [&](int64_t first, Collector& collector) {
+    typename WideTree<T>::Packet packet = {};
+    for (int lane = 0; lane < kLanes<T>; ++lane) {
+      const T* centre = order.point(min(first + lane, order.size() - 1));
+      for (int64_t axis = 0; axis < cloud.dims; ++axis) {
+        packet.along[axis][lane] = centre[axis];
+      }
     }
-  }
-  return finite;
+    traverse(tree, tree.nodes()[0], packet, collector);
+  };
+  for_each_packet<Collector, Writer>(cloud, order.size(), kPacketsPerTask, centre_id, search);
 }
 
-template <class Collector, class T>
+template <class Collector, template <class> class Writer, class T>
 void search_all_pairs(const CloudSearch<T>& cloud) {
-  constexpr int kChains = 4;  // independent sums, to hide the latency of each addition
   const int64_t dims = cloud.dims;
   const std::vector<int32_t> points = finite_rows(cloud.x, cloud.support, dims);
   const std::vector<int32_t> centres = finite_rows(cloud.y, cloud.centres, dims);
-  const int64_t point_count = points.size();
-  const int64_t centre_count = centres.size();
+  std::optional<ProductFilter<T>> filter;
+  if (cloud.has_many_centres()) {
+    filter.emplace(cloud.x, dims, points);
+  }
 
-  const auto centre_id = [&](int64_t at) { return centres[min(at, centre_count - 1)]; };
-  const int64_t grain = grain_for(point_count * dims);
-  for_each_packet<Collector>(cloud, centre_count, grain, centre_id, [&](int64_t first, Collector& collector) {
+  const auto centre_id = [&](int64_t at) { return centres[min<int64_t>(at, centres.size() - 1)]; };
+  const auto search = [&](int64_t first, Collector& collector) {
     const Buffer<T> planes(dims * kLanes<T>);
     for (int lane = 0; lane < kLanes<T>; ++lane) {
       const T* centre = cloud.centre(centre_id(first + lane));
@@ -215,27 +233,29 @@ void search_all_pairs(const CloudSearch<T>& cloud) {
         planes[axis * kLanes<T> + lane] = centre[axis];
       }
     }
-    for (int64_t base = 0; base < point_count; base += kChains) {
-      const T* point[kChains];
-      for (int chain = 0; chain < kChains; ++chain) {
-        point[chain] = cloud.point(points[min(base + chain, point_count - 1)]);
-      }
-      Vec<T> dist2[kChains] = {};
-      for (int64_t axis = 0; axis < dims; ++axis) {
-        PK_UNROLL
-        for (int chain = 0; chain < kChains; ++chain) {
-          const Vec<T> difference = load(&planes[axis * kLanes<T>]) - point[chain][axis];
-          dist2[chain] += difference * difference;
-        }
-      }
-      PK_UNROLL
-      for (int chain = 0; chain < kChains; ++chain) {
-        if (base + chain < point_count) {
-          collector.offer(dist2[chain], points[base + chain]);
-        }
+    ExactRanking ranking(cloud.x, dims, planes.get(), collector);
+    if (filter) {
+      filter->search(planes.get(), collector, [&](int32_t id) { ranking.add(id); });
+    } else {
+      for (const int32_t id : points) {
+        ranking.add(id);
       }
     }
-  });
+    ranking.flush();
+  };
+  for_each_packet<Collector, Writer>(cloud, centres.size(), grain_for(points.size() * dims), centre_id,
+                                     search);
+}
+
+template <class Collector, template <class> class Writer = RowWriter, class T>
+void search_in_packets(const CloudSearch<T>& cloud) {
+  if (!cloud.has_many_centres() || cloud.dims < 3 || cloud.dims > kMaxTreeDims) {
+    search_all_pairs<Collector, Writer>(cloud);
+  } else if (cloud.dims == 3) {
+    search_tree<Collector, Writer>(cloud);
+  } else {
+    search_wide_tree<Collector, Writer>(cloud);
+  }
 }
 
 template <template <class> class Writer = RowWriter, class T>
@@ -290,21 +310,19 @@ void fill_slots(const CloudSearch<T>& cloud) {
 
   const bool fits_list = cloud.usable_slots() <= kMaxListSlots;
   if (cloud.rule.nearest_first) {
-    if (cloud.wants_tree() && fits_list) {
-      search_tree<NearestList<T>>(cloud);
-    } else if (cloud.wants_tree()) {
-      search_tree<Selection<T, true>>(cloud);
+    if (cloud.usable_slots() == 1) {
+      search_in_packets<Nearest<T>>(cloud);
     } else if (fits_list) {
-      search_all_pairs<NearestList<T>>(cloud);
+      search_in_packets<NearestList<T>>(cloud);
     } else {
-      search_all_pairs<Selection<T, true>>(cloud);
+      search_in_packets<Selection<T, true>>(cloud);
     }
   } else if (cloud.wants_scan()) {
     scan_in_index_order(cloud);
   } else if (fits_list) {
-    search_tree<LowestList<T>>(cloud);
+    search_in_packets<LowestList<T>>(cloud);
   } else {
-    search_tree<Selection<T, false>>(cloud);
+    search_in_packets<Selection<T, false>>(cloud);
   }
 }
 
@@ -313,14 +331,14 @@ void fill_lists(const CloudSearch<T>& cloud) {
   if (cloud.wants_scan()) {
     scan_in_index_order<ListWriter>(cloud);
   } else {
-    search_tree<WholeBall<T>, ListWriter>(cloud);
+    search_in_packets<WholeBall<T>, ListWriter>(cloud);
   }
 }
 
 template <class T>
 void count_hits(const CloudSearch<T>& cloud) {
   if (cloud.support > 0) {
-    search_tree<BallSize<T>, SizeWriter>(cloud);
+    search_in_packets<BallSize<T>, SizeWriter>(cloud);
   }
 }
 
@@ -395,8 +413,8 @@ std::tuple<Tensor, Tensor> knn(Tensor x, Tensor y, OptionalTensor batch_x, Optio
 }
 
 std::tuple<Tensor, Tensor> ball_query(Tensor x, Tensor y, OptionalTensor batch_x, OptionalTensor batch_y,
-                                      double radius, int64_t nsample, bool sort) {
-  return search(SearchRule::ball(x, radius, nsample, sort), x, y, batch_x, batch_y);
+                                      double radius, int64_t nsample, bool sort, bool inclusive) {
+  return search(SearchRule::ball(x, radius, nsample, sort, inclusive), x, y, batch_x, batch_y);
 }
 
 // Each centre's rows. Well over `allowed` of them in all count as running out of memory.
@@ -416,8 +434,8 @@ void require_room_for_hits(const SearchArgs<T>& args) {
 }
 
 std::tuple<Tensor, Tensor, Tensor> radius_search(Tensor x, Tensor y, OptionalTensor batch_x,
-                                                 OptionalTensor batch_y, double radius) {
-  const SearchRule rule = SearchRule::uncapped(x, radius);
+                                                 OptionalTensor batch_y, double radius, bool inclusive) {
+  const SearchRule rule = SearchRule::uncapped(x, radius, inclusive);
   return dispatch_positions(rule.op, x, [&]<class T>() {
     const SearchArgs<T> args(rule, x, y, batch_x, batch_y);
     std::vector<RowList> lists;
@@ -444,7 +462,8 @@ std::tuple<Tensor, Tensor, Tensor> radius_search(Tensor x, Tensor y, OptionalTen
         const RowList list = std::move(lists[id]);  // freed as soon as it is copied
         for (const int64_t row : list) {
           rows[at] = row;
-          distances[at] = squared_distance(args.x.cpu_data() + 3 * row, args.y.cpu_data() + 3 * id);
+          distances[at] = squared_distance(args.x.cpu_data() + args.dims * row,
+                                           args.y.cpu_data() + args.dims * id, args.dims);
           ++at;
         }
       }

@@ -3,7 +3,7 @@
 // A small cloud stays in registers. A large one is pruned: it lies in curve order, in leaves of 32 points
 // that are dealt out to the warps in turn, so the few leaves near a pick update in parallel. Each warp keeps
 // its own two-level tree of boxes, and visits only those that are nearer to the pick than their farthest
-// point is.
+// point is. In any dimension but three, each pick meets every point.
 #include "args/sampling.h"
 #include "support/curve.cuh"
 
@@ -40,14 +40,20 @@ struct Pick {
 template <class T>
 struct Sampling {
   Ptr<const T> xyz;
+  int64_t dims;
   RaggedBatch clouds;
   Ptr<const int64_t> start;
   Ptr<const int64_t> pick_ends;  // without these, every cloud has `npoint` picks
   int64_t npoint;
   Ptr<int64_t> out;
 
-  // Samples this block's cloud. `farthest` is the thread's best key so far, and `update(pick)` gives its
-  // next.
+  PK_DEVICE Pick<T> pick(uint32_t row) const {
+    const T* point = xyz + 3 * int64_t{row};
+    return {{point[0], point[1], point[2]}, row};
+  }
+
+  // Samples this block's cloud. `farthest` is the thread's best key so far, and `update(row)` gives its
+  // next, after that row is picked.
   template <class Update>
   PK_DEVICE void run(Range rows, Key<T> farthest, const Update& update) const {
     const int64_t cloud = blockIdx.x;
@@ -73,14 +79,13 @@ struct Sampling {
         break;
       }
       // At first all distances tie, so `row` is the first finite point.
-      if (slot == slots.begin && is_finite(xyz + 3 * (rows.begin + first))) {
+      if (slot == slots.begin && is_finite(xyz + dims * (rows.begin + first), dims)) {
         row = rows.begin + first;
       }
       if (threadIdx.x == 0) {
         out[slot] = row - (clouds.offsets ? 0 : rows.begin);
       }
-      const T* point = xyz + 3 * int64_t{row};
-      farthest = update(Pick<T>{{point[0], point[1], point[2]}, row});
+      farthest = update(row);
     }
     for (slot += threadIdx.x; slot < slots.end; slot += blockDim.x) {
       out[slot] = -1;
@@ -121,7 +126,8 @@ __global__ void __launch_bounds__(kThreads, 1)
     }
     return farthest_first(greatest, first_row + winner);
   };
-  job.run(rows, farthest(), [&](Pick<T> pick) {
+  job.run(rows, farthest(), [&](uint32_t row) {
+    Pick<T> pick = job.pick(row);
     pick.row -= first_row;
 #pragma unroll
     for (int i = 0; i < PerThread; ++i) {
@@ -260,12 +266,49 @@ __global__ void __launch_bounds__(kThreads, 1)
     return;
   }
   const WarpTree<T> tree(rows, points, distances, buckets);
-  job.run(rows, tree.build(), [&](const Pick<T>& pick) { return tree.update(pick); });
+  job.run(rows, tree.build(), [&](uint32_t row) { return tree.update(job.pick(row)); });
+}
+
+// Each thread keeps to its own rows, which it first copies to `planes[dims][rows]` so that loads coalesce.
+template <class T>
+__global__ void __launch_bounds__(kThreads, 1)
+    sample_wide_kernel(Sampling<T> job, Ptr<T> planes, Ptr<T> distances) {
+  const Range rows = job.clouds.rows_of(blockIdx.x);
+  const int64_t pitch = job.clouds.rows;
+  Key<T> first = Key<T>::none();
+  for (int64_t row = rows.begin + threadIdx.x; row < rows.end; row += kThreads) {
+    const T* point = job.xyz + job.dims * row;
+    for (int64_t axis = 0; axis < job.dims; ++axis) {
+      planes[axis * pitch + row] = point[axis];
+    }
+    distances[row] = is_finite(point, job.dims) ? kInfinity<T> : kSpent<T>;
+    first = min(first, farthest_first<T>(distances[row], row));
+  }
+  job.run(rows, first, [&](uint32_t picked) {
+    const T* pick = job.xyz + job.dims * picked;
+    Key<T> farthest = Key<T>::none();
+    for (int64_t row = rows.begin + threadIdx.x; row < rows.end; row += kThreads) {
+      T dist2 = 0;
+      for (int64_t axis = 0; axis < job.dims; ++axis) {
+        const T step = planes[axis * pitch + row] - pick[axis];
+        dist2 += step * step;
+      }
+      const T distance = fmin(row == picked ? kSpent<T> : distances[row], dist2);
+      distances[row] = distance;
+      farthest = min(farthest, farthest_first(distance, row));
+    }
+    return farthest;
+  });
 }
 
 // `smallest` and `largest` bound the sizes of the clouds.
 template <class T>
 void sample(const Device& device, const Sampling<T>& job, int64_t clouds, int64_t smallest, int64_t largest) {
+  if (job.dims != 3) {
+    const auto planes = device.scratch<T>(job.clouds.rows * job.dims);
+    return device.launch(sample_wide_kernel<T>, clouds, kThreads, job, planes,
+                         device.scratch<T>(job.clouds.rows));
+  }
   constexpr int kFew = kThreads * kFewPerThread;
   constexpr int kMany = kThreads * kManyPerThread<T>;
   static_assert(kMany / kRowsPerBucket > (kMany / (kThreads * kWarpSize) + 1) * (kThreads + kWarps));
@@ -281,7 +324,7 @@ void sample(const Device& device, const Sampling<T>& job, int64_t clouds, int64_
   if (largest <= kMany) {
     return;
   }
-  const auto points = sort_along_curve(device, job.xyz, job.clouds);
+  const auto points = sort_along_curve(device, job.xyz, 3, job.clouds);
   const auto distances = device.scratch<T>(job.clouds.rows);
   const auto buckets = device.scratch<Bucket<T>>(job.clouds.rows / kRowsPerBucket);
   device.launch(sample_pruned_kernel<T>, clouds, kThreads, job, kMany + 1, points, distances, buckets);
@@ -309,7 +352,7 @@ Tensor furthest_point_sample(Tensor xyz, OptionalTensor offsets, Tensor start, i
   return dispatch_positions("furthest_point_sample", xyz, [&]<class T>() {
     const SamplingArgs<T> args(xyz, offsets, start, npoint, ratio, pick_offsets);
     const Device device(args);
-    const int64_t rows = args.xyz.numel() / 3;
+    const int64_t rows = args.xyz.numel() / args.dims;
     require_rows(rows, args.op, "on CUDA, all clouds together");
     if (!offsets) {
       args.require_enough(0, args.rows, npoint);
@@ -333,6 +376,7 @@ Tensor furthest_point_sample(Tensor xyz, OptionalTensor offsets, Tensor start, i
     }
     const auto out = args.template output<int64_t>(offsets ? Shape{picks} : Shape{args.clouds, npoint});
     const Sampling<T> job = {.xyz = args.xyz,
+                             .dims = args.dims,
                              .clouds = {.rows = rows,
                                         .each = args.rows,
                                         .offsets = args.offsets,

@@ -4,6 +4,9 @@
 // The best keys so far form a sorted list across the warp's registers. More slots than that holds take more
 // walks, each resuming after the last key of the one before. A scan for the lowest rows needs no list,
 // because it meets them in order.
+//
+// For the few nearest points of a small cloud, a warp would spend its time on the list. There a thread takes
+// each centre instead, and the block shares the points through shared memory.
 #include "args/search.h"
 #include "support/collectors.cuh"
 #include "support/traversal.cuh"
@@ -15,6 +18,14 @@ namespace {
 constexpr int64_t kPairsWorthATree = 1 << 18;
 constexpr int64_t kMaxScannedCloud = 2048;  // clouds up to this size are always scanned
 constexpr int kLongListPerLane = 4;
+constexpr int kMaxTreeDims = 8;  // with more, boxes around three of them rule out too little
+
+constexpr int kMaxFewSlots = 4;
+constexpr int kFewThreads = 64;  // small blocks, so that a few thousand centres reach many multiprocessors
+constexpr int kFewTile = 256;    // points in shared memory at a time
+// A thread's scan lasts as long as its cloud is large, so it takes this many centres a point to beat the
+// warps.
+constexpr int kFewCentresPerPoint = 4;
 
 template <class T>
 struct Search {
@@ -51,9 +62,10 @@ class Query {
 
   PK_DEVICE void write(int slot, Key<T> key) const {
     search_.idx[first_slot_ + slot] = index_of(key);
+    const T* point = search_.x + search_.dims * int64_t(key.row);
     search_.dist2[first_slot_ + slot] = search_.ranking.nearest_first
                                             ? bits_as<T>(key.major)
-                                            : squared_distance(centre_, search_.x + 3 * int64_t(key.row));
+                                            : squared_distance(centre_, point, search_.dims);
   }
 
   // `least` is the least key that this lane wrote.
@@ -120,6 +132,77 @@ __global__ void __launch_bounds__(kBlockSize, 2)
   query.pad(appender.found, appender.least);
 }
 
+// One thread's nearest points, in registers. It meets them in row order, so a tie keeps the earlier.
+template <class T, int Slots>
+struct FewNearest {
+  T dist2[Slots];  // NaN while a slot is free, since a true distance may overflow to infinity
+  int32_t row[Slots];
+
+  PK_DEVICE FewNearest() {
+#pragma unroll
+    for (int slot = 0; slot < Slots; ++slot) {
+      dist2[slot] = kNaN<T>;
+      row[slot] = -1;
+    }
+  }
+
+  PK_DEVICE void offer(T candidate, int32_t candidate_row, T radius2) {
+    if (candidate >= dist2[Slots - 1] || !(candidate <= radius2)) {
+      return;
+    }
+    bool moves = true;
+#pragma unroll
+    for (int slot = Slots - 1; slot >= 0; --slot) {
+      const bool lands = moves;
+      moves = slot > 0 && !(candidate >= dist2[max(slot - 1, 0)]);
+      dist2[slot] = moves ? dist2[max(slot - 1, 0)] : lands ? candidate : dist2[slot];
+      row[slot] = moves ? row[max(slot - 1, 0)] : lands ? candidate_row : row[slot];
+    }
+  }
+};
+
+template <class T, int Slots>
+__global__ void __launch_bounds__(kFewThreads) search_few_kernel(const Search<T> search) {
+  PK_SHARED(tile, Point<T>[kFewTile]);
+  const auto cloud_of = [&](int64_t centre) {
+    return search.support.rows_of(search.centres.id_of(min(centre, search.centres.rows - 1)));
+  };
+  const int64_t own = min(thread_number(), search.centres.rows - 1);
+  const T centre[3] = {search.y[3 * own], search.y[3 * own + 1], search.y[3 * own + 2]};
+  const Range cloud = is_finite(centre) ? cloud_of(own) : Range{};
+  const int64_t first_centre = int64_t{blockIdx.x} * kFewThreads;
+  const int64_t last_row = cloud_of(first_centre + kFewThreads - 1).end;
+
+  FewNearest<T, Slots> nearest;
+  for (int64_t first = cloud_of(first_centre).begin; first < last_row; first += kFewTile) {
+    __syncthreads();
+    for (int at = threadIdx.x; at < min<int64_t>(kFewTile, last_row - first); at += kFewThreads) {
+      const T* point = search.x + 3 * (first + at);
+      tile[at] = {{is_finite(point) ? point[0] : kNaN<T>, point[1], point[2]},
+                  static_cast<Bits<T>>(first + at)};
+    }
+    __syncthreads();
+    const int begin = min<int64_t>(kFewTile, max<int64_t>(0, cloud.begin - first));
+    const int end = min<int64_t>(kFewTile, cloud.end - first);
+#pragma unroll 8
+    for (int at = begin; at < end; ++at) {
+      const Point<T> point = tile[at];
+      nearest.offer(squared_distance(centre, point.at), point.row, search.ranking.radius2);
+    }
+  }
+
+  const int64_t base = search.dense ? cloud.begin : 0;
+#pragma unroll
+  for (int slot = 0; slot < Slots; ++slot) {
+    if (thread_number() == own && slot < search.slots) {
+      const bool found = nearest.row[slot] >= 0;
+      const int32_t row = !found && search.repeat_first ? nearest.row[0] : nearest.row[slot];
+      search.idx[own * search.slots + slot] = row < 0 ? -1 : row - base;
+      search.dist2[own * search.slots + slot] = found ? nearest.dist2[slot] : -1;
+    }
+  }
+}
+
 // Centre c's count goes to c + 1, so that running sums are offsets.
 template <class T, class Traversal>
 __global__ void __launch_bounds__(kBlockSize, 2)
@@ -167,20 +250,36 @@ __global__ void tree_level_kernel(const Tree<T> tree, int level) {
   }
 }
 
+template <class T>
+bool wants_scan(const Device& device, const Search<T>& search) {
+  const int64_t cloud = search.support.each;
+  // Centres per multiprocessor. Fewer than four leave it partly idle, and take as long as four do.
+  const int64_t share = max<int64_t>(4, search.centres.rows / device.multiprocessors());
+  return search.dims < 3 || search.dims > kMaxTreeDims || cloud <= kMaxScannedCloud ||
+         cloud * share < kPairsWorthATree;
+}
+
+template <class T>
+bool wants_few(const Device& device, const Search<T>& search) {
+  return search.ranking.nearest_first && search.slots <= kMaxFewSlots && search.dims == 3 &&
+         search.centres.rows >= kFewCentresPerPoint * search.support.each && wants_scan(device, search);
+}
+
 // Builds whichever traversal suits the sizes, for `use(traversal)`.
 template <class T, class Use>
 void with_traversal(const Device& device, const Search<T>& search, const Use& use) {
   const int64_t rows = search.support.rows;
-  const int64_t cloud = search.support.each;
-  // Centres per multiprocessor. Fewer than four leave it partly idle, and take as long as four do.
-  const int64_t share = max<int64_t>(4, search.centres.rows / device.multiprocessors());
-  if (search.dims != 3 || cloud <= kMaxScannedCloud || cloud * share < kPairsWorthATree) {
+  if (wants_scan(device, search)) {
     const auto planes = device.scratch<T>(rows * search.dims);
     device.launch_threads(planes_kernel<T>, rows, search.x, rows, search.dims, planes);
     return use(Scan<T>{planes, rows, search.dims});
   }
-  const auto points = sort_along_curve(device, search.x, search.support);
-  Tree<T> tree = {points, {}, static_cast<uint32_t>(rows - 1)};
+  const auto points = sort_along_curve(device, search.x, search.dims, search.support);
+  Tree<T> tree = {.points = points,
+                  .nodes = {},
+                  .last_row = static_cast<uint32_t>(rows - 1),
+                  .x = search.x,
+                  .dims = static_cast<int>(search.dims)};
   const auto nodes = device.scratch<typename Tree<T>::Node>(tree.start(1) + tree.count(1));
   tree.nodes = nodes;
   for (int level = 1; level <= Tree<T>::kMaxLevel && tree.count(level) > 1; ++level) {
@@ -227,8 +326,13 @@ std::tuple<Tensor, Tensor> search_capped(const SearchRule& rule, const Tensor& x
     const SearchArgs<T> args(rule, x, y, batch_x, batch_y);
     const Device device(args);
     const Search<T> search = describe(device, args);
-    with_traversal(device, search,
-                   [&](const auto& traversal) { fill_slots(device, search, traversal, rule.slots); });
+    if (wants_few(device, search)) {
+      const auto kernel = rule.slots == 1 ? search_few_kernel<T, 1> : search_few_kernel<T, kMaxFewSlots>;
+      device.launch(kernel, ceil_divide(search.centres.rows, kFewThreads), kFewThreads, search);
+    } else {
+      with_traversal(device, search,
+                     [&](const auto& traversal) { fill_slots(device, search, traversal, rule.slots); });
+    }
     return std::tuple(args.idx.tensor(), args.dist2.tensor());
   });
 }
@@ -239,15 +343,15 @@ std::tuple<Tensor, Tensor> knn(Tensor x, Tensor y, OptionalTensor batch_x, Optio
 }
 
 std::tuple<Tensor, Tensor> ball_query(Tensor x, Tensor y, OptionalTensor batch_x, OptionalTensor batch_y,
-                                      double radius, int64_t nsample, bool sort) {
-  return search_capped(SearchRule::ball(x, radius, nsample, sort), x, y, batch_x, batch_y);
+                                      double radius, int64_t nsample, bool sort, bool inclusive) {
+  return search_capped(SearchRule::ball(x, radius, nsample, sort, inclusive), x, y, batch_x, batch_y);
 }
 
 // Counts, then fills exactly as many slots.
 std::tuple<Tensor, Tensor, Tensor> radius_search(Tensor x, Tensor y, OptionalTensor batch_x,
-                                                 OptionalTensor batch_y, double radius) {
+                                                 OptionalTensor batch_y, double radius, bool inclusive) {
   return dispatch_positions("radius_search", x, [&]<class T>() {
-    const SearchArgs<T> args(SearchRule::uncapped(x, radius), x, y, batch_x, batch_y);
+    const SearchArgs<T> args(SearchRule::uncapped(x, radius, inclusive), x, y, batch_x, batch_y);
     const Device device(args);
     Search<T> search = describe(device, args);
     std::tuple<Tensor, Tensor, Tensor> result;

@@ -17,6 +17,16 @@ PK_HOST_DEVICE inline T squared_distance(const T* a, const T* b) {
   return (dx * dx + dy * dy) + dz * dz;
 }
 
+// In any dimension, axis after axis. `sum` is that of any axes that came before.
+template <class T>
+PK_HOST_DEVICE inline T squared_distance(const T* a, const T* b, int64_t dims, T sum = 0) {
+  for (int64_t axis = 0; axis < dims; ++axis) {
+    const T step = a[axis] - b[axis];
+    sum += step * step;
+  }
+  return sum;
+}
+
 template <class T>
 PK_HOST_DEVICE inline bool is_finite(const T* point, int64_t dims = 3) {
   T poison = 0;  // x - x is zero unless x is infinite or NaN

@@ -155,6 +155,37 @@ class NearestList {
   Ranked<T> result_[kMaxListSlots];
 };
 
+// The one nearest point within a radius. With no list to update, taking an offer needs no branch.
+template <class T>
+class Nearest {
+ public:
+  using Id = IntLike<T>;
+  static constexpr bool kNearestFirst = true;
+
+  Nearest(int64_t /*slots*/, T radius2) : radius2_(radius2) {}
+
+  PK_INLINE void reset() { best_ = {splat(radius2_), splat(Id{kNoId})}; }
+  PK_INLINE bool wants(Vec<T> dist2, Id id) const { return bits(Ranked<T>{dist2, splat(id)}.before(best_)); }
+
+  PK_INLINE void offer(Vec<T> dist2, Id id) {
+    best_.id = Ranked<T>{dist2, splat(id)}.before(best_) ? splat(id) : best_.id;
+    best_.dist2 = min(dist2, best_.dist2);
+  }
+
+  void finish() {}
+
+  template <class Keep>
+  PK_INLINE void drain(int lane, Keep& keep) const {
+    if (best_.id[lane] != kNoId) {
+      keep(best_.id[lane], best_.dist2[lane]);
+    }
+  }
+
+ private:
+  T radius2_;
+  Ranked<T> best_;
+};
+
 // The lowest ids within a radius, as a sorted list in every lane.
 template <class T>
 class LowestList {

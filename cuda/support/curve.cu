@@ -5,6 +5,7 @@
 #include <bit>
 
 #include "curve.cuh"
+#include "curve_codes.h"
 
 namespace pk::gpu {
 namespace {
@@ -35,7 +36,7 @@ PK_DEVICE T warp_median(T value) {
 // a warp for each. A cloud uses the slot of its first row. RaggedBatch of up to 32 rows need no order and no
 // frame, and a longer one covers the last row of its slot, so no two compete for a slot.
 template <class T>
-__global__ void frame_kernel(Ptr<const T> xyz, RaggedBatch clouds, Ptr<Frame<T>> frames) {
+__global__ void frame_kernel(Ptr<const T> xyz, int dims, RaggedBatch clouds, Ptr<Frame<T>> frames) {
   const int64_t slot = warp_number();
   const int64_t last_row = slot * kWarpSize + kWarpSize - 1;
   if (last_row >= clouds.rows) {
@@ -47,7 +48,7 @@ __global__ void frame_kernel(Ptr<const T> xyz, RaggedBatch clouds, Ptr<Frame<T>>
   }
 
   // Each lane samples one point. Golden-ratio steps keep the samples from lining up with a scanner's rings.
-  const T* sample = xyz + 3 * (cloud.begin + (cloud.size() * (lane() * 0x9e3779b9u) >> 32));
+  const T* sample = xyz + dims * (cloud.begin + (cloud.size() * (lane() * 0x9e3779b9u) >> 32));
   const bool usable = is_finite(sample);
   Frame<T> frame;
   T distance = 0;
@@ -62,25 +63,9 @@ __global__ void frame_kernel(Ptr<const T> xyz, RaggedBatch clouds, Ptr<Frame<T>>
   }
 }
 
-// Skilling's transform ("Programming the Hilbert curve", 2004).
-PK_DEVICE uint64_t hilbert_code(uint32_t (&cell)[3], int levels) {
-  uint64_t code = 0;
-  for (uint32_t bit = 1u << (levels - 1); bit > 0; bit >>= 1) {
-#pragma unroll
-    for (int axis = 0; axis < 3; ++axis) {
-      const bool set = cell[axis] & bit;
-      const uint32_t exchange = set ? 0 : (cell[0] ^ cell[axis]) & (bit - 1);
-      cell[0] ^= set ? bit - 1 : exchange;
-      cell[axis] ^= exchange;
-      code = code << 1 | ((code & 1) ^ set);  // undoes the Gray code
-    }
-  }
-  return code;
-}
-
 template <class T>
-__global__ void curve_key_kernel(Ptr<const T> xyz, RaggedBatch clouds, Ptr<const Frame<T>> frames, int levels,
-                                 Ptr<int64_t> keys) {
+__global__ void curve_key_kernel(Ptr<const T> xyz, int dims, RaggedBatch clouds, Ptr<const Frame<T>> frames,
+                                 int levels, Ptr<int64_t> keys) {
   const int64_t row = thread_number();
   if (row >= clouds.rows) {
     return;
@@ -95,7 +80,8 @@ __global__ void curve_key_kernel(Ptr<const T> xyz, RaggedBatch clouds, Ptr<const
     uint32_t cell[3];
 #pragma unroll
     for (int axis = 0; axis < 3; ++axis) {  // points beyond the grid join its edge, and NaN its corner
-      cell[axis] = fmin(fmax((xyz[3 * row + axis] - frame.middle[axis]) * scale + half, T{0}), 2 * half - 1);
+      cell[axis] =
+          fmin(fmax((xyz[dims * row + axis] - frame.middle[axis]) * scale + half, T{0}), 2 * half - 1);
     }
     code = hilbert_code(cell, levels);
   }
@@ -103,15 +89,16 @@ __global__ void curve_key_kernel(Ptr<const T> xyz, RaggedBatch clouds, Ptr<const
 }
 
 template <class T>
-__global__ void arrange_kernel(Ptr<const T> xyz, Ptr<const int64_t> order, int64_t rows,
+__global__ void arrange_kernel(Ptr<const T> xyz, int dims, Ptr<const int64_t> order, int64_t rows,
                                Ptr<Point<T>> points) {
   const int64_t at = thread_number();
   if (at >= rows) {
     return;
   }
   const int64_t row = order[at];
-  Point<T> point = {{xyz[3 * row], xyz[3 * row + 1], xyz[3 * row + 2]}, static_cast<Bits<T>>(row)};
-  if (!is_finite(point.at)) {
+  const T* own = xyz + dims * row;
+  Point<T> point = {{own[0], own[1], own[2]}, static_cast<Bits<T>>(row)};
+  if (!is_finite(own, dims)) {
     point = {{kNaN<T>, kNaN<T>, kNaN<T>}, kNoRow};
   }
   points[at] = point;
@@ -120,21 +107,21 @@ __global__ void arrange_kernel(Ptr<const T> xyz, Ptr<const int64_t> order, int64
 }  // namespace
 
 template <class T>
-View<Point<T>> sort_along_curve(const Device& device, Ptr<const T> xyz, const RaggedBatch& clouds) {
+View<Point<T>> sort_along_curve(const Device& device, Ptr<const T> xyz, int dims, const RaggedBatch& clouds) {
   const int64_t rows = clouds.rows;
   const int64_t slots = ceil_divide(rows, kWarpSize);
   const int levels = (63 - static_cast<int>(std::bit_width(static_cast<uint64_t>(slots)))) / 3;
   const auto frames = device.scratch<Frame<T>>(slots);
   const auto keys = device.call.output<int64_t>({rows});
-  device.launch_threads(frame_kernel<T>, rows, xyz, clouds, frames);
-  device.launch_threads(curve_key_kernel<T>, rows, xyz, clouds, frames, levels, keys);
+  device.launch_threads(frame_kernel<T>, rows, xyz, dims, clouds, frames);
+  device.launch_threads(curve_key_kernel<T>, rows, xyz, dims, clouds, frames, levels, keys);
   const auto order = sort<int64_t>(device, keys.tensor()).origins;
   const auto points = device.scratch<Point<T>>(rows);
-  device.launch_threads(arrange_kernel<T>, rows, xyz, order, rows, points);
+  device.launch_threads(arrange_kernel<T>, rows, xyz, dims, order, rows, points);
   return points;
 }
 
-template View<Point<float>> sort_along_curve(const Device&, Ptr<const float>, const RaggedBatch&);
-template View<Point<double>> sort_along_curve(const Device&, Ptr<const double>, const RaggedBatch&);
+template View<Point<float>> sort_along_curve(const Device&, Ptr<const float>, int, const RaggedBatch&);
+template View<Point<double>> sort_along_curve(const Device&, Ptr<const double>, int, const RaggedBatch&);
 
 }  // namespace pk::gpu

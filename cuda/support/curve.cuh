@@ -6,8 +6,9 @@
 
 namespace pk::gpu {
 
-// Each cloud keeps its range of rows. The order affects only speed: results never depend on it.
+// Points are placed by their first three axes, and each cloud keeps its range of rows. The order affects only
+// speed: results never depend on it.
 template <class T>
-View<Point<T>> sort_along_curve(const Device& device, Ptr<const T> xyz, const RaggedBatch& clouds);
+View<Point<T>> sort_along_curve(const Device& device, Ptr<const T> xyz, int dims, const RaggedBatch& clouds);
 
 }  // namespace pk::gpu

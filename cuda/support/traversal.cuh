@@ -58,6 +58,7 @@ struct Scan {
 
 // A tree with a child per lane, over all clouds at once. Level 0 is the points, in curve order, and node n of
 // each higher level bounds items 32n to 32n + 31 of the one below. A cloud is a range of it at every level.
+// Boxes cover the first three axes. Any others only add to a distance, so the boxes still bound it.
 template <class T>
 struct Tree {
   static constexpr int kBitsPerLevel = 5;
@@ -72,6 +73,8 @@ struct Tree {
   Ptr<const Point<T>> points;
   Ptr<Node> nodes;
   uint32_t last_row;
+  Ptr<const T> x;  // for the other axes
+  int dims;
 
   PK_HOST_DEVICE uint32_t count(int level) const { return (last_row >> kBitsPerLevel * level) + 1; }
 
@@ -98,7 +101,11 @@ struct Tree {
       }
       if (level == 0) {
         const Point<T> point = points[child];
-        return ranking.key(squared_distance(centre, point.at), point.row);
+        T dist2 = squared_distance(centre, point.at);
+        if (dims > 3 && point.row != kNoRow) {
+          dist2 = squared_distance<T>(centre_in + 3, x + dims * int64_t(point.row) + 3, dims - 3, dist2);
+        }
+        return ranking.key(dist2, point.row);
       }
       const Node node = nodes[start(level) + child];
       return ranking.key(node.box.squared_distance_to(centre), node.lowest_row);

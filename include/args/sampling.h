@@ -20,14 +20,16 @@ struct SamplingArgs : Call {
   SamplingArgs(const Tensor& xyz_in, const OptionalTensor& offsets_in, const Tensor& start_in, int64_t npoint,
                std::optional<double> ratio, const OptionalTensor& pick_offsets_in)
       : Call("furthest_point_sample", xyz_in),
-        xyz(input<T>("xyz", xyz_in, offsets_in ? Shape{kAny, 3} : Shape{kAny, kAny, 3})),
+        xyz(input<T>("xyz", xyz_in, offsets_in ? Shape{kAny, kAny} : Shape{kAny, kAny, kAny})),
         start(input<int64_t>("start", start_in, {offsets_in ? kAny : xyz.size(0)})),
         offsets(input<int64_t>("offsets", offsets_in, {start.size(0) + 1})),
         pick_offsets(input<int64_t>("pick_offsets", pick_offsets_in, {start.size(0) + 1})),
         clouds(start.size(0)),
         rows(xyz.size(offsets ? 0 : 1)),
+        dims(xyz.size(offsets ? 1 : 2)),
         npoint(npoint),
         ratio(ratio) {
+    require(dims > 0, op, "xyz must have at least one coordinate");
     require_rows(rows, op, "xyz");
     require_rows(npoint, op, "each sample");
     if (ratio) {
@@ -49,6 +51,7 @@ struct SamplingArgs : Call {
   View<const int64_t> pick_offsets;
   int64_t clouds;
   int64_t rows;
+  int64_t dims;
   int64_t npoint;
   std::optional<double> ratio;
 };

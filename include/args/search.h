@@ -1,6 +1,7 @@
 // Checked arguments and results of the neighbour searches, for every device.
 #pragma once
 
+#include <cmath>
 #include <limits>
 
 #include "tensor.h"
@@ -12,8 +13,9 @@ struct SearchRule {
   const char* op;
   int64_t slots;
   double radius;
-  bool nearest_first;  // otherwise lowest index first
-  bool repeat_first;   // what spare slots hold: the first hit, or -1
+  bool inclusive = true;  // whether a point at exactly that distance counts
+  bool nearest_first;     // otherwise lowest index first
+  bool repeat_first;      // what spare slots hold: the first hit, or -1
 
   static SearchRule knn(const char* op, int64_t k) {
     return {.op = op,
@@ -24,16 +26,21 @@ struct SearchRule {
   }
 
   // Its results have no fixed number of slots, so the kernel allocates them.
-  static SearchRule uncapped(const Tensor& x, double radius) {
-    require(x.dim() == 2, "radius_search", "x must have shape [*, 3], got ", to_string(x.sizes().vec()));
-    return {
-        .op = "radius_search", .slots = 0, .radius = radius, .nearest_first = false, .repeat_first = false};
+  static SearchRule uncapped(const Tensor& x, double radius, bool inclusive) {
+    require(x.dim() == 2, "radius_search", "x must have shape [*, *], got ", to_string(x.sizes().vec()));
+    return {.op = "radius_search",
+            .slots = 0,
+            .radius = radius,
+            .inclusive = inclusive,
+            .nearest_first = false,
+            .repeat_first = false};
   }
 
-  static SearchRule ball(const Tensor& x, double radius, int64_t nsample, bool sort) {
+  static SearchRule ball(const Tensor& x, double radius, int64_t nsample, bool sort, bool inclusive) {
     return {.op = "ball_query",
             .slots = nsample,
             .radius = radius,
+            .inclusive = inclusive,
             .nearest_first = sort,
             .repeat_first = x.dim() == 3};
   }
@@ -52,7 +59,7 @@ struct SearchArgs : Call {
   SearchArgs(const SearchRule& rule, const Tensor& x_in, const Tensor& y_in, const OptionalTensor& batch_x_in,
              const OptionalTensor& batch_y_in)
       : Call(rule.op, x_in), rule(rule), dense(x_in.dim() == 3) {
-    x = input<T>("x", x_in, shape(kAny, kAny, rule.nearest_first ? kAny : 3));
+    x = input<T>("x", x_in, shape(kAny, kAny, kAny));
     clouds = dense ? x.size(0) : 1;
     const int point_axis = dense ? 1 : 0;
     support = x.size(point_axis);
@@ -67,6 +74,9 @@ struct SearchArgs : Call {
     batch_x = input<int64_t>("batch_x", batch_x_in, {support});
     batch_y = input<int64_t>("batch_y", batch_y_in, {centres});
     radius2 = static_cast<T>(rule.radius) * static_cast<T>(rule.radius);
+    if (!rule.inclusive) {
+      radius2 = radius2 > 0 ? std::nextafter(radius2, T{0}) : -1;
+    }
     idx = output<int64_t>(shape(clouds, centres, rule.slots));
     dist2 = output<T>(shape(clouds, centres, rule.slots));
   }
@@ -97,7 +107,7 @@ struct SearchArgs : Call {
   int64_t support;
   int64_t centres;
   int64_t dims;
-  T radius2;
+  T radius2;  // the greatest squared distance that counts
   View<const T> x;
   View<const T> y;
   View<const int64_t> batch_x;

@@ -10,6 +10,7 @@ from .._core.checks import Checker
 from .._core.dtypes import INDICES, POSITIONS, widen_positions
 from .._core.library import define, dynamic_size
 from .batch import check_batch, offsets_from_counts
+from .search import at_least_3d
 
 
 @define(
@@ -75,7 +76,7 @@ def furthest_point_sample(
     cloud's finite points run out.
 
     Args:
-        xyz: Dense `[B, N, 3]` or packed `[N, 3]` positions.
+        xyz: Dense `[B, N, D]` or packed `[N, D]` positions, in any dimension.
         npoint: Picks per cloud; no more than any non-empty cloud has. For packed points it may be a tensor
             `[B]` of each cloud's own count, zeros included, whose length is then the number of clouds.
         ratio: Instead of `npoint`, takes `ceil(ratio * n)` of a cloud's `n` points.
@@ -93,7 +94,10 @@ def furthest_point_sample(
         tensor([0, 3, 2])
     """
     check = Checker("furthest_point_sample")
-    [xyz] = widen_positions(check.tensor("xyz", xyz, POSITIONS, ("B", "N", 3), ("N", 3)))
+    check.tensor("xyz", xyz, POSITIONS, ("B", "N", "D"), ("N", "D"))
+    if xyz.shape[-1] == 0:
+        raise check.error(f"xyz must have at least one coordinate, got shape {list(xyz.shape)}")
+    xyz = at_least_3d(*widen_positions(xyz))
     dense, rows = xyz.dim() == 3, xyz.shape[-2]
     if batch_size is not None:
         batch_size = check.integer("batch_size", batch_size, 0)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._core.checks import Checker
-from .._core.dtypes import POSITIONS, widen_positions
+from .._core.dtypes import INDICES, POSITIONS, widen_positions
 from .._core.library import declare_searches, define, dynamic_size
 from .batch import Batch, check_batch
 
@@ -17,6 +17,19 @@ class Neighbours(NamedTuple):
 
     idx: Tensor
     dist2: Tensor
+
+    def edges(self) -> Tensor:
+        """A packed result as a graph, `[2, E]`: each hit's centre and then its neighbour, without spare slots.
+
+        Example:
+            >>> x = torch.tensor([[0.0], [1], [5]])
+            >>> ball_query(1.0, 2, x, x).edges()
+            tensor([[0, 0, 1, 1, 2],
+                    [0, 1, 0, 1, 2]])
+        """
+        Checker("Neighbours.edges").tensor("idx", self.idx, INDICES, ("M", "K"))
+        centres, slots = (self.idx >= 0).nonzero().unbind(1)
+        return torch.stack([centres, self.idx[centres, slots]])
 
 
 class ThreeNearest(NamedTuple):
@@ -57,7 +70,7 @@ def _knn(
 
 @define(
     "ball_query(Tensor x, Tensor y, Tensor? batch_x, Tensor? batch_y, float radius, SymInt nsample,"
-    " bool sort) -> (Tensor, Tensor)"
+    " bool sort, bool inclusive=True) -> (Tensor, Tensor)"
 )
 def _ball_query(
     x: Tensor,
@@ -67,16 +80,22 @@ def _ball_query(
     radius: float,
     nsample: int,
     sort: bool,
+    inclusive: bool = True,
 ) -> tuple[Tensor, Tensor]:
     return _fake_neighbours(y, nsample)
 
 
 @define(
-    "radius_search(Tensor x, Tensor y, Tensor? batch_x, Tensor? batch_y, float radius)"
-    " -> (Tensor, Tensor, Tensor)"
+    "radius_search(Tensor x, Tensor y, Tensor? batch_x, Tensor? batch_y, float radius,"
+    " bool inclusive=True) -> (Tensor, Tensor, Tensor)"
 )
 def _radius_search(
-    x: Tensor, y: Tensor, batch_x: Tensor | None, batch_y: Tensor | None, radius: float
+    x: Tensor,
+    y: Tensor,
+    batch_x: Tensor | None,
+    batch_y: Tensor | None,
+    radius: float,
+    inclusive: bool = True,
 ) -> tuple[Tensor, ...]:
     hits = dynamic_size()
     offsets, idx = (y.new_empty(length, dtype=torch.int64) for length in (y.shape[0] + 1, hits))
@@ -89,6 +108,11 @@ declare_searches(_knn, _ball_query, _radius_search)
 def _batch_ids(check: Checker, name: str, batch: Tensor | Batch | None, points: Tensor) -> Tensor | None:
     checked = check_batch(check, name, batch, points)
     return None if checked is None else checked.ids()
+
+
+def at_least_3d(points: Tensor) -> Tensor:
+    """Zeros leave every distance as it is, and let the fastest kernels serve."""
+    return torch.nn.functional.pad(points, (0, 3 - points.shape[-1])) if points.shape[-1] < 3 else points
 
 
 def check_search(
@@ -105,7 +129,7 @@ def check_search(
     check.tensor(names[1], y, POSITIONS, (*x.shape[:-2], "M", x.shape[-1]))
     if x.shape[-1] == 0:
         raise check.error(f"{names[0]} must have at least one coordinate, got shape {list(x.shape)}")
-    x, y = widen_positions(x, y)
+    x, y = (at_least_3d(points) for points in widen_positions(x, y))
     ids_x = _batch_ids(check, f"batch_{names[0]}", batch_x, x)
     ids_y = _batch_ids(check, f"batch_{names[1]}", batch_y, y)
     return SearchInput(x, y, ids_x, ids_y)
@@ -113,10 +137,7 @@ def check_search(
 
 def nearest(check: Checker, clouds: SearchInput, k: int) -> Neighbours:
     """kNN of checked clouds."""
-    x, y = clouds.x, clouds.y
-    if x.shape[-1] < 3:  # zeros leave every distance as it is, and let the spatial tree serve
-        x, y = (torch.nn.functional.pad(points, (0, 3 - points.shape[-1])) for points in (x, y))
-    return Neighbours(*_knn(x, y, clouds.batch_x, clouds.batch_y, check.integer("k", k, 1), check.op))
+    return Neighbours(*_knn(*clouds, check.integer("k", k, 1), check.op))
 
 
 def knn(
@@ -174,19 +195,22 @@ def ball_query(
     batch_x: Tensor | None = None,
     batch_y: Tensor | None = None,
     sort: bool = False,
+    *,
+    inclusive: bool = True,
 ) -> Neighbours:
-    """Up to `nsample` points of `x` within `radius`, inclusive, of each point of `y`.
+    """Up to `nsample` points of `x` within `radius` of each point of `y`, in any dimension.
 
     Spare slots repeat the first hit for dense input and hold -1 for packed; an empty ball is all -1.
 
     Args:
         radius: The ball's radius.
         nsample: Slots per centre.
-        x: The support, dense `[B, N, 3]` or packed `[N, 3]`.
-        y: The centres, `[B, M, 3]` or `[M, 3]`.
+        x: The support, dense `[B, N, D]` or packed `[N, D]`.
+        y: The centres, `[B, M, D]` or `[M, D]`.
         mode: `"dense"` or `"partial_dense"` (packed). The rank of `x` already tells.
         batch_x, batch_y: Ascending cloud ids of packed points.
         sort: Keeps the nearest, nearest first, rather than the lowest indices, ascending.
+        inclusive: Whether a point at exactly `radius` counts. False means `dist2 < radius * radius`.
 
     Returns:
         `(idx, dist2)`, each `[..., M, nsample]`.
@@ -197,28 +221,35 @@ def ball_query(
         Neighbours(idx=tensor([[ 0,  2, -1]]), dist2=tensor([[ 4.,  1., -1.]]))
     """
     check = Checker("ball_query")
-    clouds = check_search(check, x, y, batch_x, batch_y, 3)
+    clouds = check_search(check, x, y, batch_x, batch_y, "D")
     if mode is not None:
         mode = check.choice(
             "mode", mode.lower() if isinstance(mode, str) else mode, ("dense", "partial_dense")
         )
         if (mode == "dense") != (x.dim() == 3):
-            expected = "[B, N, 3]" if mode == "dense" else "[N, 3]"
+            expected = "[B, N, D]" if mode == "dense" else "[N, D]"
             raise check.error(f"mode {mode!r} needs x of shape {expected}, got {list(x.shape)}")
-    radius = check.radius("radius", radius)
-    return Neighbours(*_ball_query(*clouds, radius, check.integer("nsample", nsample, 1), bool(sort)))
+    radius, nsample = check.radius("radius", radius), check.integer("nsample", nsample, 1)
+    return Neighbours(*_ball_query(*clouds, radius, nsample, bool(sort), bool(inclusive)))
 
 
 def radius_search(
-    x: Tensor, y: Tensor, radius: float, *, batch_x: Tensor | None = None, batch_y: Tensor | None = None
+    x: Tensor,
+    y: Tensor,
+    radius: float,
+    *,
+    batch_x: Tensor | None = None,
+    batch_y: Tensor | None = None,
+    inclusive: bool = True,
 ) -> NeighbourLists:
-    """Every point of `x` within `radius`, inclusive, of each point of `y`, by ascending index.
+    """Every point of `x` within `radius` of each point of `y`, by ascending index, in any dimension.
 
     Args:
-        x: The packed support, `[N, 3]`.
-        y: The centres, `[M, 3]`.
+        x: The packed support, `[N, D]`.
+        y: The centres, `[M, D]`.
         radius: The ball's radius.
         batch_x, batch_y: Ascending cloud ids.
+        inclusive: Whether a point at exactly `radius` counts. False means `dist2 < radius * radius`.
 
     Returns:
         `(offsets[M + 1], idx[E], dist2[E])`, for `E` hits in all.
@@ -229,6 +260,6 @@ def radius_search(
         NeighbourLists(offsets=tensor([0, 2, 3]), idx=tensor([0, 2, 1]), dist2=tensor([0., 4., 0.]))
     """
     check = Checker("radius_search")
-    check.tensor("x", x, POSITIONS, ("N", 3))
-    clouds = check_search(check, x, y, batch_x, batch_y, 3)
-    return NeighbourLists(*_radius_search(*clouds, check.radius("radius", radius)))
+    check.tensor("x", x, POSITIONS, ("N", "D"))
+    clouds = check_search(check, x, y, batch_x, batch_y, "D")
+    return NeighbourLists(*_radius_search(*clouds, check.radius("radius", radius), bool(inclusive)))

@@ -57,7 +57,7 @@ def test_empty_input(device, sizes):
 
 def test_bad_arguments():
     x = torch.rand(4, 3)
-    with pytest.raises(ValueError, match=r"radius_search: x must have shape \[N, 3\], got \[1, 4, 3\]"):
+    with pytest.raises(ValueError, match=r"radius_search: x must have shape \[N, D\], got \[1, 4, 3\]"):
         pk.radius_search(x[None], x[None], 1)
     with pytest.raises(ValueError, match="radius_search: radius must be at least 0, got nan"):
         pk.radius_search(x, x, math.nan)

@@ -59,11 +59,38 @@ def test_cloud_on_itself_matches_ckdtree(device, kind):
     assert ball_query(0.12, 8, on_device, on_device).idx.tolist() == [(ball + [-1] * 8)[:8] for ball in balls]
 
 
-@pytest.mark.parametrize("dims", [1, 2, 4, 67])
-def test_knn_in_any_dimension(device, dims):
-    x, y = torch.randint(4, (201, dims)) * 0.1, torch.rand(110, dims)
-    x[5, -1] = y[7, 0] = math.inf
-    assert_found(knn(x.to(device), y.to(device), 6), oracles.search(x, y, 6))
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("k", [1, 3, 4])
+def test_the_few_nearest_to_many_centres(device, kind, k):
+    """A GPU gives each a thread. Its blocks straddle the clouds, and the clouds its tiles."""
+    batch_x, batch_y = batch_of([2, 0, 270, 30]), batch_of([70, 9, 1100, 40])
+    x, y = support_and_centres(kind, len(batch_x), len(batch_y))
+    found = knn(x.to(device), y.to(device), k, batch_x=batch_x.to(device), batch_y=batch_y.to(device))
+    assert_found(found, oracles.search(x, y, k, batch_x=batch_x, batch_y=batch_y))
+    idx, dist2 = oracles.search(x, y, k, 0.1)
+    found = ball_query(0.1, k, *(points.expand(2, -1, -1).to(device) for points in (x, y)), sort=True)
+    assert_found((found.idx[1], found.dist2[1]), (torch.where(idx < 0, idx[:, :1], idx), dist2))
+
+
+@pytest.mark.parametrize("sort", [False, True])
+@pytest.mark.parametrize("points", [60, 4500])
+@pytest.mark.parametrize("radius", [0, 1, 2, math.inf])
+def test_a_strict_radius_leaves_out_the_sphere_itself(device, sort, points, radius):
+    x = torch.randint(round(points ** (1 / 3)), (points, 3)).float()
+    x[1] = 1e30  # an infinite distance away
+    y = x[:150]
+    strict = oracles.search(x, y, 70, radius, sort, inclusive=False)
+    assert not torch.equal(strict[0], oracles.search(x, y, 70, radius, sort)[0])
+    assert_found(ball_query(radius, 70, x.to(device), y.to(device), sort=sort, inclusive=False), strict)
+
+
+def test_edges_list_each_hit_once(device):
+    x, y = torch.rand(40, 3), torch.rand(30, 3)
+    idx, _ = oracles.search(x, y, 4, 0.25, False)
+    expected = [[centre, row] for centre, rows in enumerate(idx.tolist()) for row in rows if row >= 0]
+    assert 0 < len(expected) < idx.numel()
+    assert_equal(ball_query(0.25, 4, x.to(device), y.to(device)).edges(), torch.tensor(expected).T)
+    assert knn(x[:0].to(device), y.to(device), 2).edges().shape == (2, 0)
 
 
 @pytest.mark.parametrize("scale", [1, 40])
@@ -157,6 +184,7 @@ X, Y, IDS = torch.rand(6, 3), torch.rand(4, 3), batch_of([3, 3])
         (lambda: knn(X, X, 1, batch_x=IDS, batch_y=IDS.flip(0)), ValueError, "knn: batch_y must ascend"),
         (lambda: knn(X[None], X[None], 1, batch_x=IDS), ValueError, "knn: batch_x is for packed"),
         (lambda: three_nn(Y[None], X.expand(2, 6, 3)), ValueError, r"three_nn: unknown .* \[2, M, 3\]"),
+        (lambda: knn(X[None], X[None], 1).edges(), ValueError, r"edges: idx must have shape \[M, K\]"),
         (lambda: ball_query(-1, 2, X, Y), ValueError, "ball_query: radius .* got -1"),
         (lambda: ball_query(math.nan, 2, X, Y), ValueError, "ball_query: radius .* got nan"),
         (lambda: ball_query("1", 2, X, Y), TypeError, "ball_query: radius must be a number, got str"),

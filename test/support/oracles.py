@@ -16,10 +16,10 @@ def squared_distances(x, y):
     return total
 
 
-def search(x, y, slots, radius=np.inf, nearest_first=True, batch_x=None, batch_y=None):
+def search(x, y, slots, radius=np.inf, nearest_first=True, batch_x=None, batch_y=None, inclusive=True):
     """Packed `(idx, dist2)`, padded with -1."""
     dist2 = squared_distances(x, y)
-    inside = dist2 <= np.square(dist2.dtype.type(radius))
+    inside = (np.less_equal if inclusive else np.less)(dist2, np.square(dist2.dtype.type(radius)))
     if batch_x is not None:
         inside &= (batch_y[:, None] == batch_x).numpy()
     idx, kept = np.full((len(y), slots), -1), np.full((len(y), slots), -1, dist2.dtype)
