@@ -1,7 +1,8 @@
-// Turns a batch vector into the row at which each cloud starts.
+// Turns a batch vector into the row at which each cloud starts, and dense indices into packed ones.
 #include "args/batch.h"
 
 #include "support/batch.h"
+#include "support/indices.h"
 #include "support/isa.h"
 
 PK_ISA_BEGIN
@@ -26,7 +27,26 @@ Tensor batch_offsets(Tensor batch, std::optional<int64_t> batch_size, std::strin
   return offsets.tensor();
 }
 
+Tensor packed_rows(Tensor idx, int64_t points, std::string caller) {
+  const PackedRowsArgs args(caller.c_str(), idx, points);
+  const int64_t* from = args.idx.cpu_data();
+  check_indices(args.op, "idx", from, args.idx.numel(), points);
+  int64_t* rows = writable(args.out);
+  parallel_ranges(args.idx.size(0), grain_for(args.per_cloud),
+                  [=, each = args.per_cloud](int64_t begin, int64_t end) {
+                    for (int64_t cloud = begin; cloud < end; ++cloud) {
+                      for (int64_t at = cloud * each; at < (cloud + 1) * each; ++at) {
+                        rows[at] = from[at] < 0 ? -1 : from[at] + cloud * points;
+                      }
+                    }
+                  });
+  return args.out.tensor();
+}
+
 }  // namespace
 PK_ISA_END
 
-PK_REGISTER_CPU_OPS { PK_CPU_OP(batch_offsets); }
+PK_REGISTER_CPU_OPS {
+  PK_CPU_OP(batch_offsets);
+  PK_CPU_OP(packed_rows);
+}

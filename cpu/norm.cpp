@@ -47,7 +47,7 @@ void revisit_slabs(int64_t rows, const Body& body) {
 
 // A block's deviations are from its own first row, so that its short sums do not cancel.
 template <class T>
-void record_statistics(const BatchNormArgs<T>& args, double momentum) {
+void record_statistics(const RowArgs<T>& args, const StatisticsArgs<T>& found) {
   using Acc = acc_t<T>;
   const int64_t channels = args.channels;
   const T* x = args.x.cpu_data();
@@ -68,16 +68,16 @@ void record_statistics(const BatchNormArgs<T>& args, double momentum) {
     }
   };
   const auto totals = sum_rows<Acc>(args.rows, channels, add_block);
-  const Statistics<Acc> statistics = {.mean = args.mean.cpu_data(),
-                                      .variance = args.variance.cpu_data(),
-                                      .running_mean = args.running_mean.cpu_data(),
-                                      .running_variance = args.running_variance.cpu_data(),
-                                      .momentum = momentum};
+  const Statistics<Acc> statistics = {.mean = found.mean.cpu_data(),
+                                      .variance = found.variance.cpu_data(),
+                                      .running_mean = found.running_mean.cpu_data(),
+                                      .running_variance = found.running_variance.cpu_data(),
+                                      .momentum = found.momentum};
   for (int64_t c = 0; c < channels; ++c) {
     statistics.record(c, totals[c].mean_variance(Acc(x[c]), args.rows), args.rows);
   }
-  if (args.batches) {
-    *args.batches.cpu_data() = next_batch_count(*args.batches.cpu_data());
+  if (found.batches) {
+    *found.batches.cpu_data() = next_batch_count(*found.batches.cpu_data());
   }
 }
 
@@ -108,19 +108,31 @@ Tensor normalise(Tensor x, OptionalTensor mean, OptionalTensor variance, Optiona
   });
 }
 
+std::tuple<Tensor, Tensor> batch_statistics(Tensor x, OptionalTensor running_mean,
+                                            OptionalTensor running_variance, OptionalTensor batches,
+                                            double momentum) {
+  return dispatch_features("batch_statistics", x, [&]<class T>() {
+    const RowArgs<T> args("batch_statistics", x);
+    const StatisticsArgs<T> found(args, running_mean, running_variance, batches, momentum);
+    record_statistics(args, found);
+    return std::tuple(found.mean.tensor(), found.variance.tensor());
+  });
+}
+
 NormResults batch_norm(Tensor x, OptionalTensor running_mean, OptionalTensor running_variance,
                        OptionalTensor batches, double momentum, OptionalTensor weight, OptionalTensor bias,
                        double eps, OptionalTensor residual, bool relu) {
   return dispatch_features("batch_norm", x, [&]<class T>() {
     const EpilogueTensors epilogue = {
         .weight = weight, .bias = bias, .eps = eps, .residual = residual, .relu = relu};
-    const BatchNormArgs<T> args(x, running_mean, running_variance, batches, epilogue);
-    record_statistics(args, momentum);
+    const NormaliseArgs<T> args("batch_norm", x, epilogue);
+    const StatisticsArgs<T> found(args, running_mean, running_variance, batches, momentum);
+    record_statistics(args, found);
     EpilogueArgs<T> terms = args.epilogue;
-    terms.mean = View<const acc_t<T>>(args.mean.tensor());
-    terms.variance = View<const acc_t<T>>(args.variance.tensor());
+    terms.mean = View<const acc_t<T>>(found.mean.tensor());
+    terms.variance = View<const acc_t<T>>(found.variance.tensor());
     write_rows(args, terms);
-    return args.results();
+    return NormResults(args.out.tensor(), found.mean.tensor(), found.variance.tensor());
   });
 }
 
@@ -219,6 +231,7 @@ PK_ISA_END
 
 PK_REGISTER_CPU_OPS {
   PK_CPU_OP(normalise);
+  PK_CPU_OP(batch_statistics);
   PK_CPU_OP(batch_norm);
   PK_CPU_OP(batch_norm_grad);
 }

@@ -1,6 +1,8 @@
-// Turns a batch vector into the row at which each cloud starts, by one binary search for each.
+// Turns a batch vector into the row at which each cloud starts, by one binary search for each; and dense
+// indices into packed ones.
 #include "args/batch.h"
 #include "support/batch.cuh"
+#include "support/indices.cuh"
 
 namespace pk::gpu {
 namespace {
@@ -23,7 +25,26 @@ Tensor batch_offsets(Tensor batch, std::optional<int64_t> batch_size, std::strin
   return offsets.tensor();
 }
 
+__global__ void packed_rows_kernel(Ptr<const int64_t> idx, int64_t count, int64_t per_cloud, int64_t points,
+                                   Ptr<int64_t> rows) {
+  const int64_t at = thread_number();
+  if (at < count) {
+    const int64_t row = checked_index(idx[at], points);
+    rows[at] = row < 0 ? -1 : row + at / per_cloud * points;
+  }
+}
+
+Tensor packed_rows(Tensor idx, int64_t points, std::string caller) {
+  const PackedRowsArgs args(caller.c_str(), idx, points);
+  const int64_t count = args.idx.numel();
+  Device(args).launch_threads(packed_rows_kernel, count, args.idx, count, args.per_cloud, points, args.out);
+  return args.out.tensor();
+}
+
 }  // namespace
 }  // namespace pk::gpu
 
-PK_REGISTER_CUDA_OPS { PK_CUDA_OP(batch_offsets); }
+PK_REGISTER_CUDA_OPS {
+  PK_CUDA_OP(batch_offsets);
+  PK_CUDA_OP(packed_rows);
+}

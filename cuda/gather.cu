@@ -1,9 +1,10 @@
 // Gathering and grouping: plain copies, so one kernel serves every dtype. Packed rows move in the widest
-// pieces that their size and address allow.
+// pieces that their size and address allow. Dense grouping goes through shared memory where it can.
 #include "args/gather.h"
 #include "support/feature_layout.cuh"
 #include "support/indices.cuh"
 #include "support/pack.cuh"
+#include "support/staging.cuh"
 #include "support/thread_map.cuh"
 
 namespace pk::gpu {
@@ -27,6 +28,41 @@ __global__ void gather_kernel(ThreadMap thread_map, Ptr<const Piece> features, F
   tile.for_each_channel([&](int i, int64_t c) { out[target + c * to.channel_pitch] = pieces[i]; });
 }
 
+template <class T>
+__global__ void __launch_bounds__(kStagingThreads)
+    gather_staged_kernel(Staging staging, Ptr<const T> features, Ptr<const int64_t> idx, Ptr<T> out) {
+  PK_SHARED(staged, T[kStagedValues<T>]);
+  const Staging::Block block = staging.block();
+  const int points = staging.points;
+  for (int at = threadIdx.x; at < block.channels * points; at += kStagingThreads) {
+    staged[at] = features[block.plane * points + at];
+  }
+  __syncthreads();
+  const int64_t* own_idx = idx + block.cloud * staging.slots;
+  T* own_out = out + block.plane * staging.slots;
+#pragma unroll 4
+  for (int64_t slot = block.slots.begin + threadIdx.x; slot < block.slots.end; slot += kStagingThreads) {
+    const int row = checked_index(own_idx[slot], points);
+    T* to = own_out + slot;
+#pragma unroll 1
+    for (int at = row; at < row + block.channels * points; at += points) {
+      *to = row < 0 ? T{0} : staged[at];
+      to += staging.slots;
+    }
+  }
+}
+
+// Returns whether staging suited the call.
+bool gather_staged(const Device& device, const GatherArgs& args) {
+  return dispatch_width(args.op, args.features.tensor(), [&]<class T>() {
+    const Staging staging(device, args, kStagedValues<T>);
+    if (staging.pays()) {
+      staging.launch(device, gather_staged_kernel<T>, args.features, args.idx, args.out);
+    }
+    return staging.pays();
+  });
+}
+
 template <class Piece, class... Narrower>
 void gather_in_pieces(const Device& device, const GatherArgs& args) {
   const int64_t element = args.features.tensor().element_size();
@@ -48,7 +84,9 @@ Tensor gather(Tensor features, Tensor idx, std::string caller, bool /*low_precis
   const GatherArgs args(caller.c_str(), features, idx);
   const Device device(args);
   require(features.element_size() <= 8, args.op, "dtype ", features.scalar_type(), " is not supported");
-  gather_in_pieces<Pack<uint32_t, 4>, uint64_t, uint32_t, uint16_t, uint8_t>(device, args);
+  if (!gather_staged(device, args)) {
+    gather_in_pieces<Pack<uint32_t, 4>, uint64_t, uint32_t, uint16_t, uint8_t>(device, args);
+  }
   return args.out.tensor();
 }
 

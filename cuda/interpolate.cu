@@ -1,10 +1,12 @@
 // Interpolation and its two adjoints, in both layouts. A thread takes one row and a few channels.
 //
-// Spreading, which is also the gradient of gathering, adds with atomics. If the sums must be deterministic it
+// Spreading, which is also the gradient of gathering, adds with atomics: in shared memory, where a dense
+// cloud's channels fit there. If the sums must be deterministic it
 // inverts the indices instead, and each output row walks its own contributions.
 #include "args/interpolate.h"
 #include "support/feature_layout.cuh"
 #include "support/indices.cuh"
+#include "support/staging.cuh"
 #include "support/thread_map.cuh"
 #include "support/warp.cuh"
 
@@ -90,6 +92,36 @@ __global__ void spread_atomic_kernel(ThreadMap thread_map, Links<acc_t<T>> links
   });
 }
 
+// A block's sums meet in shared memory, and only then go to `totals`, which start at zero.
+template <class T>
+__global__ void __launch_bounds__(kStagingThreads)
+    spread_staged_kernel(Staging staging, Links<acc_t<T>> links, Ptr<const T> values, Ptr<acc_t<T>> totals) {
+  using Acc = acc_t<T>;
+  PK_SHARED(sums, Acc[kStagedValues<Acc>]);
+  const Staging::Block block = staging.block();
+  const int points = staging.points;
+  for (int at = threadIdx.x; at < block.channels * points; at += kStagingThreads) {
+    sums[at] = 0;
+  }
+  __syncthreads();
+  const int64_t queries = links.queries.rows;
+  for (int64_t slot = block.slots.begin + threadIdx.x; slot < block.slots.end; slot += kStagingThreads) {
+    const int64_t link = block.cloud * staging.slots + slot;
+    const int row = checked_index(links.idx[link], points);
+    const T* value =
+        values + block.plane * queries + (links.neighbours == 1 ? slot : slot / links.neighbours);
+    const Acc weight = links.weight_of(link);
+#pragma unroll 1
+    for (int c = 0; row >= 0 && c < block.channels; ++c) {
+      atomicAdd(&sums[c * points + row], weight * Acc(value[c * queries]));
+    }
+  }
+  __syncthreads();
+  for (int at = threadIdx.x; at < block.channels * points; at += kStagingThreads) {
+    atomicAdd(totals + block.plane * points + at, sums[at]);
+  }
+}
+
 template <class T>
 __global__ void narrow_kernel(Ptr<const float> totals, int64_t count, Ptr<T> out) {
   const int64_t at = thread_number();
@@ -167,6 +199,11 @@ Tensor spread(Tensor values, Tensor idx, OptionalTensor weight, int64_t size, bo
     const Links<acc_t<T>> links(args, args.weight);
     const auto add_into = [&]<class Total>(const View<Total>& totals) {
       device.zero(totals);
+      if constexpr (std::is_same_v<Total, acc_t<T>>) {
+        if (const Staging staging(device, args, kStagedValues<Total>); staging.pays()) {
+          return staging.launch(device, spread_staged_kernel<T>, links, args.values, totals);
+        }
+      }
       thread_map_of(args, args.queries)
           .launch(device, spread_atomic_kernel<T, Total>, links, args.values, totals, totals.numel());
     };

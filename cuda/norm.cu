@@ -3,8 +3,7 @@
 // Each direction takes two kernels over the same slabs: one sums each channel, and one applies those sums.
 // What depends on a channel alone is worked out once in a block, by the thread that leads it.
 #include "args/norm.h"
-#include "support/epilogue.cuh"
-#include "support/slabs.cuh"
+#include "support/slab_columns.cuh"
 
 namespace pk::gpu {
 namespace {
@@ -12,26 +11,6 @@ namespace {
 // The rows that each thread loads at once. The gradient takes fewer, since it loads three chunks for each.
 constexpr int kRowsInFlight = 4;
 constexpr int kGradRowsInFlight = 2;
-
-template <class T>
-using BlockTerms = Affine<acc_t<T>>[kSlabChannels];
-
-// The whole block shares out its leading threads' terms.
-template <class T>
-PK_DEVICE auto share_columns(const Slabs<T>& slabs, BlockTerms<T>& affine, const Affine<acc_t<T>>& led) {
-  if (threadIdx.x < kSlabChannels) {
-    affine[threadIdx.x] = led;
-  }
-  __syncthreads();
-  const auto part = slabs.part();
-  return typename Epilogue<T>::Columns(part.channel, part.count, affine + part.channel_in_block());
-}
-
-template <class T>
-PK_DEVICE auto load_columns(const Slabs<T>& slabs, BlockTerms<T>& affine, const Epilogue<T>& epilogue) {
-  const int channel = slabs.led_channel();
-  return share_columns(slabs, affine, channel >= 0 ? epilogue.terms().at(channel) : Affine<acc_t<T>>{});
-}
 
 template <class T>
 struct Normalisation {
@@ -106,44 +85,82 @@ __global__ void __launch_bounds__(kSlabThreads)
   });
 }
 
-template <class Acc>
+template <class T>
 struct StatisticsTargets {
+  using Acc = acc_t<T>;
+
+  explicit StatisticsTargets(const StatisticsArgs<T>& args)
+      : mean(args.mean),
+        variance(args.variance),
+        running_mean(args.running_mean),
+        running_variance(args.running_variance),
+        batches(args.batches),
+        momentum(args.momentum) {}
+
+  // The whole block adds up the moments of `x`, and the first slab's blocks record them. Each leading thread
+  // gets its channel's statistics.
+  PK_DEVICE MeanVariance settle(const Slabs<T>& slabs, const T* x, const Moments* sums,
+                                WarpSums& by_warp) const {
+    if (thread_number() == 0 && batches) {
+      batches[0] = next_batch_count(batches[0]);
+    }
+    const Moments total = slabs.total(sums, by_warp);
+    const int channel = slabs.led_channel();
+    if (channel < 0) {
+      return {};
+    }
+    const MeanVariance found = total.mean_variance(Acc(x[channel]), slabs.rows);
+    if (slabs.in_first_slab()) {
+      Statistics<Acc>{mean, variance, running_mean, running_variance, momentum}.record(channel, found,
+                                                                                       slabs.rows);
+    }
+    return found;
+  }
+
   Ptr<Acc> mean;
   Ptr<Acc> variance;
   Ptr<Acc> running_mean;
   Ptr<Acc> running_variance;
   Ptr<int64_t> batches;
   double momentum;
-
-  PK_DEVICE Statistics<Acc> statistics() const {
-    return {.mean = mean,
-            .variance = variance,
-            .running_mean = running_mean,
-            .running_variance = running_variance,
-            .momentum = momentum};
-  }
 };
 
 template <class T>
 __global__ void __launch_bounds__(kSlabThreads)
+    statistics_kernel(Slabs<T> slabs, Ptr<const T> x, Ptr<const Moments> sums, StatisticsTargets<T> to) {
+  PK_SHARED(by_warp, WarpSums);
+  if (slabs.in_first_slab()) {
+    to.settle(slabs, x, sums, by_warp);
+  }
+}
+
+template <class T>
+__global__ void __launch_bounds__(kSlabThreads)
     batch_norm_kernel(Slabs<T> slabs, Normalisation<T> job, Ptr<const Moments> sums,
-                      StatisticsTargets<acc_t<T>> to) {
-  using Acc = acc_t<T>;
+                      StatisticsTargets<T> to) {
   PK_SHARED(affine, BlockTerms<T>);
   PK_SHARED(by_warp, WarpSums);
-  if (thread_number() == 0 && to.batches) {
-    to.batches[0] = next_batch_count(to.batches[0]);
-  }
-  const Moments total = slabs.total(sums, by_warp);
-  Affine<Acc> led = {};
+  const MeanVariance found = to.settle(slabs, job.x.values, sums, by_warp);
+  Affine<acc_t<T>> led = {};
   if (const int channel = slabs.led_channel(); channel >= 0) {
-    const MeanVariance found = total.mean_variance(Acc(job.x.values[channel]), slabs.rows);
-    if (slabs.in_first_slab()) {
-      to.statistics().record(channel, found, slabs.rows);
-    }
     led = job.epilogue.terms().normalising(channel, found.mean, found.variance);
   }
   job.write(slabs, share_columns(slabs, affine, led));
+}
+
+std::tuple<Tensor, Tensor> batch_statistics(Tensor x, OptionalTensor running_mean,
+                                            OptionalTensor running_variance, OptionalTensor batches,
+                                            double momentum) {
+  return dispatch_features("batch_statistics", x, [&]<class T>() {
+    const RowArgs<T> args("batch_statistics", x);
+    const StatisticsArgs<T> found(args, running_mean, running_variance, batches, momentum);
+    const Device device(args);
+    const Slabs<T> slabs(device, args.rows, args.channels);
+    const auto sums = slabs.allocate_sums(device);
+    slabs.launch(device, moments_kernel<T>, Matrix<const T>(args.x, args.channels, args.channels), sums);
+    slabs.launch(device, statistics_kernel<T>, args.x, sums, StatisticsTargets<T>(found));
+    return std::tuple(found.mean.tensor(), found.variance.tensor());
+  });
 }
 
 NormResults batch_norm(Tensor x, OptionalTensor running_mean, OptionalTensor running_variance,
@@ -152,20 +169,15 @@ NormResults batch_norm(Tensor x, OptionalTensor running_mean, OptionalTensor run
   return dispatch_features("batch_norm", x, [&]<class T>() {
     const EpilogueTensors epilogue = {
         .weight = weight, .bias = bias, .eps = eps, .residual = residual, .relu = relu};
-    const BatchNormArgs<T> args(x, running_mean, running_variance, batches, epilogue);
+    const NormaliseArgs<T> args("batch_norm", x, epilogue);
+    const StatisticsArgs<T> found(args, running_mean, running_variance, batches, momentum);
     const Device device(args);
     const Slabs<T> slabs(device, args.rows, args.channels);
     const auto sums = slabs.allocate_sums(device);
     const Normalisation<T> job(args);
-    const StatisticsTargets<acc_t<T>> targets = {.mean = args.mean,
-                                                 .variance = args.variance,
-                                                 .running_mean = args.running_mean,
-                                                 .running_variance = args.running_variance,
-                                                 .batches = args.batches,
-                                                 .momentum = momentum};
     slabs.launch(device, moments_kernel<T>, job.x, sums);
-    slabs.launch(device, batch_norm_kernel<T>, job, sums, targets);
-    return args.results();
+    slabs.launch(device, batch_norm_kernel<T>, job, sums, StatisticsTargets<T>(found));
+    return NormResults(args.out.tensor(), found.mean.tensor(), found.variance.tensor());
   });
 }
 
@@ -294,6 +306,7 @@ NormGrads batch_norm_grad(Tensor grad, Tensor x, Tensor mean, Tensor variance, O
 
 PK_REGISTER_CUDA_OPS {
   PK_CUDA_OP(normalise);
+  PK_CUDA_OP(batch_statistics);
   PK_CUDA_OP(batch_norm);
   PK_CUDA_OP(batch_norm_grad);
 }

@@ -40,4 +40,18 @@ PK_HOST_DEVICE inline uint64_t hilbert_code(uint32_t (&cell)[3], int levels) {
   return code;
 }
 
+struct GridCurve {
+  bool hilbert;
+  int levels;
+
+  PK_HOST_DEVICE bool holds(const int64_t* cell) const {
+    return (cell[0] | cell[1] | cell[2]) >> levels == 0;
+  }
+
+  PK_HOST_DEVICE int64_t code(const int64_t* cell) const {
+    uint32_t narrow[3] = {uint32_t(cell[0]), uint32_t(cell[1]), uint32_t(cell[2])};
+    return hilbert ? hilbert_code(narrow, levels) : morton_code(narrow);
+  }
+};
+
 }  // namespace pk

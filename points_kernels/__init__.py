@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING
 
 from . import io, models, nn, sparse
 from .ops.chamfer import chamfer_dist
+from .ops.curves import curve_codes
 from .ops.gather import gather_operation, grouping_operation
 from .ops.grid import cubic_feature_sampling, gridding
 from .ops.instances import instance_iou, region_grow
 from .ops.interpolate import knn_interpolate, three_interpolate
+from .ops.normals import estimate_normals
 from .ops.sampling import furthest_point_sample
 from .ops.scatter import scatter
 from .ops.search import NeighbourLists, Neighbours, ThreeNearest, ball_query, knn, radius_search, three_nn
@@ -31,6 +33,8 @@ __all__ = [
     "ball_query",
     "chamfer_dist",
     "cubic_feature_sampling",
+    "curve_codes",
+    "estimate_normals",
     "furthest_point_sample",
     "gather_operation",
     "gridding",

@@ -43,9 +43,16 @@ class Epilogue {
   // Finishes `count` of a row's values, which start at channel `first`, and stores them in that row of `out`.
   template <class From>
   PK_INLINE void store_row(const From* values, int64_t row, int64_t first, int64_t count, T* out) const {
+    store_computed(row, first, count, out, [&](int64_t c) { return load_wide(values + c, count - c); });
+  }
+
+  // The same, for values that `values_at(c)` gives a vector at a time.
+  template <class ValuesAt>
+  PK_INLINE void store_computed(int64_t row, int64_t first, int64_t count, T* out,
+                                const ValuesAt& values_at) const {
     const int64_t start = row * channels_ + first;
     for (int64_t c = 0; c < count; c += kLanes<Acc>) {
-      Vec<Acc> value = normalised(load_wide(values + c, count - c), first + c);
+      Vec<Acc> value = normalised(values_at(c), first + c);
       if (residual_) {
         value += load_wide(residual_ + start + c, count - c);
       }

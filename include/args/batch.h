@@ -1,4 +1,4 @@
-// Checked arguments of batch_offsets, for every device.
+// Checked arguments of the ops that convert between layouts of a batch, for every device.
 #pragma once
 
 #include "tensor.h"
@@ -30,6 +30,20 @@ struct BatchOffsetsArgs : Call {
   View<const int64_t> batch;
   int64_t rows;
   std::optional<int64_t> batch_size;
+};
+
+struct PackedRowsArgs : Call {
+  PackedRowsArgs(const char* op, const Tensor& idx_in, int64_t points)
+      : Call(op, idx_in),
+        idx(input<int64_t>("idx", idx_in, {kAny, kAny, kAny})),
+        per_cloud(idx.size(1) * idx.size(2)),
+        out(output<int64_t>({idx.size(0) * idx.size(1), idx.size(2)})) {
+    require_rows(points, op, "each cloud");
+  }
+
+  View<const int64_t> idx;
+  int64_t per_cloud;
+  View<int64_t> out;
 };
 
 }  // namespace pk

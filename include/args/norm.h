@@ -30,36 +30,32 @@ struct NormaliseArgs : RowArgs<T> {
   View<T> out;
 };
 
-using NormResults = std::tuple<Tensor, Tensor, Tensor>;  // the result, and the input's mean and variance
-
-// The epilogue comes without a mean and a variance, since the op computes them from the rows.
+// The statistics that an op finds for its rows, and the running ones that it updates.
 template <class T>
-struct BatchNormArgs : NormaliseArgs<T> {
+struct StatisticsArgs {
   using Acc = acc_t<T>;
 
-  BatchNormArgs(const Tensor& x_in, const OptionalTensor& running_mean_in,
-                const OptionalTensor& running_variance_in, const OptionalTensor& batches_in,
-                const EpilogueTensors& given)
-      : NormaliseArgs<T>("batch_norm", x_in, given),
-        running_mean(this->template updated<Acc>("running_mean", running_mean_in, {this->channels})),
-        running_variance(this->template updated<Acc>("running_var", running_variance_in, {this->channels})),
-        batches(this->template updated<int64_t>("num_batches_tracked", batches_in, {})),
-        mean(this->template output<Acc>({this->channels})),
-        variance(this->template output<Acc>({this->channels})) {
-    require(this->rows > 1 && this->channels > 0, this->op, "x must have at least two rows and a channel");
-    require(bool(running_mean) == bool(running_variance), this->op,
-            "give both running statistics or neither");
+  StatisticsArgs(const RowArgs<T>& call, const OptionalTensor& running_mean_in,
+                 const OptionalTensor& running_variance_in, const OptionalTensor& batches_in, double momentum)
+      : running_mean(call.template updated<Acc>("running_mean", running_mean_in, {call.channels})),
+        running_variance(call.template updated<Acc>("running_var", running_variance_in, {call.channels})),
+        batches(call.template updated<int64_t>("num_batches_tracked", batches_in, {})),
+        momentum(momentum),
+        mean(call.template output<Acc>({call.channels})),
+        variance(call.template output<Acc>({call.channels})) {
+    require(call.rows > 1 && call.channels > 0, call.op, "x must have at least two rows and a channel");
+    require(bool(running_mean) == bool(running_variance), call.op, "give both running statistics or neither");
   }
-
-  NormResults results() const { return {this->out.tensor(), mean.tensor(), variance.tensor()}; }
 
   View<Acc> running_mean;
   View<Acc> running_variance;
   View<int64_t> batches;
+  double momentum;
   View<Acc> mean;
   View<Acc> variance;
 };
 
+using NormResults = std::tuple<Tensor, Tensor, Tensor>;  // the result, and the input's mean and variance
 using NormGrads = std::tuple<Tensor, Tensor, Tensor, Tensor>;  // of x, weight, bias and residual
 
 // The gradients of a norm by its batch's own statistics, and of the ReLU after it. That needs the `result`

@@ -41,6 +41,11 @@ def is_transformed() -> bool:
     return not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active()
 
 
+def is_batched_gradient(grad: Tensor) -> bool:
+    """Whether it comes from `is_grads_batched`, whose older kind of vmap `is_eager` does not notice."""
+    return torch._C._functorch.is_legacy_batchedtensor(grad)
+
+
 def follows_traced_inputs(tensor: Tensor) -> bool:
     """Whether `torch.jit.trace` is running, and `tensor` derives from the inputs that it was given."""
     if not torch.jit.is_tracing():

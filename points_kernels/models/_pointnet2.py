@@ -6,11 +6,15 @@ from typing import Any
 from torch import Tensor, nn
 
 from .._core.checks import Checker
+from .._core.dtypes import POSITIONS
+from .._core.torch_internals import can_bypass, is_eager
 from ..nn import FeaturePropagation, SetAbstraction
 
 
 class PointNet2Segmenter(nn.Module):
     """Classifies every point: `xyz[B, N, 3]` and `features[B, in_channels, N]` give `[B, num_classes, N]`.
+
+    Packed clouds of any sizes, `xyz[N, 3]`, `features[N, in_channels]` and `batch[N]`, give `[N, num_classes]`.
 
     It sees positions only relative to each other; add height as a feature if it matters. The default radii
     suit a cloud a few units across.
@@ -18,7 +22,7 @@ class PointNet2Segmenter(nn.Module):
     Args:
         in_channels: Features per point. With 0, `features` may be None.
         num_classes: Logits per point.
-        npoints: The centres of each level. A cloud needs at least as many points as the first.
+        npoints: The centres of each level. A dense cloud needs at least as many points as the first.
         radii: The ball radius of each level.
         channels: The width of each level.
         nsample: Neighbours per ball.
@@ -55,12 +59,24 @@ class PointNet2Segmenter(nn.Module):
             fine = coarse
         self.head = nn.Linear(widths[0], check.integer("num_classes", num_classes, 1))
 
-    def forward(self, xyz: Tensor, features: Tensor | None = None) -> Tensor:
-        levels: list[Any] = [(xyz, features)]
+    def forward(self, xyz: Tensor, features: Tensor | None = None, batch: Tensor | None = None) -> Tensor:
+        check = Checker("PointNet2Segmenter")
+        check.batch("batch", batch, check.tensor("xyz", xyz, POSITIONS, ("B", "N", 3), ("N", 3)))
+        dense = xyz.dim() == 3
+        # Features can skip two transpositions a layer, unless someone else's code will see them.
+        options = {"contiguous": False} if self._has_stock_layers() else {}
+        levels: list[Any] = [(xyz, features) if dense else (xyz, features, batch)]
         for encoder in self.encoders:
-            levels.append(encoder(*levels[-1]))
-        coarse_xyz, decoded = levels.pop()
+            levels.append(encoder(*levels[-1], **options))
+        coarse_xyz, decoded, *coarse_batch = levels.pop()
         for decoder in self.decoders:
-            xyz, skip = levels.pop()
-            coarse_xyz, decoded = xyz, decoder(xyz, skip, coarse_xyz, decoded)
-        return self.head(decoded.mT).mT.contiguous()
+            xyz, skip, *fine_batch = levels.pop()
+            decoded = decoder(xyz, skip, coarse_xyz, decoded, *fine_batch, *coarse_batch, **options)
+            coarse_xyz, coarse_batch = xyz, fine_batch
+        return self.head(decoded.mT).mT.contiguous() if dense else self.head(decoded)
+
+    def _has_stock_layers(self) -> bool:
+        layers = *self.encoders, *self.decoders
+        return is_eager() and all(
+            type(layer) in (SetAbstraction, FeaturePropagation) and can_bypass(layer) for layer in layers
+        )

@@ -1,72 +1,39 @@
-"""The two layers of PointNet++, on dense clouds.
-
-Inside, each point or neighbour is a row of `[rows, C]`, so a shared MLP is a plain matrix product.
-"""
+"""The two layers of PointNet++. Inside, dense clouds are packed too, with a row for each point."""
 
 import math
 from collections.abc import Sequence
-from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .._core.checks import Checker
-from .._core.dtypes import FLOATS, POSITIONS, autocast_dtype, distance_dtype
-from ..ops.gather import group_rows
-from ..ops.interpolate import knn_interpolate
-from ..ops.norm_plain import batch_norm
-from ..ops.norm_stock import call_norm
+from .._core.dtypes import FLOATS, POSITIONS, distance_dtype, widen_positions
+from ..ops.batch import Batch, check_batch, packed_rows
+from ..ops.gather import group_rows, take_rows
+from ..ops.interpolate import nearest_with_weights, weighted_sum
 from ..ops.sampling import furthest_point_sample
-from ..ops.search import ball_query
+from ..ops.scatter import scatter
+from ..ops.search import SearchInput, ball_query
+from ._balls import Balls
+from ._shared_mlp import SharedMLP, pool_over_balls
+
+_SharedMLP = SharedMLP  # the name that released pickles know it by
 
 
-def _is_one(rows: Tensor) -> bool:
-    return not torch.compiler.is_compiling() and len(rows) == 1
+def _as_rows(check: Checker, name: str, features: Tensor, xyz: Tensor) -> Tensor:
+    """Checks the features of `xyz`, and gives a row for each point."""
+    if xyz.dim() == 2:
+        return check.tensor(name, features, FLOATS, (xyz.shape[0], "C"))
+    return check.tensor(name, features, FLOATS, (xyz.shape[0], "C", xyz.shape[1])).mT.flatten(0, 1)
 
 
-class _SharedMLP(nn.Module):
-    """Linear, batch norm and ReLU at each width, over the last axis."""
-
-    def __init__(self, in_channels: int, widths: Sequence[int]) -> None:
-        super().__init__()
-        self.linears = nn.ModuleList(
-            nn.Linear(*pair, bias=False) for pair in pairwise([in_channels, *widths])
-        )
-        self.norms = nn.ModuleList(nn.BatchNorm1d(width) for width in widths)
-
-    def forward(self, *parts: Tensor) -> Tensor:
-        """Joins the parts' channels first."""
-        dtype = autocast_dtype(self.linears[0].weight)  # type: ignore[arg-type]
-        rows = torch.cat([part.to(dtype) for part in parts], dim=-1).flatten(0, -2)
-        norm: Any
-        for linear, norm in zip(self.linears, self.norms, strict=True):
-            rows = linear(rows)
-            # torch's own forward refuses to train on a single row.
-            rows = batch_norm(Checker("MLP"), norm, rows, norm) if _is_one(rows) else call_norm(norm, rows)
-            rows = rows.relu_()
-        return rows.view(*parts[0].shape[:-1], rows.shape[1])
+def _channels_first(features: Tensor, contiguous: bool) -> Tensor:
+    return features.mT.contiguous() if contiguous else features.mT
 
 
-def _check_features(check: Checker, name: str, features: Tensor | None, xyz: Tensor) -> int:
-    """Returns their channels. None stands for no channels."""
-    if features is None:
-        return 0
-    return check.tensor(name, features, FLOATS, (xyz.shape[0], "C", xyz.shape[1])).shape[1]
-
-
-def group_relative(
-    xyz: Tensor, features: Tensor | None, centres: Tensor, idx: Tensor, unit: float, caller: str
-) -> list[Tensor]:
-    """The input of a set abstraction's MLP, in parts that are still to be joined along their last axis.
-
-    For `xyz[B, N, 3]`, `centres[B, M, 3]` and `idx[B, M, K]`, the first part is each neighbour's offset from
-    its centre in multiples of `unit`, `[B, M, K, 3]`. With `features[B, C, N]`, the second is `[B, M, K, C]`.
-    """
-    parts = [(group_rows(xyz, idx, caller) - centres[:, :, None]) / unit]
-    if features is not None:
-        parts.append(group_rows(features.mT, idx, caller))
-    return parts
+def _joined(scales: list[Tensor]) -> Tensor:
+    return torch.cat(scales, dim=-1) if len(scales) > 1 else scales[0]
 
 
 class SetAbstraction(nn.Module):
@@ -75,8 +42,11 @@ class SetAbstraction(nn.Module):
     The MLP sees each neighbour's offset from the centre, in radii, and then its features. A ball keeps its
     lowest indices, so shuffle points that come in scan order.
 
-    It maps `xyz[B, N, 3]` and `features[B, in_channels, N]` to `centres[B, npoint, 3]` and
+    Dense, it maps `xyz[B, N, 3]` and `features[B, in_channels, N]` to `centres[B, npoint, 3]` and
     `features[B, out_channels, npoint]`, where `out_channels` sums the scales' last widths.
+
+    Packed, it maps `xyz[N, 3]`, `features[N, in_channels]` and `batch[N]` to the same three for the centres.
+    A cloud with fewer than `npoint` points keeps them all.
 
     Args:
         in_channels: Features per point. With 0, `features` may be None.
@@ -90,6 +60,10 @@ class SetAbstraction(nn.Module):
         >>> centres, features = layer(torch.rand(2, 100, 3), torch.rand(2, 4, 100))
         >>> centres.shape, features.shape
         (torch.Size([2, 16, 3]), torch.Size([2, 96, 16]))
+        >>> batch = torch.tensor([0] * 90 + [1] * 10)
+        >>> centres, features, batch = layer(torch.rand(100, 3), torch.rand(100, 4), batch)
+        >>> features.shape, batch.bincount()
+        (torch.Size([26, 96]), tensor([16, 10]))
     """
 
     def __init__(
@@ -105,31 +79,77 @@ class SetAbstraction(nn.Module):
         self.in_channels = check.integer("in_channels", in_channels, 0)
         widths = [check.widths(f"mlps[{at}]", mlp) for at, mlp in enumerate(check.sequence("mlps", mlps))]
         self.out_channels = sum(mlp[-1] for mlp in widths)
-        self.mlps = nn.ModuleList(_SharedMLP(3 + self.in_channels, mlp) for mlp in widths)
+        self.mlps = nn.ModuleList(SharedMLP(3 + self.in_channels, mlp) for mlp in widths)
         self.npoint, self.radii, self.nsamples = None, [], []
         if npoint is not None:
             self.npoint = check.integer("npoint", npoint, 1)
             self.radii = [check.lengths("radii", r)[0] for r in check.sequence("radii", radii, len(widths))]
             self.nsamples = check.widths("nsamples", nsamples, len(widths))
 
-    def forward(self, xyz: Tensor, features: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    def forward(
+        self,
+        xyz: Tensor,
+        features: Tensor | None = None,
+        batch: Tensor | None = None,
+        *,
+        contiguous: bool = True,
+    ) -> tuple[Any, ...]:
+        """`contiguous=False` leaves dense features with their channels adjacent, as both layers read them best."""
         check = Checker("SetAbstraction")
-        check.tensor("xyz", xyz, POSITIONS, ("B", "N", 3))
-        if (channels := _check_features(check, "features", features, xyz)) != self.in_channels:
+        check.tensor("xyz", xyz, POSITIONS, ("B", "N", 3), ("N", 3))
+        rows = None if features is None else _as_rows(check, "features", features, xyz)
+        if (channels := 0 if rows is None else rows.shape[1]) != self.in_channels:
             raise check.error(f"features must have {self.in_channels} channels, got {channels}")
+        clouds = check_batch(check, "batch", batch, xyz)
+        if xyz.dim() == 3:
+            centres, pooled = self._abstract_dense(check, xyz, rows)
+            return centres, _channels_first(pooled, contiguous)
+        if clouds is None:
+            clouds = Batch.from_ids(
+                check, "batch", xyz.new_zeros(xyz.shape[0], dtype=torch.int64), xyz.shape[0], 1
+            )
+        abstract = self._pool_packed if self.npoint is None else self._abstract_packed
+        centres, pooled, centres_batch = abstract(check, xyz, rows, clouds)
+        return centres, pooled, None if batch is None else centres_batch
+
+    def _abstract_dense(self, check: Checker, xyz: Tensor, rows: Tensor | None) -> tuple[Tensor, Tensor]:
         if self.npoint is None:
             centres = xyz.new_zeros(xyz.shape[0], 1, 3)
-            balls = [(math.inf, max(xyz.shape[1], 1), 1.0)] * len(self.mlps)
+            shapes = [(math.inf, max(xyz.shape[1], 1), 1.0)] * len(self.mlps)
         else:
             centres = group_rows(xyz, furthest_point_sample(xyz, self.npoint)[..., None], check.op)[:, :, 0]
-            balls = list(zip(self.radii, self.nsamples, self.radii, strict=True))
+            shapes = list(zip(self.radii, self.nsamples, self.radii, strict=True))
+        x, y, scales = xyz.to(distance_dtype(xyz)), centres.to(distance_dtype(xyz)), []
+        for mlp, (radius, nsample, unit) in zip(self.mlps, shapes, strict=True):
+            idx = packed_rows(ball_query(radius, nsample, x, y).idx, x, check.op)
+            balls = Balls(x.flatten(0, 1), y.flatten(0, 1), idx, unit)
+            scales.append(pool_over_balls(mlp, balls, rows, y.shape[:2]))
+        return centres, _joined(scales)
 
-        positions, scales = xyz.to(distance_dtype(xyz)), []
-        for mlp, (radius, nsample, unit) in zip(self.mlps, balls, strict=True):
-            idx = ball_query(radius, nsample, positions, centres).idx
-            parts = group_relative(positions, features, centres, idx, unit, check.op)
-            scales.append(mlp(*parts).max(2).values)
-        return centres, torch.cat(scales, dim=2).mT.contiguous()
+    def _abstract_packed(
+        self, check: Checker, xyz: Tensor, rows: Tensor | None, clouds: Batch
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        counts = clouds.counts().clamp(max=self.npoint)
+        centres = take_rows(xyz, furthest_point_sample(xyz, counts, batch=clouds.ids()), check.op)
+        batch = Batch.from_counts(check, "npoint", counts, centres.shape[0]).ids()
+        x, y, scales = xyz.to(distance_dtype(xyz)), centres.to(distance_dtype(xyz)), []
+        for mlp, radius, nsample in zip(self.mlps, self.radii, self.nsamples, strict=True):
+            idx = ball_query(radius, nsample, x, y, batch_x=clouds.ids(), batch_y=batch).idx
+            balls = Balls(x, y, torch.where(idx < 0, idx[:, :1], idx), radius)  # padded as dense balls are
+            scales.append(pool_over_balls(mlp, balls, rows, y.shape[:1]))
+        return centres, _joined(scales), batch
+
+    def _pool_packed(
+        self, check: Checker, xyz: Tensor, rows: Tensor | None, clouds: Batch
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Each point is a ball of its own. As in a dense cloud, the first finite one stands in for the others."""
+        x, ids = xyz.to(distance_dtype(xyz)), clouds.ids()
+        centres, batch = x.new_zeros(clouds.size(), 3), torch.arange(clouds.size(), device=x.device)
+        first = ball_query(math.inf, 1, x, centres, batch_x=ids, batch_y=batch).idx[:, 0]
+        idx = torch.where(x.isfinite().all(1), torch.arange(x.shape[0], device=x.device), first[ids])
+        balls = Balls(x, torch.zeros_like(x), idx[:, None], 1.0)
+        described = _joined([pool_over_balls(mlp, balls, rows, x.shape[:1]) for mlp in self.mlps])
+        return centres.to(xyz.dtype), scatter(described, ids, clouds.size(), "max"), batch
 
     def extra_repr(self) -> str:
         return f"npoint={self.npoint}, radii={self.radii}, nsamples={self.nsamples}"
@@ -138,8 +158,11 @@ class SetAbstraction(nn.Module):
 class FeaturePropagation(nn.Module):
     """Carries coarse features onto finer points as `knn_interpolate` does, joins `skip`, and applies an MLP.
 
-    It maps `xyz[B, N, 3]`, `skip[B, C1, N]` or None, `coarse_xyz[B, M, 3]` and `coarse_features[B, C2, M]` to
-    `[B, mlp[-1], N]`.
+    Dense, it maps `xyz[B, N, 3]`, `skip[B, C1, N]` or None, `coarse_xyz[B, M, 3]` and
+    `coarse_features[B, C2, M]` to `[B, mlp[-1], N]`.
+
+    Packed, it maps `xyz[N, 3]`, `skip[N, C1]` or None, `coarse_xyz[M, 3]`, `coarse_features[M, C2]`, `batch[N]`
+    and `coarse_batch[M]` to `[N, mlp[-1]]`.
 
     Args:
         in_channels: `C1 + C2`.
@@ -156,19 +179,35 @@ class FeaturePropagation(nn.Module):
         check = Checker("FeaturePropagation")
         self.in_channels, widths = check.integer("in_channels", in_channels, 1), check.widths("mlp", mlp)
         self.out_channels = widths[-1]
-        self.mlp = _SharedMLP(self.in_channels, widths)
+        self.mlp = SharedMLP(self.in_channels, widths)
 
     def forward(
-        self, xyz: Tensor, skip: Tensor | None, coarse_xyz: Tensor, coarse_features: Tensor
+        self,
+        xyz: Tensor,
+        skip: Tensor | None,
+        coarse_xyz: Tensor,
+        coarse_features: Tensor,
+        batch: Tensor | None = None,
+        coarse_batch: Tensor | None = None,
+        *,
+        contiguous: bool = True,
     ) -> Tensor:
+        """`contiguous` is as in `SetAbstraction`."""
         check = Checker("FeaturePropagation")
-        clouds = check.tensor("xyz", xyz, POSITIONS, ("B", "N", 3)).shape[0]
-        coarse_points = check.tensor("coarse_xyz", coarse_xyz, POSITIONS, (clouds, "M", 3)).shape[1]
-        check.tensor("coarse_features", coarse_features, FLOATS, (clouds, "C", coarse_points))
-        coarse = coarse_features.shape[1]
-        if (fine := _check_features(check, "skip", skip, xyz)) + coarse != self.in_channels:
+        check.tensor("xyz", xyz, POSITIONS, ("B", "N", 3), ("N", 3))
+        check.tensor("coarse_xyz", coarse_xyz, POSITIONS, (*xyz.shape[:-2], "M", 3))
+        batches = check.batch("coarse_batch", coarse_batch, coarse_xyz), check.batch("batch", batch, xyz)
+        if (batch is None) != (coarse_batch is None):
+            raise check.error("give both batch and coarse_batch or neither, got one")
+        coarse_rows = _as_rows(check, "coarse_features", coarse_features, coarse_xyz)
+        skips = [] if skip is None else [_as_rows(check, "skip", skip, xyz)]
+        fine, coarse = sum(rows.shape[1] for rows in skips), coarse_rows.shape[1]
+        if fine + coarse != self.in_channels:
             raise check.error(
                 f"skip and coarse_features must total {self.in_channels} channels, got {fine} and {coarse}"
             )
-        carried = knn_interpolate(coarse_features, coarse_xyz, xyz)
-        return self.mlp(*(part.mT for part in (carried, skip) if part is not None)).mT.contiguous()
+        clouds = SearchInput(*widen_positions(coarse_xyz, xyz), *batches)
+        idx, weight = nearest_with_weights(check, clouds, 3, coarse_rows.dtype)
+        carried = weighted_sum(coarse_rows, packed_rows(idx, coarse_xyz, check.op), weight.flatten(0, -2))
+        out = self.mlp(*(rows.view(*xyz.shape[:-1], rows.shape[1]) for rows in (carried, *skips)))
+        return _channels_first(out, contiguous) if xyz.dim() == 3 else out

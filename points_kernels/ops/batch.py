@@ -14,6 +14,16 @@ def batch_offsets(batch: Tensor, batch_size: int | None, caller: str) -> Tensor:
     return batch.new_empty(dynamic_size() if batch_size is None else batch_size + 1)
 
 
+@define("packed_rows(Tensor idx, SymInt points, str caller) -> Tensor")
+def _packed_rows(idx: Tensor, points: int, caller: str) -> Tensor:
+    return idx.new_empty(idx.shape[0] * idx.shape[1], idx.shape[2])
+
+
+def packed_rows(idx: Tensor, points: Tensor, caller: str) -> Tensor:
+    """Dense `[B, M, K]` indices as `[B * M, K]` rows of `points` once flattened. Packed ones stay as they are."""
+    return _packed_rows(idx, points.shape[1], caller) if idx.dim() == 3 else idx
+
+
 def offsets_from_counts(check: Checker, name: str, counts: object, clouds: int | str = "B") -> Tensor:
     """Checks one count for each cloud. Returns their running sums, after a leading 0."""
     checked = check.indices(name, counts, (clouds,))

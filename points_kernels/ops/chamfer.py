@@ -1,4 +1,4 @@
-"""The chamfer distance: a nearest-neighbour search, then a differentiable gather of what it found."""
+"""The chamfer distance: a nearest-neighbour search, then differentiable distances to what it found."""
 
 import math
 
@@ -7,8 +7,9 @@ from torch import Tensor
 
 from .._core.checks import Checker
 from .._core.dtypes import POSITIONS, distance_dtype
-from .batch import count_clouds
-from .gather import group_rows, take_rows
+from .._core.torch_internals import is_eager
+from .batch import count_clouds, packed_rows
+from .distances import neighbour_dist2
 from .scatter import scatter
 from .search import SearchInput, nearest
 
@@ -24,13 +25,21 @@ def nearest_dist2(check: Checker, clouds: SearchInput, ignore_zeros: bool = Fals
     if ignore_zeros:  # searches pass over NaN
         seen_x, seen_y = (p.masked_fill((p == 0).all(-1, keepdim=True), math.nan) for p in (seen_x, seen_y))
     idx = nearest(check, SearchInput(seen_x, seen_y, clouds.batch_x, clouds.batch_y), 1).idx
-    found = group_rows(x, idx, check.op)[:, :, 0] if x.dim() == 3 else take_rows(x, idx[:, 0], check.op)
-    dx, dy, dz = ((y - found) * (idx >= 0)).square().unbind(-1)
-    return dx + dy + dz
+    rows = packed_rows(idx, x, check.op)
+    return neighbour_dist2(x.flatten(0, -2), y.flatten(0, -2), rows).view(y.shape[:-1])
+
+
+def _mean(values: Tensor) -> Tensor:
+    """Over the last axis, and 0 if that is empty. Tracing must not branch on its length."""
+    if is_eager() and values.shape[-1] > 0:
+        return values.mean(-1)
+    return values.sum(-1) / values.new_full((), values.shape[-1]).clamp(min=1)
 
 
 def _mean_per_cloud(check: Checker, clouds: SearchInput, ignore_zeros: bool, count: int) -> Tensor:
     dist2 = nearest_dist2(check, clouds, ignore_zeros)
+    if clouds.batch_y is None and not ignore_zeros:
+        return _mean(dist2).view(-1)
     counted = (clouds.y != 0).any(-1) if ignore_zeros else torch.ones_like(dist2, dtype=torch.bool)
     if clouds.batch_y is None:
         return (dist2.sum(-1) / counted.sum(-1).clamp(min=1)).view(-1)
@@ -93,4 +102,4 @@ def chamfer_dist(
     losses = losses + _mean_per_cloud(check, SearchInput(xyz1, xyz2, batch1, batch2), ignore_zeros, count)
     if reduction == "none":
         return losses
-    return losses.sum() / (losses.new_full((), count).clamp(min=1) if reduction == "mean" else 1)
+    return _mean(losses) if reduction == "mean" else losses.sum()

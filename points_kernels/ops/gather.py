@@ -9,6 +9,7 @@ from .._core.checks import Checker
 from .._core.derivatives import product_rule
 from .._core.dtypes import POSITIONS
 from .._core.library import define, derivative_of
+from .batch import packed_rows
 from .interpolate import check_indexed, feature_rows, spread
 
 
@@ -55,8 +56,7 @@ def take_rows(features: Tensor, rows: Tensor, caller: str) -> Tensor:
 
 def group_rows(points: Tensor, idx: Tensor, caller: str) -> Tensor:
     """Dense grouping with channels last: `[B, N, C]` and valid `[B, M, K]` indices give `[B, M, K, C]`."""
-    first_rows = torch.arange(idx.shape[0], device=idx.device)[:, None, None] * points.shape[1]
-    rows = torch.where(idx < 0, -1, idx + first_rows).flatten(0, 1)
+    rows = packed_rows(idx, points, caller)
     return gather(points.flatten(0, 1), rows, caller).view(*idx.shape, points.shape[2])
 
 

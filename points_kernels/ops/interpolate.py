@@ -12,10 +12,8 @@ from torch import Tensor
 from .._core.checks import Checker, Shape
 from .._core.derivatives import product_rule
 from .._core.dtypes import FLOATS, acc_dtype
-from .._core.library import define, derivative_of
-from .search import check_search, nearest
-
-_MIN_DIST2 = 1e-16
+from .._core.library import declare_searches, define, derivative_of
+from .search import SearchInput, check_search, nearest
 
 
 def feature_rows(features: Tensor) -> int:
@@ -132,7 +130,7 @@ def check_indexed(
     return check.indices("idx", idx, (*features.shape[:-2], *per_cloud))
 
 
-def _weighted_sum(features: Tensor, idx: Tensor, weight: Tensor) -> Tensor:
+def weighted_sum(features: Tensor, idx: Tensor, weight: Tensor) -> Tensor:
     if weight.dtype == torch.float64 and features.dtype != torch.float64:  # weights never lose precision
         return interpolate(features.double(), idx, weight).to(features.dtype)
     return interpolate(features, idx, weight.to(acc_dtype(features.dtype)))
@@ -156,7 +154,24 @@ def three_interpolate(features: Tensor, idx: Tensor, weight: Tensor) -> Tensor:
     """
     check = Checker("three_interpolate")
     idx = check_indexed(check, features, FLOATS, idx, ("M", "K"))
-    return _weighted_sum(features, idx, check.tensor("weight", weight, FLOATS, idx.shape))
+    return weighted_sum(features, idx, check.tensor("weight", weight, FLOATS, idx.shape))
+
+
+@define("inverse_distance_weights(Tensor dist2) -> Tensor")
+def _inverse_distance_weights(dist2: Tensor) -> Tensor:
+    return dist2.new_empty(dist2.shape)
+
+
+declare_searches(_inverse_distance_weights)
+
+
+def nearest_with_weights(
+    check: Checker, clouds: SearchInput, k: int, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    """The `k` nearest, and weights for features of `dtype` that add up to 1, by inverse squared distance."""
+    idx, dist2 = nearest(check, clouds, k)
+    dist2 = dist2.to(torch.promote_types(dist2.dtype, dtype))
+    return idx, _inverse_distance_weights(dist2.flatten(0, -2)).view(dist2.shape)
 
 
 def knn_interpolate(
@@ -191,9 +206,4 @@ def knn_interpolate(
     check.tensor(
         "features", features, FLOATS, (x.shape[0], "C", x.shape[1]) if x.dim() == 3 else (x.shape[0], "C")
     )
-    idx, dist2 = nearest(check, clouds, k)
-    dist2 = dist2.to(torch.promote_types(dist2.dtype, features.dtype))
-    weight = dist2.clamp(_MIN_DIST2, torch.finfo(dist2.dtype).max).reciprocal()
-    weight = weight.masked_fill(idx < 0, 0)
-    total = weight.sum(-1, keepdim=True)
-    return _weighted_sum(features, idx, weight / total.masked_fill(total == 0, 1))
+    return weighted_sum(features, *nearest_with_weights(check, clouds, k, features.dtype))

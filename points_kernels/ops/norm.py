@@ -51,10 +51,8 @@ class Recipe(NamedTuple):
         if is_eager():
             return batch_norm(x, NOT_TRACKED, weight, bias, eps, None, relu)[0]
         # A transform of the backward pass alone, which cannot apply `_BatchNorm`.
-        result, _ = _standardise(x.to(mean.dtype), eps)
-        result = result if weight is None else result * weight
-        result = result if bias is None else result + bias
-        return (result.relu() if relu else result).to(x.dtype)
+        result = composed_norm(x, weight, bias, eps)
+        return result.relu() if relu else result
 
 
 class Running(NamedTuple):
@@ -70,11 +68,20 @@ NOT_TRACKED = Running(None, None, None, 0.0)
 
 
 @define(
+    "batch_statistics(Tensor x, Tensor(a!)? running_mean, Tensor(b!)? running_var, Tensor(c!)? batches,"
+    " float momentum) -> (Tensor, Tensor)"
+)
+def batch_statistics(x: Tensor, *running: Any) -> tuple[Tensor, ...]:
+    """The mean and biased variance of two or more rows. It also updates a `Running`."""
+    return tuple(x.new_empty(x.shape[1], dtype=acc_dtype(x.dtype)) for _ in range(2))
+
+
+@define(
     "batch_norm(Tensor x, Tensor(a!)? running_mean, Tensor(b!)? running_var, Tensor(c!)? batches,"
     " float momentum, Tensor? weight, Tensor? bias, float eps, Tensor? residual, bool relu)"
     " -> (Tensor, Tensor, Tensor)"
 )
-def _batch_norm(x: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+def batch_norm_op(x: Tensor, *rest: Any) -> tuple[Tensor, ...]:
     """The result, and the mean and biased variance of `x`."""
     mean, variance = (x.new_empty(x.shape[1], dtype=acc_dtype(x.dtype)) for _ in range(2))
     return x.new_empty(x.shape), mean, variance
@@ -90,7 +97,7 @@ def batch_norm(
     relu: bool,
 ) -> tuple[Tensor, Recipe | None]:
     """Normalises two or more rows by their own statistics. With no residual, there is also a recipe."""
-    result, mean, variance = _batch_norm.kernel(x, *running, weight, bias, eps, residual, relu)
+    result, mean, variance = batch_norm_op.kernel(x, *running, weight, bias, eps, residual, relu)
     recipe = Recipe(x, weight, bias, mean, variance, eps, relu)
     if torch.is_grad_enabled():
         result = _BatchNorm.apply(x, weight, bias, residual, (recipe, result))
@@ -107,7 +114,7 @@ def normalise(x: Tensor, *epilogue: Any) -> Tensor:
     "batch_norm_grad(Tensor grad, Tensor x, Tensor mean, Tensor variance, Tensor? weight, Tensor? bias,"
     " float eps, Tensor? result, bool relu) -> (Tensor, Tensor, Tensor, Tensor)"
 )
-def _gradients(grad: Tensor, x: Tensor, mean: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+def batch_norm_grad(grad: Tensor, x: Tensor, mean: Tensor, *rest: Any) -> tuple[Tensor, ...]:
     """Of `x`, the weight, the bias and, if there is a `result`, the residual."""
     *_, result, _ = rest
     shapes = (x, x.shape), (mean, mean.shape), (mean, mean.shape), (x, (0,) if result is None else x.shape)
@@ -121,8 +128,15 @@ def _standardise(x: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     return deviation * scale, scale
 
 
+def composed_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
+    """`batch_norm` alone, in torch's ops, which any transform can differentiate."""
+    result, _ = _standardise(x.to(acc_dtype(x.dtype)), eps)
+    result = result if weight is None else result * weight
+    return (result if bias is None else result + bias).to(x.dtype)
+
+
 def _differentiable_gradients(grad: Tensor, recipe: Recipe, result: Tensor | None) -> tuple[Tensor, ...]:
-    """As `_gradients`, in torch's ops, for a higher derivative."""
+    """As `batch_norm_grad`, in torch's ops, for a higher derivative."""
     if recipe.relu:
         with torch.no_grad():
             dropped = (recipe.make() if result is None else result) <= 0
@@ -153,7 +167,7 @@ class _BatchNorm(torch.autograd.Function):
             recipe = Recipe(x, weight, bias, mean, variance, ctx.eps, ctx.relu)
             grads = _differentiable_gradients(grad, recipe, result)
         else:
-            grads = _gradients.kernel(grad, x, mean, variance, weight, bias, ctx.eps, result, ctx.relu)
+            grads = batch_norm_grad.kernel(grad, x, mean, variance, weight, bias, ctx.eps, result, ctx.relu)
         grad_x, grad_weight, grad_bias, grad_residual = grads
         return (
             grad_x,

@@ -44,13 +44,16 @@ def frozen_epilogue(norm: Any, dtype: torch.dtype, residual: Tensor | None, relu
     return Epilogue(mean, variance, weight, bias, norm.eps, residual, relu)
 
 
+def running_of(norm: Any) -> Running:
+    if norm.training and norm.track_running_stats:
+        return Running(norm.running_mean, norm.running_var, norm.num_batches_tracked, norm.momentum)
+    return NOT_TRACKED
+
+
 def fused_norm(
     norm: Any, x: Tensor, residual: Tensor | None = None, relu: bool = False
 ) -> tuple[Tensor, Recipe | None]:
     """`relu(norm(x) + residual)`, and how to make that again where that is cheap. Ask `can_fuse` first."""
     if uses_running_statistics(norm):
         return normalise.kernel(x, *frozen_epilogue(norm, x.dtype, residual, relu)), None
-    running = NOT_TRACKED
-    if norm.training and norm.track_running_stats:
-        running = Running(norm.running_mean, norm.running_var, norm.num_batches_tracked, norm.momentum)
-    return batch_norm(x, running, norm.weight, norm.bias, norm.eps, residual, relu)
+    return batch_norm(x, running_of(norm), norm.weight, norm.bias, norm.eps, residual, relu)

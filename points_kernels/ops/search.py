@@ -19,7 +19,7 @@ class Neighbours(NamedTuple):
     dist2: Tensor
 
     def edges(self) -> Tensor:
-        """A packed result as a graph, `[2, E]`: each hit's centre and then its neighbour, without spare slots.
+        """A packed result as a graph, `[2, E]`: centres and then neighbours, without the spare slots.
 
         Example:
             >>> x = torch.tensor([[0.0], [1], [5]])

@@ -1,0 +1,55 @@
+"""The MLP that PointNet++ applies to every point or neighbour. Each is a row, so a layer is a matrix product."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._core.checks import Checker
+from .._core.dtypes import autocast_dtype
+from .._core.torch_internals import can_bypass, is_eager
+from ..ops.norm_plain import batch_norm
+from ..ops.norm_stock import call_norm
+from ._balls import Balls
+from ._fused_mlp import can_fuse_mlp, fused_mlp
+
+
+def _is_one(rows: Tensor) -> bool:
+    return not torch.compiler.is_compiling() and len(rows) == 1
+
+
+class SharedMLP(nn.Module):
+    """Linear, batch norm and ReLU at each width, over the last axis."""
+
+    def __init__(self, in_channels: int, widths: Sequence[int]) -> None:
+        super().__init__()
+        self.linears = nn.ModuleList(
+            nn.Linear(*pair, bias=False) for pair in pairwise([in_channels, *widths])
+        )
+        self.norms = nn.ModuleList(nn.BatchNorm1d(width) for width in widths)
+
+    def forward(self, *parts: Tensor) -> Tensor:
+        """Joins the parts' channels first."""
+        dtype = autocast_dtype(self.linears[0].weight)  # type: ignore[arg-type]
+        rows = torch.cat([part.to(dtype) for part in parts], dim=-1).flatten(0, -2)
+        rows = fused_mlp(self, rows, None) if can_fuse_mlp(self, rows, None) else self._layer_by_layer(rows)
+        return rows.view(*parts[0].shape[:-1], rows.shape[1])
+
+    def _layer_by_layer(self, rows: Tensor) -> Tensor:
+        norm: Any
+        for linear, norm in zip(self.linears, self.norms, strict=True):
+            rows = linear(rows)
+            # torch's own forward refuses to train on a single row.
+            rows = batch_norm(Checker("MLP"), norm, rows, norm) if _is_one(rows) else call_norm(norm, rows)
+            rows = rows.relu_()
+        return rows
+
+
+def pool_over_balls(mlp: nn.Module, balls: Balls, features: Tensor | None, shape: Sequence[int]) -> Tensor:
+    """The maximum of `mlp` over each ball, `[*shape, C]`, where `shape` is that of the centres."""
+    if is_eager() and type(mlp) is SharedMLP and can_bypass(mlp) and can_fuse_mlp(mlp, features, balls):
+        pooled = fused_mlp(mlp, features, balls)
+        return pooled.view(*shape, pooled.shape[1])
+    return mlp(*(part.view(*shape, *part.shape[1:]) for part in balls.group(features))).max(-2).values
