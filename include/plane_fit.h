@@ -122,8 +122,8 @@ PK_HOST_DEVICE void fit_normal(const T* xyz, const int64_t* idx, int64_t slots, 
     return;
   }
 
-  double largest = 0;
-  for (const double component : covariance.vectors[0]) {
+  T largest = 0;
+  for (const T component : covariance.vectors[0]) {
     largest = fabs(component) > fabs(largest) ? component : largest;
   }
   for (int axis = 0; axis < 3; ++axis) {

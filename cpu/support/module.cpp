@@ -3,6 +3,7 @@
 #include <pybind11/pybind11.h>
 
 #include "isa.h"
+#include "memory.h"
 
 namespace py = pybind11;
 
@@ -18,5 +19,8 @@ PYBIND11_MODULE(_C, module) {
     info["compiler"] = __VERSION__;
     info["cuda_architectures"] = py::str(pk::cuda_architectures()).attr("split")();
     return info;
+  });
+  module.def("prefer_huge_pages", [](uintptr_t address, int64_t bytes) {
+    pk::prefer_huge_pages(reinterpret_cast<void*>(address), bytes);
   });
 }

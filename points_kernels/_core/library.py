@@ -109,6 +109,14 @@ def declare_searches(*ops: Any) -> None:
     SEARCHES.update(op.__name__ for op in ops)
 
 
+def empty_result(like: torch.Tensor, *shape: int) -> torch.Tensor:
+    """Memory for one of torch's ops to fill in eager mode. As for our kernels' results, it faults in huge pages."""
+    result = like.new_empty(shape)
+    if result.is_cpu:
+        extension.prefer_huge_pages(result.data_ptr(), result.nbytes)
+    return result
+
+
 def dynamic_size() -> torch.SymInt:
     """In a fake, a size that only the data can tell."""
     return torch.library.get_ctx().new_dynamic_size()

@@ -11,7 +11,9 @@ import points_kernels as pk
 
 from .._core.dtypes import acc_dtype
 from ..ops.conv import Fusion
-from ..ops.norm import Epilogue, Running, batch_norm, normalise
+from ..ops.grouped import group_linear
+from ..ops.norm import NOT_TRACKED, Epilogue, Running, batch_norm, batch_statistics, normalise
+from ..ops.norm_max import normalise_max, normalise_max_grad
 from ..sparse import AvgPool3d, MaxPool3d, SparseTensor, conv3d, conv_transpose3d, devoxelize, global_pool
 from ..sparse._conv import convolve
 
@@ -56,6 +58,8 @@ def _sampling(dtype: torch.dtype) -> Iterator[Case]:
 
     inputs = _lattice(100, dtype=dtype), _batch(40, 0, 10, 50), torch.tensor([7, 0, 0, 12])
     yield Case("sampling, a count for each cloud", counted, inputs)
+    wide = _lattice(2, 300, dtype=dtype).view(2, 150, 6)
+    yield Case("sampling in six dimensions", partial(pk.furthest_point_sample, npoint=20), (wide,))
 
 
 def _searches(dtype: torch.dtype, multiprocessors: int) -> Iterator[Case]:
@@ -69,6 +73,25 @@ def _searches(dtype: torch.dtype, multiprocessors: int) -> Iterator[Case]:
     features = torch.randn(2, 90, 17).to(dtype)
     yield Case("knn in feature space", partial(pk.knn, k=5), (features, features[:, :20]), exact=True)
 
+    def few_nearest(x: Tensor, y: Tensor) -> list[pk.Neighbours]:
+        return [pk.knn(x, y, k) for k in (1, 3)]
+
+    def strict_balls(x: Tensor, y: Tensor) -> tuple[Any, ...]:
+        return pk.ball_query(0.7, 5, x, y, inclusive=False).edges(), pk.radius_search(
+            x, y, 0.7, inclusive=False
+        )
+
+    clouds = _lattice(2, 70, dtype=dtype), _lattice(2, 150, dtype=dtype)
+    yield Case("the few nearest to many centres", few_nearest, clouds, exact=True)
+    clouds = _lattice(8400, dtype=dtype).view(-1, 6), _lattice(128 * multiprocessors, dtype=dtype).view(-1, 6)
+    yield Case("strict balls in six dimensions", strict_balls, clouds, exact=True)
+    yield Case(
+        "normals",
+        partial(pk.estimate_normals, viewpoint=(0, 0, 9)),
+        (_lattice(200, dtype=dtype),),
+        exact=True,
+    )
+
 
 def _voxels(dtype: torch.dtype) -> Iterator[Case]:
     points, batch = _lattice(600, dtype=dtype), _batch(200, 0, 400)
@@ -77,6 +100,11 @@ def _voxels(dtype: torch.dtype) -> Iterator[Case]:
         return [pk.voxelize(points, size, batch=batch) for size in (0.3, 1e-4, 1e-8)]
 
     yield Case("voxelize", voxelize, (points, batch))
+
+    def codes(cells: Tensor) -> tuple[Tensor, Tensor]:
+        return pk.curve_codes(cells), pk.curve_codes(cells, "hilbert")
+
+    yield Case("curve codes", codes, (torch.randint(2**21, (300, 3)),))
 
 
 def _features(dtype: torch.dtype) -> Iterator[Case]:
@@ -92,6 +120,10 @@ def _features(dtype: torch.dtype) -> Iterator[Case]:
     yield Case(
         "gathering bytes", pk.gather_operation, (torch.arange(50, dtype=torch.uint8)[:, None], distinct)
     )
+    idx = torch.randint(-1, 50, (1, 40, 3))
+    yield Case(
+        "grouping bytes", pk.grouping_operation, (torch.arange(50, dtype=torch.uint8).view(1, 1, 50), idx)
+    )
     for reduce in ("sum", "max"):
         crowded = torch.randn(4200, 2).to(dtype), (torch.randperm(4200) - 4000).clamp(min=0)
         yield Case(
@@ -100,6 +132,7 @@ def _features(dtype: torch.dtype) -> Iterator[Case]:
     for reduce, groups in (("sum", 200), ("mean", 2), ("max", 2), ("min", 200)):
         inputs = torch.randn(400, 5).to(dtype), torch.randint(-1, groups, (400,))
         yield Case(f"scatter {reduce}", partial(pk.scatter, size=groups, reduce=reduce), inputs)
+    yield Case("scatter, with winners", partial(pk.scatter, size=200, reduce="min", return_arg=True), inputs)
 
 
 def _composed(dtype: torch.dtype) -> Iterator[Case]:
@@ -195,6 +228,31 @@ def _norms(dtype: torch.dtype) -> Iterator[Case]:
     yield Case("convolution, with norm, residual and ReLU", evaluation, inputs)
 
 
+def _set_abstraction(dtype: torch.dtype) -> Iterator[Case]:
+    """Its kernels one by one. In a whole layer, a rounding could hand a maximum's gradient to another row."""
+    points, centres, slots, channels, wide = 50, 30, 5, 44, acc_dtype(dtype)
+    norm = *torch.randn(3, channels).to(wide), torch.rand(channels).to(wide) + 1
+
+    @torch.no_grad()
+    def first_layer(xyz: Tensor, idx: Tensor, projected: Tensor, kernel: Tensor, *norm: Tensor) -> Any:
+        epilogue = Epilogue(mean=norm[2], variance=norm[3], weight=norm[0], bias=norm[1], relu=True)
+        return group_linear(xyz, xyz[:centres], idx, 0.3, projected, kernel, *epilogue)
+
+    idx, kernel = torch.randint(-1, points, (centres, slots)), torch.randn(channels, 7).to(dtype)
+    for positions in (torch.float32, torch.float64):
+        inputs = torch.rand(points, 3, dtype=positions), idx, torch.randn(points, channels).to(dtype), kernel
+        yield Case(f"grouped linear layer, {positions} positions", first_layer, (*inputs, *norm))
+
+    @torch.no_grad()
+    def last_norm(x: Tensor, grad: Tensor, weight: Tensor, bias: Tensor, *sums: Tensor) -> Any:
+        terms = *batch_statistics(x.flatten(0, 1), *NOT_TRACKED), weight, bias, 1e-5
+        pooled, winners = normalise_max(x, *terms, None, True)
+        return pooled, winners, normalise_max_grad(grad, x, winners, *terms, *sums)
+
+    x, grad = torch.randn(centres, slots, channels).to(dtype), torch.randn(centres, channels).to(dtype)
+    yield Case("batch norm, ReLU, maximum", last_norm, (x, grad, *norm))
+
+
 def stress_cases(dtype: torch.dtype, multiprocessors: int) -> Iterator[Case]:
     """The wide tiles on a full GPU, again and again, since a fault of timing shows only there."""
     rows = 768 * multiprocessors  # 100,000 on an H100
@@ -213,3 +271,4 @@ def cases(dtype: torch.dtype, multiprocessors: int) -> Iterator[Case]:
     yield from _composed(dtype)
     yield from _convolutions(dtype, multiprocessors)
     yield from _norms(dtype)
+    yield from _set_abstraction(dtype)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from .._core.dtypes import autocast_dtype
+from .._core.library import empty_result
 from .._core.torch_internals import can_bypass, is_batched_gradient, is_eager
 from ..ops.grouped import group_linear
 from ..ops.interpolate import spread
@@ -30,7 +31,7 @@ from ..ops.norm_max import normalise_max, normalise_max_grad
 from ._balls import Balls
 
 # In evaluation, a tile of centres goes through all the layers while its rows are still in a CPU's cache.
-_CPU_TILE_VALUES = 2**20
+_CPU_TILE_VALUES = 2**19
 
 
 def can_fuse_mlp(mlp: Any, x: Tensor | None, balls: Balls | None) -> bool:
@@ -68,7 +69,7 @@ def fused_mlp(mlp: Any, x: Tensor | None, balls: Balls | None) -> Tensor:
 
 def _product(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
     """With `out`, autocast leaves the dtype alone."""
-    return torch.mm(a, b, out=a.new_empty(a.shape[0], b.shape[1]) if out is None else out)
+    return torch.mm(a, b, out=empty_result(a, a.shape[0], b.shape[1]) if out is None else out)
 
 
 def _project(features: Tensor | None, weight: Tensor) -> Tensor | None:

@@ -16,8 +16,13 @@ from ._balls import Balls
 from ._fused_mlp import can_fuse_mlp, fused_mlp
 
 
-def _is_one(rows: Tensor) -> bool:
-    return not torch.compiler.is_compiling() and len(rows) == 1
+def _may_be_one(rows: Tensor) -> bool:
+    """torch's own norm refuses to train on one row, and to be traced on a number that depends on the data."""
+    if not torch.compiler.is_compiling():
+        return len(rows) == 1
+    from torch.fx.experimental.symbolic_shapes import guard_or_true  # slow to import
+
+    return guard_or_true(rows.shape[0] == 1)
 
 
 class SharedMLP(nn.Module):
@@ -41,8 +46,9 @@ class SharedMLP(nn.Module):
         norm: Any
         for linear, norm in zip(self.linears, self.norms, strict=True):
             rows = linear(rows)
-            # torch's own forward refuses to train on a single row.
-            rows = batch_norm(Checker("MLP"), norm, rows, norm) if _is_one(rows) else call_norm(norm, rows)
+            rows = (
+                batch_norm(Checker("MLP"), norm, rows, norm) if _may_be_one(rows) else call_norm(norm, rows)
+            )
             rows = rows.relu_()
         return rows
 

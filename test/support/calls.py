@@ -80,6 +80,7 @@ def rows(*kinds, **fields):
 
 
 rand, IDS, TWELVE_IDS = torch.rand, batch_of([4, 0, 5]), batch_of([5, 0, 7])
+NINE_POINTS = rand(9, 3, generator=torch.Generator().manual_seed(0))
 GRID = 0.5, [0, 0, 0, 1, 1, 1]
 
 
@@ -176,6 +177,16 @@ def pointnet2():
     return PointNet2Segmenter(1, 2, npoints=[3], radii=[0.7], channels=[4], nsample=3)
 
 
+def abstraction(training):
+    layer, xyz = pk.nn.SetAbstraction(2, 2, [0.7], [3], [[3, 2]]).train(training), rand(2, 5, 3)
+
+    def run(features):
+        with torch.set_grad_enabled(training):
+            return layer(xyz, features)[1]
+
+    return run, rand(2, 2, 5)
+
+
 def on_fixed_points(model, *points):
     """For layers that give some positions no gradient."""
     return with_parameters(model, floats(2, 1, 6), wrap=lambda features: (*points, features))
@@ -226,6 +237,25 @@ TABLE = {
         lambda: (lambda x, b: pk.ball_query(0.5, 2, x, x, batch_x=b, batch_y=b), rand(9, 3), IDS),
         differentiable=False,
     ),
+    "strict ball_query in 5-D": variant(
+        lambda: (partial(pk.ball_query, 0.6, 3, inclusive=False), rand(2, 9, 5), rand(2, 4, 5)),
+        differentiable=False,
+    ),
+    "fps in 5-D": search(lambda: (partial(pk.furthest_point_sample, npoint=4), rand(2, 9, 5))),
+    "edges": OpInfo(
+        lambda: (lambda x: pk.ball_query(0.5, 2, x, x).edges(), rand(9, 3)), differentiable=False, syncs=True
+    ),
+    "normals dense": search(lambda: (partial(pk.estimate_normals, k=4, viewpoint=(0, 0, 2)), rand(2, 9, 3))),
+    "normals packed": search(
+        lambda: (
+            lambda x, b, v: pk.estimate_normals(x, 4, batch=b, viewpoint=v),
+            rand(9, 3),
+            IDS,
+            rand(3, 3),
+        ),
+        with_batch=lambda p, b: pk.estimate_normals(p, batch=b),
+    ),
+    "curve_codes": search(lambda: (partial(pk.curve_codes, order="hilbert"), indices(9, 3) + 1)),
     "three_nn": search(lambda: (pk.three_nn, rand(2, 9, 3), rand(2, 4, 3))),
     "radius_search": search(
         lambda: (partial(pk.radius_search, radius=0.5), floats(9, 3), floats(4, 3)),
@@ -282,6 +312,9 @@ TABLE = {
         )
         for reduce in ("sum", "mean", "max", "min")
     },
+    "scatter with winners": variant(
+        lambda: (partial(pk.scatter, size=5, reduce="max", return_arg=True), rand(9, 2), indices(9))
+    ),
     # Convolution
     "conv": conv(lambda: convolution(conv3d)),
     "strided conv": conv(lambda: convolution(conv3d, stride=2)),
@@ -325,6 +358,8 @@ TABLE = {
     ),
     "layer norm": voxel_op(lambda: on_voxels(sparse.LayerNorm(2))),
     "sync batch norm": composed(lambda: (pk.nn.SyncBatchNorm(2), floats(3, 2, 4)), updates_buffers=True),
+    "fused set abstraction": variant(lambda: abstraction(training=True)),
+    "fused set abstraction in inference": variant(lambda: abstraction(training=False), differentiable=False),
     # Other calls on voxels
     "from_points": variant(
         lambda: on_voxels(nn.Identity()),
@@ -382,7 +417,15 @@ TABLE = {
             untracked(pk.nn.FeaturePropagation(1, [2])), rand(2, 4, 3), None, rand(2, 6, 3)
         )
     ),
-    "PointNet2Segmenter": layer_call(lambda: on_fixed_points(untracked(pointnet2()), rand(2, 6, 3))),
+    "PointNet2Segmenter": layer_call(
+        lambda: on_fixed_points(untracked(pointnet2()), rand(2, 6, 3)), eager_backward=True
+    ),
+    "packed PointNet2Segmenter": layer_call(
+        lambda: with_parameters(
+            untracked(pointnet2()), floats(9, 1), wrap=lambda features: (NINE_POINTS, features, IDS)
+        ),
+        with_batch=lambda p, b: pointnet2()(p, p[:, :1], b),
+    ),
     "SparseUNet": layer_call(lambda: on_sites(untracked(SparseUNet(2, 1, channels=(2, 2))))),
     # Compatibility layers
     "spconv convolutions": layer_call(
