@@ -123,6 +123,20 @@ def peak_bytes(run: Run, device: torch.device) -> int:
     return _resident_peak() - before
 
 
+def kept_bytes(forward: Run) -> int:
+    """The memory of the tensors that a forward pass saves for backward."""
+    storages = {}
+
+    def note(tensor: Tensor) -> Tensor:
+        storage = tensor.untyped_storage()
+        storages[storage.data_ptr()] = storage.nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        forward()
+    return sum(storages.values())
+
+
 def _resident_peak() -> int:
     return 1024 * int(re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0])
 

@@ -1,5 +1,6 @@
 """Whole training steps."""
 
+import copy
 from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
@@ -14,7 +15,7 @@ from points_kernels.models import PointNet2Segmenter, SparseUNet
 from points_kernels.sparse import SparseTensor
 
 from . import plain_torch, spconv_peer
-from .harness import Job, Jobs, Run, deferred, installed
+from .harness import Job, Jobs, Run, deferred, installed, kept_bytes
 from .point_jobs import sample_with_torch_fps
 from .scenes import Scenes, subsets
 
@@ -129,9 +130,31 @@ def _pointnet(scenes: Scenes, precision: str) -> Job:
     return Job(step_on(pk), peers, agree, tf32=precision == "TF32")
 
 
-def segmenter_step(scenes: Scenes) -> Run:
+def _through_torchs_layers(model: nn.Module) -> nn.Module:
+    """A copy whose norms have a hook, for which the fused layers step aside."""
+    twin = copy.deepcopy(model)
+    for module in twin.modules():
+        if isinstance(module, nn.BatchNorm1d):
+            module.register_forward_hook(lambda *_: None)
+    return twin
+
+
+def segmenter(scenes: Scenes, precision: str, *, training: bool = True) -> Job:
     model, (xyz, labels) = PointNet2Segmenter(3, CLASSES).to(scenes.device), _rooms(scenes)
-    return _step(model, lambda: model(xyz, xyz.mT), labels, "autocast")
+    step = _step if training else _evaluation
+    ours, theirs = (
+        step(each, partial(each, xyz, xyz.mT), labels, precision)
+        for each in (model, _through_torchs_layers(model))
+    )
+    agree = partial(torch.testing.assert_close, rtol=1e-3, atol=0)
+    return Job(ours, {"torch's layers on our searches": theirs}, agree, tf32=precision == "TF32")
+
+
+def segmenter_memory(scenes: Scenes) -> float:
+    """What the forward pass keeps for backward, over what torch's layers keep."""
+    model, (xyz, _) = PointNet2Segmenter(3, CLASSES).to(scenes.device), _rooms(scenes)
+    ours, theirs = (kept_bytes(partial(each, xyz, xyz.mT)) for each in (model, _through_torchs_layers(model)))
+    return ours / theirs
 
 
 def jobs(scenes: Scenes) -> Jobs:
@@ -141,4 +164,7 @@ def jobs(scenes: Scenes) -> Jobs:
         inference = partial(unet, scenes, precision, training=False)
         yield f"SparseUNet inference, sweep, maps included, {precision}", inference
     for precision in precisions:
+        yield f"PointNet2Segmenter training step, 8x4096, {precision}", partial(segmenter, scenes, precision)
+        inference = partial(segmenter, scenes, precision, training=False)
+        yield f"PointNet2Segmenter inference, 8x4096, {precision}", inference
         yield f"PointNet++ training step, 8x4096, {precision}", partial(_pointnet, scenes, precision)

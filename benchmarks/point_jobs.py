@@ -160,6 +160,28 @@ def _nearest(x: Tensor, k: int) -> Job:
     return _search(lambda: pk.knn(x, x, k).dist2, x, x, k)
 
 
+def _nearest_with_intensity(sweep: Tensor) -> Job:
+    """Like a return's strength, the fourth axis is smooth over surfaces, noisy, and between 0 and 1."""
+    noise = torch.rand(sweep.shape[:-1]).to(sweep.device)
+    intensity = 0.35 * (1 + (sweep / 3).sum(-1).sin()) + 0.3 * noise
+    return _nearest(torch.cat([sweep, intensity[..., None]], -1), 16)
+
+
+def _nearest_features(device: torch.device) -> Job:
+    """As in DGCNN."""
+    x, k = torch.randn(8192, 128).to(device), 20
+
+    def with_faiss(faiss: ModuleType) -> Run:
+        faiss.omp_set_num_threads(torch.get_num_threads())
+        return lambda: torch.from_numpy(faiss.knn(x.numpy(), x.numpy(), k)[0])
+
+    peers: dict[str, Run] = {"plain torch": lambda: torch.cdist(x, x).topk(k, largest=False).values.square()}
+    if x.is_cpu and installed("faiss"):
+        peers["faiss"] = deferred("faiss", with_faiss)
+    agree = partial(torch.testing.assert_close, rtol=0, atol=1e-2)  # the peers' distances are not exact
+    return Job(lambda: pk.knn(x, x, k).dist2, peers, agree)
+
+
 def _three_nearest(fine: Tensor, coarse: Tensor) -> Job:
     return _search(lambda: pk.three_nn(fine, coarse).dist.square(), coarse, fine, 3)
 
@@ -175,6 +197,8 @@ def jobs(scenes: Scenes) -> Jobs:
     yield "Ball query, sweep on itself, r 0.3, 32 slots", partial(_balls, sweep, sweep, 0.3)
     yield "Ball query, the same, nearest first", partial(_balls, sweep, sweep, 0.3, sort=True)
     yield "kNN, sweep on itself, k 16", partial(_nearest, sweep, 16)
+    yield "kNN, the same, with a fourth axis", partial(_nearest_with_intensity, sweep)
+    yield "kNN, 8192 points of 128 dimensions, k 20", partial(_nearest_features, scenes.device)
 
     fine = subsets(scenes.room, 8, 4096)
     coarse = fine[:, :1024].contiguous()

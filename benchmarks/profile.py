@@ -8,7 +8,7 @@ from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
 from .harness import Run, best_times
-from .model_jobs import segmenter_step, unet
+from .model_jobs import segmenter, unet
 from .scenes import Scenes
 
 ROWS = 30
@@ -41,7 +41,7 @@ def main() -> None:
         parser.error("torch finds no CUDA device")
     scenes = Scenes(args.scans, torch.device("cuda"))
     _show("SparseUNet step, autocast", unet(scenes, "autocast").ours, scenes.device)
-    _show("PointNet2Segmenter step, autocast", segmenter_step(scenes), scenes.device)
+    _show("PointNet2Segmenter step, autocast", segmenter(scenes, "autocast").ours, scenes.device)
 
 
 if __name__ == "__main__":

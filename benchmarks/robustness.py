@@ -10,6 +10,7 @@ import points_kernels as pk
 from points_kernels.sparse import SparseTensor, conv3d
 
 from .harness import Run, best_times, peak_bytes, with_backward
+from .model_jobs import segmenter_memory
 from .scenes import SCENES, Scenes
 from .sparse_jobs import submanifold_map
 
@@ -80,6 +81,7 @@ def ratios(scenes: Scenes, rounds: int) -> Iterator[tuple[str, Callable[[], floa
     def memory_of(make: Callable[[Tensor], Run]) -> float:
         return peak_bytes(make(_cube(10 * POINTS, device)), device) / peak_bytes(make(cube), device)
 
+    yield "PointNet2Segmenter memory for backward: fused / plain", partial(segmenter_memory, scenes)
     for scene in SCENES:
         for name, dtype in (("float16", torch.float16), ("bfloat16", torch.bfloat16)):
             yield f"Convolution time, {scene}: {name} / float32", partial(cost_of, scene, dtype)

@@ -1,6 +1,5 @@
-"""Both models behind one call: `xyz[B, N, 3]` and `features[B, N, C]` give `[B, classes, N]` logits."""
+"""Both models behind one call: packed `xyz[N, 3]`, `features[N, C]` and `batch[N]` give `[N, classes]`."""
 
-import torch
 from torch import Tensor, nn
 
 import points_kernels as pk
@@ -16,14 +15,10 @@ class VoxelNetwork(nn.Module):
         self.voxel_size = 2 * spacing
         self.unet = SparseUNet(in_channels, classes, channels=(16, 32, 48, 64, 96))
 
-    def forward(self, xyz: Tensor, features: Tensor) -> Tensor:
-        batch = torch.arange(len(xyz), device=xyz.device).repeat_interleave(xyz.shape[1])
-        x, voxel_of_point = SparseTensor.from_points(
-            xyz.flatten(0, 1), features.flatten(0, 1), self.voxel_size, batch
-        )
+    def forward(self, xyz: Tensor, features: Tensor, batch: Tensor) -> Tensor:
+        x, voxel_of_point = SparseTensor.from_points(xyz, features, self.voxel_size, batch)
         # A point that is not finite has voxel -1. Grouping gives it zeros, where indexing would wrap round.
-        logits = pk.grouping_operation(self.unet(x), voxel_of_point[:, None])[:, 0]
-        return logits.unflatten(0, xyz.shape[:2]).mT
+        return pk.grouping_operation(self.unet(x), voxel_of_point[:, None])[:, 0]
 
 
 class PointNetwork(nn.Module):
@@ -40,5 +35,5 @@ class PointNetwork(nn.Module):
             nsample=16,
         )
 
-    def forward(self, xyz: Tensor, features: Tensor) -> Tensor:
-        return self.pointnet(xyz, features.mT)
+    def forward(self, xyz: Tensor, features: Tensor, batch: Tensor) -> Tensor:
+        return self.pointnet(xyz, features, batch)

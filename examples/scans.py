@@ -89,9 +89,15 @@ def thinned(scan: Scan, spacing: float) -> Scan:
 
 
 def patch_around(scan: Scan, row: int, size: int, generator: torch.Generator) -> Tensor:
-    """The `size` rows nearest to one, repeated if the scan is too small, and shuffled for `ball_query`."""
+    """The `size` rows nearest to one, or all of a smaller scan, shuffled for `ball_query`."""
     rows = pk.knn(scan.xyz, scan.xyz[row, None], min(size, len(scan.xyz))).idx[0]
-    return rows[torch.randperm(size, generator=generator) % len(rows)]
+    return rows[torch.randperm(len(rows), generator=generator)]
+
+
+def packed(patches: Sequence[Scan]) -> tuple[Scan, Tensor]:
+    """Patches of any sizes, one after another, and each row's patch."""
+    batch = torch.repeat_interleave(torch.tensor([len(patch.xyz) for patch in patches]))
+    return Scan(*(torch.cat(column) for column in zip(*patches, strict=True))), batch
 
 
 def covering_patches(scan: Scan, size: int) -> list[Tensor]:
@@ -107,16 +113,17 @@ def covering_patches(scan: Scan, size: int) -> list[Tensor]:
 class Patches(torch.utils.data.Dataset[Scan]):
     """Randomly turned, mirrored and scaled patches. Each depends on its index alone, so a run can resume."""
 
-    def __init__(self, scans: Sequence[Scan], size: int, seed: int) -> None:
-        self.scans, self.size, self.seed = scans, size, seed
+    def __init__(self, scans: Sequence[Scan], size: int, spread: float, seed: int) -> None:
+        self.scans, self.size, self.spread, self.seed = scans, size, spread, seed
 
     def __getitem__(self, index: int) -> Scan:
         rng = np.random.default_rng([self.seed, index])
         scan = self.scans[int(rng.integers(len(self.scans)))]
         centre = rng.choice((scan.labels != UNLABELLED).nonzero()[:, 0].numpy())
         generator = torch.Generator().manual_seed(int(rng.integers(2**63)))
-        patch = scan.rows(patch_around(scan, int(centre), self.size, generator))
         angle, mirror, scale = rng.uniform(0, 2 * math.pi), rng.choice([-1, 1]), rng.uniform(0.9, 1.1)
+        size = math.ceil(self.size * rng.uniform(1 - self.spread, 1 + self.spread))
+        patch = scan.rows(patch_around(scan, int(centre), size, generator))
         cos, sin = math.cos(angle), math.sin(angle)
         turn = patch.xyz.new_tensor([[cos, sin, 0], [-sin * mirror, cos * mirror, 0], [0, 0, 1]])
         return patch._replace(xyz=patch.xyz @ turn * scale)

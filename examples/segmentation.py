@@ -18,7 +18,7 @@ from typing import Any
 import report
 import torch
 from networks import PointNetwork, VoxelNetwork
-from scans import UNLABELLED, Patches, Scan, covering_patches, from_files, generated, thinned
+from scans import UNLABELLED, Patches, Scan, covering_patches, from_files, generated, packed, thinned
 from torch import Tensor, distributed, nn
 from torch.utils.data import DataLoader
 from tqdm import tqdm
@@ -56,6 +56,7 @@ def parse_options() -> argparse.Namespace:
     add("--columns", type=comma_list, metavar="NAME,...", help="every column of .bin or text scans")
     add("--spacing", type=float, default=0.1, help="scans are thinned to this (default: %(default)s)")
     add("--points", type=positive, default=8192, help="points per patch (default: %(default)s)")
+    add("--vary-size", type=float, default=0, metavar="SHARE", help="training patches differ by up to this")
     add("--batch-size", type=positive, default=4, help="patches per process (default: %(default)s)")
     add("--steps", type=positive, default=300, help="the length of the run (default: %(default)s)")
     add("--stop-after", type=positive, metavar="STEP", help="stop early, to resume later")
@@ -76,6 +77,8 @@ def parse_options() -> argparse.Namespace:
         parser.error("--fields, --columns and --ignore are for your own scans; give --train and --test")
     if not options.spacing > 0:
         parser.error(f"--spacing must be above 0, got {options.spacing}")
+    if not 0 <= options.vary_size < 1:
+        parser.error(f"--vary-size must be at least 0 and below 1, got {options.vary_size}")
     if options.resume and not options.checkpoint.exists():
         parser.error(f"there is no {options.checkpoint} to resume from")
     if not options.resume and options.checkpoint.exists():
@@ -106,9 +109,11 @@ def check_can_save(suffix: str) -> None:
             raise SystemExit(f"error: {error}") from error
 
 
-def logits_of(model: nn.Module, patches: Scan, options: argparse.Namespace) -> Tensor:
+def logits_of(model: nn.Module, patches: Scan, batch: Tensor, options: argparse.Namespace) -> Tensor:
     with torch.autocast(options.device, torch.bfloat16, enabled=options.amp):
-        return model(patches.xyz.to(options.device), patches.features.to(options.device)).float()
+        return model(
+            *(tensor.to(options.device) for tensor in (patches.xyz, patches.features, batch))
+        ).float()
 
 
 def train(model: nn.Module, scans: list[Scan], names: list[str], options: argparse.Namespace) -> None:
@@ -126,14 +131,17 @@ def train(model: nn.Module, scans: list[Scan], names: list[str], options: argpar
 
     per_step = options.batch_size * RANKS
     indices = range(done * per_step + RANK, last * per_step, RANKS)
-    patches = Patches([thinned(scan, options.spacing) for scan in scans], options.points, options.seed)
-    loader = DataLoader(patches, options.batch_size, sampler=indices, num_workers=options.workers)
+    thin = [thinned(scan, options.spacing) for scan in scans]
+    dataset = Patches(thin, options.points, options.vary_size, options.seed)
+    loader = DataLoader(
+        dataset, options.batch_size, sampler=indices, num_workers=options.workers, collate_fn=packed
+    )
     parallel = nn.parallel.DistributedDataParallel(model) if RANKS > 1 else model
     progress = tqdm(loader, options.model, options.steps, initial=done, unit="step", disable=RANK > 0)
-    for step, batch in enumerate(progress, done + 1):
+    for step, (patches, batch) in enumerate(progress, done + 1):
         warm_up, decay = min(1, 10 * step / options.steps), math.cos(math.pi / 2 * (step - 1) / options.steps)
         optimiser.param_groups[0]["lr"] = options.learning_rate * warm_up * decay**2
-        logits, labels = logits_of(parallel, batch, options), batch.labels.to(options.device)
+        logits, labels = logits_of(parallel, patches, batch, options), patches.labels.to(options.device)
         loss = nn.functional.cross_entropy(logits, labels, ignore_index=UNLABELLED)
         optimiser.zero_grad()
         loss.backward()
@@ -141,9 +149,8 @@ def train(model: nn.Module, scans: list[Scan], names: list[str], options: argpar
         progress.set_postfix(loss=f"{loss.item():.3f}", refresh=False)
         if RANK == 0 and (step % SAVE_EVERY == 0 or step == last):
             state = {"model": model.state_dict(), "optimiser": optimiser.state_dict()}
-            partial = options.checkpoint.with_suffix(
-                ".partial"
-            )  # an interrupted save must not spoil the last
+            # An interrupted save must not spoil the last.
+            partial = options.checkpoint.with_suffix(".partial")
             torch.save(state | {"step": step, "settings": settings}, partial)
             partial.replace(options.checkpoint)
 
@@ -153,9 +160,11 @@ def predict(model: nn.Module, scan: Scan, classes: int, options: argparse.Namesp
     """Sums the votes of overlapping patches, then carries them back onto every point of the scan."""
     thin = thinned(scan, options.spacing)
     votes = torch.zeros(len(thin.xyz), classes)
-    for rows in torch.stack(covering_patches(thin, options.points)).split(options.batch_size):
-        chances = logits_of(model, thin.rows(rows), options).softmax(1).cpu()
-        votes += pk.scatter(chances.mT.flatten(0, 1), rows.flatten(), len(votes), "sum")
+    cover = covering_patches(thin, options.points)
+    for first in range(0, len(cover), options.batch_size):
+        rows = cover[first : first + options.batch_size]
+        chances = logits_of(model, *packed([thin.rows(own) for own in rows]), options).softmax(1).cpu()
+        votes += pk.scatter(chances, torch.cat(rows), len(votes), "sum")
     return pk.knn_interpolate(votes, thin.xyz, scan.xyz).argmax(1)
 
 

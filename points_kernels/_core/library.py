@@ -110,7 +110,7 @@ def declare_searches(*ops: Any) -> None:
 
 
 def empty_result(like: torch.Tensor, *shape: int) -> torch.Tensor:
-    """Memory for one of torch's ops to fill in eager mode. As for our kernels' results, it faults in huge pages."""
+    """Memory for one of torch's ops to fill, in eager mode. Like our kernels' results, it uses huge pages."""
     result = like.new_empty(shape)
     if result.is_cpu:
         extension.prefer_huge_pages(result.data_ptr(), result.nbytes)

@@ -14,7 +14,8 @@ from ..nn import FeaturePropagation, SetAbstraction
 class PointNet2Segmenter(nn.Module):
     """Classifies every point: `xyz[B, N, 3]` and `features[B, in_channels, N]` give `[B, num_classes, N]`.
 
-    Packed clouds of any sizes, `xyz[N, 3]`, `features[N, in_channels]` and `batch[N]`, give `[N, num_classes]`.
+    Packed clouds of any sizes, `xyz[N, 3]`, `features[N, in_channels]` and `batch[N]`, give
+    `[N, num_classes]`.
 
     It sees positions only relative to each other; add height as a feature if it matters. The default radii
     suit a cloud a few units across.

@@ -156,7 +156,7 @@ class _Training(torch.autograd.Function):
 
 
 class _Backward:
-    """One pass from the last layer to the first. `recipes` remake each layer's result from its norm's input."""
+    """One pass from the last layer to the first. `recipes` make each layer's result again."""
 
     def __init__(
         self,

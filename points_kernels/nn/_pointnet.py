@@ -94,7 +94,7 @@ class SetAbstraction(nn.Module):
         *,
         contiguous: bool = True,
     ) -> tuple[Any, ...]:
-        """`contiguous=False` leaves dense features with their channels adjacent, as both layers read them best."""
+        """`contiguous=False` keeps a dense result's channels adjacent, as both layers read them best."""
         check = Checker("SetAbstraction")
         check.tensor("xyz", xyz, POSITIONS, ("B", "N", 3), ("N", 3))
         rows = None if features is None else _as_rows(check, "features", features, xyz)
@@ -142,7 +142,7 @@ class SetAbstraction(nn.Module):
     def _pool_packed(
         self, check: Checker, xyz: Tensor, rows: Tensor | None, clouds: Batch
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Each point is a ball of its own. As in a dense cloud, the first finite one stands in for the others."""
+        """Each point is its own ball. As when dense, the first finite point replaces a non-finite one."""
         x, ids = xyz.to(distance_dtype(xyz)), clouds.ids()
         centres, batch = x.new_zeros(clouds.size(), 3), torch.arange(clouds.size(), device=x.device)
         first = ball_query(math.inf, 1, x, centres, batch_x=ids, batch_y=batch).idx[:, 0]
@@ -161,8 +161,8 @@ class FeaturePropagation(nn.Module):
     Dense, it maps `xyz[B, N, 3]`, `skip[B, C1, N]` or None, `coarse_xyz[B, M, 3]` and
     `coarse_features[B, C2, M]` to `[B, mlp[-1], N]`.
 
-    Packed, it maps `xyz[N, 3]`, `skip[N, C1]` or None, `coarse_xyz[M, 3]`, `coarse_features[M, C2]`, `batch[N]`
-    and `coarse_batch[M]` to `[N, mlp[-1]]`.
+    Packed, it maps `xyz[N, 3]`, `skip[N, C1]` or None, `coarse_xyz[M, 3]`, `coarse_features[M, C2]`,
+    `batch[N]` and `coarse_batch[M]` to `[N, mlp[-1]]`.
 
     Args:
         in_channels: `C1 + C2`.

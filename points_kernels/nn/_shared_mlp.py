@@ -1,4 +1,4 @@
-"""The MLP that PointNet++ applies to every point or neighbour. Each is a row, so a layer is a matrix product."""
+"""The MLP that PointNet++ applies to every point or neighbour, each of which is a row of one matrix."""
 
 from collections.abc import Sequence
 from itertools import pairwise

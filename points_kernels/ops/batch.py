@@ -20,7 +20,7 @@ def _packed_rows(idx: Tensor, points: int, caller: str) -> Tensor:
 
 
 def packed_rows(idx: Tensor, points: Tensor, caller: str) -> Tensor:
-    """Dense `[B, M, K]` indices as `[B * M, K]` rows of `points` once flattened. Packed ones stay as they are."""
+    """Dense `[B, M, K]` indices as `[B * M, K]` rows of the flattened `points`. Packed ones are kept."""
     return _packed_rows(idx, points.shape[1], caller) if idx.dim() == 3 else idx
 
 

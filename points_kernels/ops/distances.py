@@ -12,7 +12,7 @@ from .interpolate import spread
 
 @define("neighbour_dist2(Tensor x, Tensor y, Tensor idx) -> Tensor")
 def neighbour_dist2(x: Tensor, y: Tensor, idx: Tensor) -> Tensor:
-    """Packed `[M, K]` squared distances from `y` to `x[idx]`. -1 gives 0, or NaN if the centre is not finite."""
+    """Packed `[M, K]` squared distances from `y` to `x[idx]`. -1 gives 0, or NaN for a non-finite `y`."""
     return y.new_empty(idx.shape)
 
 

@@ -19,5 +19,5 @@ def normalise_max(x: Tensor, *epilogue: Any) -> tuple[Tensor, Tensor]:
     " Tensor? bias, float eps, Tensor grad_weight, Tensor grad_bias) -> Tensor"
 )
 def normalise_max_grad(grad: Tensor, x: Tensor, *rest: Any) -> Tensor:
-    """Of `x`, normalised by its own statistics. `batch_norm_grad` of the winners gives the last two arguments."""
+    """Of `x`, under its own statistics. `batch_norm_grad` of the winners gives the last two arguments."""
     return x.new_empty(x.shape)

@@ -42,8 +42,8 @@ def estimate_normals(
 ) -> Tensor:
     """The unit normal of the plane that best fits each point's `k` nearest, itself included.
 
-    Where there is no plane the normal is zero: at a point that is not finite, and where the neighbours are fewer
-    than three or lie on a line. Normals are constants, with no gradient.
+    Where there is no plane the normal is zero: at a point that is not finite, and where the neighbours are
+    fewer than three or lie on a line. Normals are constants, with no gradient.
 
     Args:
         xyz: Dense `[B, N, 3]` or packed `[N, 3]` positions.

@@ -60,7 +60,9 @@ def own_scans(tmp_path):
     return "--train", tmp_path / "a.txt", "label", "--test", tmp_path / "b.npy", tmp_path / "b.label"
 
 
-@pytest.mark.parametrize(("model", "flags"), [("sparse_unet", ["--amp"]), ("pointnet2", ["--workers", "1"])])
+@pytest.mark.parametrize(
+    ("model", "flags"), [("sparse_unet", ["--amp"]), ("pointnet2", ["--workers", "1", "--vary-size", "0.5"])]
+)
 def test_beats_the_majority_class_on_generated_scenes(tmp_path, model, flags):
     result = run(tmp_path, "--model", model, "--steps", "30", *flags)
     scores = json.loads((tmp_path / "scores.json").read_text())
@@ -108,10 +110,10 @@ def test_columns_name_a_scan_without_a_header(tmp_path):
 
 def test_a_point_without_a_voxel_gets_zero_logits():
     network = runpy.run_path(str(ROOT / "examples/networks.py"))["VoxelNetwork"](2, 3, spacing=0.1).eval()
-    xyz = torch.rand(1, 200, 3)
-    xyz[0, 7] = torch.nan
-    logits = network(xyz, torch.ones(1, 200, 2))
-    assert (logits[0] == 0).all(0).nonzero().tolist() == [[7]]
+    xyz = torch.rand(200, 3)
+    xyz[7] = torch.nan
+    logits = network(xyz, torch.ones(200, 2), torch.zeros(200, dtype=torch.int64))
+    assert (logits == 0).all(1).nonzero().tolist() == [[7]]
 
 
 def test_two_ranks_see_the_batch_of_one(tmp_path, own_scans):

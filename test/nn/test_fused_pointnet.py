@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 
+from benchmarks.harness import kept_bytes
 from points_kernels.models import PointNet2Segmenter
 from points_kernels.nn import FeaturePropagation, SetAbstraction, SyncBatchNorm, convert_sync_batchnorm
 from support.clouds import lattice
@@ -169,16 +170,5 @@ def test_steps_aside(change):
 
 
 def test_backward_keeps_under_half_of_what_torchs_layers_do():
-    def kept_bytes(model):
-        storages = {}
-
-        def note(tensor):
-            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-            return tensor
-
-        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-            model(torch.rand(1, 4096, 3))
-        return sum(storages.values())
-
-    model = PointNet2Segmenter(0, 4)
-    assert kept_bytes(model) < 0.5 * kept_bytes(plain_twin(model))
+    model, xyz = PointNet2Segmenter(0, 4), torch.rand(1, 4096, 3)
+    assert kept_bytes(lambda: model(xyz)) < 0.5 * kept_bytes(lambda: plain_twin(model)(xyz))
