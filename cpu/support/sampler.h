@@ -1,0 +1,276 @@
+// Exact farthest point sampling in three dimensions.
+//
+// Points lie in curve order, in leaves of 64, under a tree with one child per lane. Each child records its
+// box and its farthest point: the one at the greatest distance from all picks, the lowest id among equals. A
+// pick can only change children whose box is nearer to it than that distance, so it visits those alone.
+// Even then a leaf's points are left unread until a pick changes its farthest one; the others wait in a list.
+#pragma once
+
+#include <array>
+
+#include "curve.h"
+
+PK_ISA_BEGIN
+
+template <class T>
+class Sampler {
+ public:
+  Sampler(const T* xyz, int64_t rows) : curve_(xyz, rows) {
+    curve_.sort(kLeafSize);
+    const int64_t leaf_count = ceil_divide(curve_.size(), kLeafSize);
+    leaves_ = Buffer<Leaf>(leaf_count);
+    waiting_.resize(leaf_count);
+    for (int64_t children = leaf_count; levels_.empty() || children > 1;) {
+      children = ceil_divide(children, kFanOut);
+      levels_.emplace_back(children);
+      std::fill_n(levels_.back().get(), children, Node::empty());
+    }
+    const int64_t grain = kFanOut * grain_for(2 * kFanOut * kLeafSize);  // so that tasks share no node
+    parallel_ranges(leaf_count, grain, [this](int64_t begin, int64_t end) {
+      for (int64_t leaf = begin; leaf < end; ++leaf) {
+        add_leaf(leaf);
+      }
+    });
+    int64_t children = ceil_divide(leaf_count, kFanOut);
+    for (int64_t level = 1; children > 1; ++level) {
+      for (int64_t child = 0; child < children; ++child) {
+        add_node(level, child);
+      }
+      children = ceil_divide(children, kFanOut);
+    }
+  }
+
+  // Writes up to `count` ids and returns how many. A non-finite `start` gives way to the first finite point.
+  int64_t sample(int64_t start, int64_t count, int64_t* ids) {
+    count = min(count, curve_.size());
+    int64_t position = count > 0 ? position_of(start) : 0;
+    picks_.reserve(count);
+    for (int64_t pick = 0; pick < count; ++pick) {
+      const auto& planes = leaves_[position / kLeafSize].planes;  // in cache, unlike the curve
+      const int at = position % kLeafSize;
+      picks_.push_back({planes[0][at], planes[1][at], planes[2][at]});
+      ids[pick] = position;
+      picked_ = position;
+      pick_ = Points<T>::splat(picks_.back().data());
+      position = update_node(levels_.size() - 1, 0).position;
+    }
+    for (int64_t pick = 0; pick < count; ++pick) {
+      ids[pick] = id(ids[pick]);
+    }
+    return count;
+  }
+
+ private:
+  static constexpr int kLeafSize = 64;
+  static constexpr int kFanOut = kLanes<T>;
+  static constexpr T kSpent = -1;  // the distance of a picked point, and of padding
+  using Position = IntLike<T>;
+
+  struct Leaf {
+    T planes[3][kLeafSize];
+    T distance[kLeafSize];
+  };
+
+  struct Node {
+    T lo[3][kFanOut];
+    T hi[3][kFanOut];
+    T distance[kFanOut];
+    Position farthest[kFanOut];
+    T farthest_at[3][kFanOut];  // kept for leaves only
+
+    static Node empty() {
+      Node node = {};
+      std::fill_n(node.distance, kFanOut, kSpent);
+      return node;
+    }
+  };
+
+  // The picks that a leaf's distances do not reflect yet.
+  struct Waiting {
+    static constexpr int kCapacity = 7;
+    int32_t count;
+    int32_t picks[kCapacity];
+  };
+
+  struct Farthest {
+    Vec<T> distance;  // in every lane
+    Position position;
+  };
+
+  int64_t id(int64_t position) const { return curve_.points()[position].id; }
+
+  // Where point `start` lies on the curve. A non-finite point is not on it, and the lowest id stands in.
+  int64_t position_of(int64_t start) const {
+    for (int64_t at = 0; at < curve_.size(); ++at) {
+      if (id(at) == start) {
+        return at;
+      }
+    }
+    return lowest_of(levels_.back()[0]);
+  }
+
+  Position lowest_of(const Node& node) const {
+    Position lowest = node.farthest[0];
+    for (int child = 1; child < kFanOut && node.distance[child] != kSpent; ++child) {
+      if (id(node.farthest[child]) < id(lowest)) {
+        lowest = node.farthest[child];
+      }
+    }
+    return lowest;
+  }
+
+  void set_child(int64_t level, int64_t index, const Aabb<T>& box, Position lowest) {
+    Node& node = levels_[level][index / kFanOut];
+    const int child = index % kFanOut;
+    for (int axis = 0; axis < 3; ++axis) {
+      node.lo[axis][child] = box.lo[axis];
+      node.hi[axis][child] = box.hi[axis];
+      node.farthest_at[axis][child] = curve_.points()[lowest].at[axis];
+    }
+    node.distance[child] = kInfinity<T>;
+    node.farthest[child] = lowest;
+  }
+
+  void add_leaf(int64_t index) {
+    const int64_t first = index * kLeafSize;
+    const int64_t count = min<int64_t>(kLeafSize, curve_.size() - first);
+    const Point<T>* points = curve_.points() + first;
+    Point<T> padded[kLeafSize];
+    if (count < kLeafSize) {
+      for (int at = 0; at < kLeafSize; ++at) {
+        padded[at] = points[min<int64_t>(at, count - 1)];
+      }
+      points = padded;
+    }
+    Leaf& leaf = leaves_[index];
+    PK_UNROLL
+    for (int at = 0; at < kLeafSize; at += kLanes<T>) {
+      Points<T>::load(points + at).store(&leaf.planes[0][at], kLeafSize);
+      store(leaf.distance + at,
+            lane_numbers<Position>() + at < Position(count) ? splat(kInfinity<T>) : splat(kSpent));
+    }
+    int64_t lowest = INT64_MAX;  // id * kLeafSize + position in the leaf
+    for (int at = 0; at < kLeafSize; ++at) {
+      lowest = min(lowest, int64_t{points[at].id} * kLeafSize + at);
+    }
+    set_child(0, index, Aabb<T>::around(points, points + kLeafSize), first + lowest % kLeafSize);
+  }
+
+  void add_node(int64_t level, int64_t index) {
+    const Node& node = levels_[level - 1][index];
+    Aabb<T> box;
+    for (int child = 0; child < kFanOut && node.distance[child] != kSpent; ++child) {
+      const T lo[3] = {node.lo[0][child], node.lo[1][child], node.lo[2][child]};
+      const T hi[3] = {node.hi[0][child], node.hi[1][child], node.hi[2][child]};
+      box.include(lo, hi);
+    }
+    set_child(level, index, box, lowest_of(node));
+  }
+
+  // The position of the lowest id among the candidates whose bits are set in `tied`: nearly always just one.
+  template <class PositionOf>
+  PK_INLINE Position lowest_id(uint64_t tied, Vec<T> distance, const PositionOf& candidate) const {
+    Position best = candidate(std::countr_zero(tied));
+    for (tied &= tied - 1; tied && distance[0] != kSpent; tied &= tied - 1) [[unlikely]] {
+      const Position rival = candidate(std::countr_zero(tied));
+      if (id(rival) < id(best)) {
+        best = rival;
+      }
+    }
+    return best;
+  }
+
+  PK_INLINE Farthest update_leaf(int64_t index) {
+    constexpr int kVectors = kLeafSize / kLanes<T>;
+    Leaf& leaf = leaves_[index];
+    const auto picked_at = splat<Position>(picked_ - index * kLeafSize);
+    Vec<T> distance[kVectors];
+    Vec<T> largest = splat(kSpent);
+    const auto apply = [&](const Points<T>& pick) {
+      PK_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        distance[v] =
+            min(distance[v], pick.distance_to(Points<T>::load(&leaf.planes[0][v * kLanes<T>], kLeafSize)));
+      }
+    };
+    PK_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      const int at = v * kLanes<T>;
+      distance[v] = lane_numbers<Position>() + at == picked_at ? splat(kSpent) : load(leaf.distance + at);
+    }
+    apply(pick_);
+    Waiting& waiting = waiting_[index];
+    while (waiting.count > 0) {
+      --waiting.count;
+      apply(Points<T>::splat(picks_[waiting.picks[waiting.count]].data()));
+    }
+    PK_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      store(leaf.distance + v * kLanes<T>, distance[v]);
+      largest = max(largest, distance[v]);
+    }
+    largest = max_of_lanes(largest);
+    uint64_t tied = 0;
+    PK_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      tied |= uint64_t{bits(distance[v] == largest)} << (v * kLanes<T>);
+    }
+    return {largest, lowest_id(tied, largest, [=](int at) { return index * kLeafSize + at; })};
+  }
+
+  // Adds the latest pick to the waiting list of each leaf in the mask. Returns the leaves that had room.
+  PK_INLINE uint32_t put_off(int64_t first_leaf, uint32_t leaves) {
+    for (uint32_t left = leaves; left; left &= left - 1) {
+      Waiting& waiting = waiting_[first_leaf + std::countr_zero(left)];
+      if (waiting.count < Waiting::kCapacity) [[likely]] {
+        waiting.picks[waiting.count] = picks_.size() - 1;
+        ++waiting.count;
+      } else {
+        leaves &= ~(left & -left);
+      }
+    }
+    return leaves;
+  }
+
+  Farthest update_node(int64_t level, int64_t index) {
+    Node& node = levels_[level][index];
+    Vec<T> distance = load(node.distance);
+    const Vec<T> gap =
+        pick_.distance_to(Points<T>::load(node.lo[0], kFanOut), Points<T>::load(node.hi[0], kFanOut));
+    // The child that holds the pick must retire it, even if all its distances are already zero.
+    constexpr int kLeafBits = std::countr_zero(unsigned{kLeafSize});
+    constexpr int kLevelBits = std::countr_zero(unsigned{kFanOut});
+    const uint64_t holder = (picked_ >> (kLeafBits + level * kLevelBits)) - index * kFanOut;
+    const uint32_t holding = uint32_t{holder < kFanOut} << holder % kFanOut;
+    uint32_t stale = bits(gap < distance) | holding;
+    if (level == 0) {
+      const uint32_t changed =
+          bits(pick_.distance_to(Points<T>::load(node.farthest_at[0], kFanOut)) < distance);
+      stale &= ~put_off(index * kFanOut, stale & ~(changed | holding));
+    }
+    for (; stale; stale &= stale - 1) {
+      const int child = std::countr_zero(stale);
+      const int64_t below = index * kFanOut + child;
+      const Farthest farthest = level == 0 ? update_leaf(below) : update_node(level - 1, below);
+      distance = lane_numbers<Position>() == child ? farthest.distance : distance;
+      node.farthest[child] = farthest.position;
+      for (int axis = 0; level == 0 && axis < 3; ++axis) {
+        node.farthest_at[axis][child] = leaves_[below].planes[axis][farthest.position % kLeafSize];
+      }
+    }
+    store(node.distance, distance);
+    const Vec<T> largest = max_of_lanes(distance);
+    return {largest,
+            lowest_id(bits(distance == largest), largest, [&](int child) { return node.farthest[child]; })};
+  }
+
+  Curve<T> curve_;
+  Buffer<Leaf> leaves_;
+  std::vector<Buffer<Node>> levels_;  // the leaves' parents first, the root last
+  std::vector<Waiting> waiting_;
+  std::vector<std::array<T, 3>> picks_;
+  Points<T> pick_;
+  int64_t picked_;
+};
+
+PK_ISA_END
