@@ -1,35 +1,35 @@
-"""Answers `import` for the originals' names, and loads a layer only once it is asked for."""
+"""Answers `import` for the originals' names, and loads a layer only once it is asked for.
+
+The `run` command loads this file by its path, before torch is wanted, so it imports nothing of the package.
+"""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib import import_module
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
-from ._registry import Layer
-
 
 class _LayerLoader(Loader):
-    def __init__(self, layer: Layer) -> None:
-        self._layer = layer
+    def __init__(self, ours: str) -> None:
+        self._ours = ours
 
     def exec_module(self, module: ModuleType) -> None:
         """`import` hands back what it then finds in `sys.modules`, so both names give one module."""
-        package = self._layer.package
-        import_module(package)
+        import_module(self._ours)
         # The submodules go in now. Imported later, `knn` would be bound over the function of that name.
         for name, found in list(sys.modules.items()):
-            if name == package or name.startswith(f"{package}."):
-                sys.modules[self._layer.replaces + name.removeprefix(package)] = found
+            if name == self._ours or name.startswith(f"{self._ours}."):
+                sys.modules[module.__name__ + name.removeprefix(self._ours)] = found
 
 
 class _Finder(MetaPathFinder):
     def __init__(self) -> None:
-        self.layers: dict[str, Layer] = {}  # by the name that each replaces
+        self.layers: dict[str, str] = {}  # from an original's import path to that of our module
 
-    def add(self, layer: Layer) -> None:
-        self.layers[layer.replaces] = layer
+    def add(self, layers: Mapping[str, str]) -> None:
+        self.layers.update(layers)
         if self not in sys.meta_path:
             sys.meta_path.insert(0, self)
 
@@ -38,11 +38,21 @@ class _Finder(MetaPathFinder):
     ) -> ModuleSpec | None:
         if name in self.layers:
             return ModuleSpec(name, _LayerLoader(self.layers[name]), is_package=True)
-        if not any(replaced.startswith(f"{name}.") for replaced in self.layers):
-            return None
-        # A parent of a layer: the real package where there is one, and otherwise an empty one.
-        others = (finder.find_spec(name, path, target) for finder in sys.meta_path if finder is not self)
-        return next(filter(None, others), ModuleSpec(name, None, is_package=True))
+        if self._children_of(name):  # the real package where there is one, and otherwise an empty one
+            later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+            specs = (finder.find_spec(name, path, target) for finder in later)
+            return next(filter(None, specs), ModuleSpec(name, None, is_package=True))
+        parent = name.rpartition(".")[0]
+        if path == [] and (supplied := self._children_of(parent)):
+            raise ModuleNotFoundError(
+                f"No module named {name!r}: points_kernels supplies only {', '.join(supplied)}, and the rest"
+                f" of {parent} is not installed",
+                name=name,
+            )
+        return None
+
+    def _children_of(self, parent: str) -> list[str]:
+        return [name for name in self.layers if name.startswith(f"{parent}.")]
 
 
 FINDER = _Finder()

@@ -5,7 +5,7 @@ from importlib import import_module
 
 from .._core.checks import Checker
 from ._finder import FINDER
-from ._registry import LAYERS, Layer
+from ._registry import modules_for
 
 
 def install(*layers: str) -> None:
@@ -14,35 +14,28 @@ def install(*layers: str) -> None:
     Call it before the model's files are imported. Installing a layer again does nothing.
 
     Args:
-        layers: `"torch_points_kernels"`, `"spconv"`, and either `"torchsparse"` (2.1) or
-            `"torchsparse_legacy"` (1.4 and 2.0).
+        layers: Any of `"MinkowskiEngine"`, `"pointnet2_ops"`, `"pointnet2._ext"`, `"pointops"`, `"pyg_lib"`,
+            `"pytorch3d"`, `"spconv"`, `"torch_cluster"`, `"torch_points_kernels"` and `"torch_scatter"`, and
+            either `"torchsparse"` (2.1) or `"torchsparse_legacy"` (1.4 and 2.0).
 
     Raises:
         ImportError: The original, or the other dialect, is already imported. Then no layer is installed.
     """
-    check = Checker("install")
-    if not layers:
-        raise check.error(f"name at least one of {', '.join(map(repr, LAYERS))}")
-    chosen: dict[str, Layer] = {}
-    for name in layers:
-        layer = LAYERS[check.choice("layer", name, tuple(LAYERS))]
-        rival = chosen.setdefault(layer.replaces, layer)
-        if rival is not layer:
-            raise check.error(f"both {rival.name} and {name} import as {layer.replaces!r}; name only one")
-    for layer in chosen.values():
-        _check_name_is_free(layer)
-    for layer in chosen.values():
-        FINDER.add(layer)
-        if "." not in layer.replaces:  # a child waits for its parent, whose import may be slow
-            import_module(layer.replaces)
+    modules = modules_for(Checker("install"), layers)
+    for original, ours in modules.items():
+        _check_name_is_free(original, ours)
+    FINDER.add(modules)
+    for original in modules:
+        if "." not in original:  # a child waits for its parent, whose import may be slow
+            import_module(original)
 
 
-def _check_name_is_free(layer: Layer) -> None:
-    found = sys.modules.get(layer.replaces)
+def _check_name_is_free(original: str, ours: str) -> None:
+    found = sys.modules.get(original)
     if found is None:
-        sys.modules.pop(layer.replaces, None)  # an entry of None would block the import
-    elif found is not sys.modules.get(layer.package):
+        sys.modules.pop(original, None)  # an entry of None would block the import
+    elif found is not sys.modules.get(ours):
         raise ImportError(
-            f"install: {layer.replaces!r} is already imported, as {found!r}. Install one layer for it, before"
+            f"install: {original!r} is already imported, as {found!r}. Install one layer for it, before"
             " anything imports it"
         )

@@ -1,7 +1,11 @@
 """The table of layers. Installing, lazy loading and the tests all read it."""
 
-from collections.abc import Mapping
+import sys
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from importlib.util import find_spec
+
+from .._core.checks import Checker
 
 
 @dataclass(frozen=True)
@@ -9,13 +13,27 @@ class Layer:
     name: str
     """Its folder in `compat`, and what `install` calls it."""
     replaces: str
-    """The original's import path. It may be a child of a package that stays real, as `pytorch3d.ops` is."""
+    """The original's import path. It may be a child of a package that stays real, as `pytorch3d._C` is."""
     aliases: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     """For a module of the layer ("" is its top), the submodules over which the original spread its names."""
+    also: Mapping[str, str] = field(default_factory=dict)
+    """Further import paths that it answers to, each with its module's path within `compat`."""
+    companions: Mapping[str, str] = field(default_factory=dict)
+    """The same for parts of the original's dependencies, which it answers to only if those are missing."""
 
     @property
     def package(self) -> str:
         return f"{__package__}.{self.name}"
+
+    def paths(self) -> dict[str, str]:
+        """Every import path that it answers to here, with its module's path within `compat`."""
+        missing = {path: module for path, module in self.companions.items() if _is_missing(path)}
+        return {self.replaces: self.name, **self.also, **missing}
+
+
+def _is_missing(path: str) -> bool:
+    package = path.partition(".")[0]
+    return package not in sys.modules and find_spec(package) is None
 
 
 _FUNCTIONAL = (
@@ -51,13 +69,60 @@ _TORCHSPARSE_2 = _TORCHSPARSE_1 | {
     "nn.functional": (*_FUNCTIONAL, "conv_config", "conv_mode", "conv.conv_config", "conv.conv_mode"),
     "utils": (*_UTILS, "to_dense"),
 }
+_POINTOPS = (
+    "functions",
+    "functions.aggregation",
+    "functions.attention",
+    "functions.grouping",
+    "functions.interpolation",
+    "functions.query",
+    "functions.sampling",
+    "functions.subtraction",
+    "functions.utils",
+)
+_TORCH_CLUSTER = ("fps", "graclus", "grid", "knn", "nearest", "radius", "rw", "sampler")
 
 LAYERS = {
     layer.name: layer
     for layer in (
+        Layer(
+            "pointnet2_ops",
+            replaces="pointnet2_ops",
+            aliases={"": ("_version",)},
+            also={"pointnet2_batch_cuda": "_common.pointnet2_batch"},
+        ),
+        Layer("pointops", replaces="pointops", aliases={"": _POINTOPS}),
+        Layer("pyg_lib", replaces="pyg_lib"),
+        Layer("pytorch3d", replaces="pytorch3d._C"),
         Layer("spconv", replaces="spconv"),
+        Layer("torch_cluster", replaces="torch_cluster", aliases={"": _TORCH_CLUSTER}),
         Layer("torch_points_kernels", replaces="torch_points_kernels"),
+        Layer(
+            "torch_scatter", replaces="torch_scatter", aliases={"composite": ("logsumexp", "softmax", "std")}
+        ),
         Layer("torchsparse", replaces="torchsparse", aliases=_TORCHSPARSE_2),
         Layer("torchsparse_legacy", replaces="torchsparse", aliases=_TORCHSPARSE_1),
     )
 }
+
+# Unrelated projects use these import paths too, so each is answered only if it is asked for by name.
+ON_REQUEST = {"pointnet2._ext": "pointnet2_ops._ext"}
+
+
+def modules_for(check: Checker, names: Iterable[str]) -> dict[str, str]:
+    """For each import path that these layers answer to, the full name of our module."""
+    modules: dict[str, str] = {}
+    claimants: dict[str, str] = {}
+    for name in names:
+        if check.choice("layer", name, (*LAYERS, *ON_REQUEST)) in LAYERS:
+            paths = LAYERS[name].paths()
+        else:
+            paths = {name: ON_REQUEST[name]}
+        for path, module in paths.items():
+            rival = claimants.setdefault(path, name)
+            if rival != name:
+                raise check.error(f"both {rival} and {name} import as {path!r}; name only one")
+            modules[path] = f"{__package__}.{module}"
+    if not modules:
+        raise check.error(f"name at least one of {', '.join(map(repr, LAYERS))}")
+    return modules

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from dataclasses import replace
+from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 
@@ -12,7 +13,11 @@ from points_kernels import compat
 from points_kernels.compat._finder import FINDER
 from points_kernels.compat._registry import LAYERS
 
-ORIGINALS = {layer.replaces.partition(".")[0] for layer in LAYERS.values()} | {"host"}
+ORIGINALS = {layer.replaces.partition(".")[0] for layer in LAYERS.values()} | {
+    "host",
+    "pointnet2",
+    "pointnet2_batch_cuda",
+}
 TORCHSPARSE = """
 import torchsparse, torchsparse.backends, torchsparse.nn as spnn, torchsparse.nn.functional as F
 from torchsparse import SparseTensor, cat, nn, tune
@@ -31,6 +36,43 @@ fapply, get_kernel_offsets, make_ntuple, make_tensor, make_divisible
 assert Conv3d is spnn.Conv3d and F.devoxelize.calc_ti_weights is calc_ti_weights
 """
 IMPORTS = {
+    "pointnet2_ops": """
+import pointnet2_batch_cuda, pointnet2_ops._ext as _ext
+from pointnet2_ops import pointnet2_utils
+from pointnet2_ops._version import __version__
+from pointnet2_ops.pointnet2_modules import PointnetFPModule, PointnetSAModuleMSG, _PointnetSAModuleBase
+pointnet2_batch_cuda.furthest_point_sampling_wrapper, _ext.group_points_grad, pointnet2_utils.BallQuery.apply
+""",
+    "pointops": """
+import pointops
+from pointops.functions.query import knn_query
+assert pointops.knn_query is knn_query and callable(pointops.grouping) and callable(pointops.interpolation)
+""",
+    "pyg_lib": """
+import inspect, pyg_lib, pyg_lib.ops
+assert all(hasattr(pyg_lib.ops, name) for name in ("fps", "knn", "radius", "nearest", "grid_cluster"))
+assert not hasattr(pyg_lib.ops, "segment_matmul") and not hasattr(pyg_lib, "partition")
+assert "edge_time" not in inspect.signature(pyg_lib.sampler.neighbor_sample).parameters
+""",
+    "pytorch3d": """
+from pytorch3d import _C
+assert _C.MAX_UINT == 4294967295 and _C.EPS == 1e-6 and callable(_C.knn_points_idx)
+""",
+    "torch_cluster": """
+import importlib.util, torch_cluster
+from torch_cluster import graclus_cluster, random_walk
+from torch_cluster.knn import knn
+assert torch_cluster.knn is knn and "batch_size" in knn.__doc__ and importlib.util.find_spec("torch_cluster")
+""",
+    "torch_scatter": """
+import torch_scatter
+from torch_scatter.composite import scatter_softmax
+from torch_scatter.composite.std import scatter_std
+from torch_scatter.scatter import scatter
+from torch_scatter.segment_csr import gather_csr, segment_csr
+from torch_scatter.utils import broadcast
+assert torch_scatter.scatter is scatter and torch_scatter.segment_csr is segment_csr
+""",
     "torchsparse_legacy": f"{TORCHSPARSE}from torchsparse import PointTensor",
     "torchsparse": f"""{TORCHSPARSE}
 from torchsparse.utils.tensor_cache import TensorCache
@@ -98,15 +140,20 @@ assert "torchsparse" not in sys.modules
     subprocess.run([sys.executable, "-c", script], check=True, cwd=Path(compat.__file__).parents[2])
 
 
-@pytest.mark.parametrize("layer", LAYERS)
-def test_one_layer_loads_no_other(layer):
+def test_one_layer_loads_no_other():
+    """Each in a fork of one process, so that torch is imported only once."""
     script = f"""
-import sys, points_kernels.compat
+import importlib, os, sys, points_kernels.compat
 def loaded():
     return [name for name in {list(LAYERS)} if f"points_kernels.compat.{{name}}" in sys.modules]
 assert loaded() == []
-points_kernels.compat.install({layer!r})
-assert loaded() == [{layer!r}]
+for layer in points_kernels.compat._LAYERS.values():
+    if os.fork() == 0:
+        points_kernels.compat.install(layer.name)
+        importlib.import_module(layer.replaces)
+        assert loaded() == [layer.name], loaded()
+        os._exit(0)
+    assert os.wait()[1] == 0, layer.name
 """
     subprocess.run([sys.executable, "-c", script], check=True, cwd=Path(compat.__file__).parents[2])
 
@@ -130,3 +177,30 @@ def test_a_layer_stands_in_for_a_child_of_a_real_package(monkeypatch, tmp_path, 
     assert host.ops.knn is sys.modules["host.ops.knn"].knn
     assert host.ops.__name__ == host.ops.__spec__.name == f"points_kernels.compat.{name}"
     assert hasattr(host, "other") == has_parent
+
+
+def test_a_missing_parent_is_named_as_the_cause(monkeypatch):
+    monkeypatch.setitem(LAYERS, "pytorch3d", replace(LAYERS["pytorch3d"], replaces="host._C"))
+    compat.install("pytorch3d")
+    with pytest.raises(ModuleNotFoundError, match=r"supplies only host\._C, and the rest of host is not"):
+        import_module("host.ops")
+
+
+def test_an_ambiguous_name_is_answered_only_on_request():
+    compat.install("pointnet2_ops")
+    with pytest.raises(ModuleNotFoundError):
+        import_module("pointnet2._ext")
+    compat.install("pointnet2._ext")
+    assert import_module("pointnet2._ext") is compat.pointnet2_ops._ext
+
+
+@pytest.mark.parametrize("installed", [True, False])
+def test_a_companion_stands_in_only_for_a_missing_package(monkeypatch, tmp_path, installed):
+    if installed:
+        (tmp_path / "host").mkdir()
+        (tmp_path / "host" / "part.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    layer = replace(LAYERS["torch_scatter"], companions={"host.part": "torch_scatter.utils"})
+    monkeypatch.setitem(LAYERS, layer.name, layer)
+    compat.install(layer.name)
+    assert (import_module("host.part") is compat.torch_scatter.utils) != installed

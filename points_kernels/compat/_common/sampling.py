@@ -1,0 +1,65 @@
+"""Farthest point sampling as other libraries do it: once distinct points run out, one row repeats.
+
+The native op goes on to points that lie on earlier picks, so those picks are found and replaced. The gaps
+between picks never grow, so a cloud has none of them unless its last pick is one, which is quick to see.
+"""
+
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from ..._core.checks import Checker
+from ..._core.dtypes import widen_positions
+from ...ops.batch import Batch, offsets_from_counts
+from ...ops.sampling import furthest_point_sample
+from ...ops.search import knn
+from .shortcuts import surely
+
+
+def _coincidences(points: Tensor, others: Tensor) -> Tensor:
+    return ((points - others).square_().sum(-1) == 0).sum()
+
+
+def _lie_on_earlier_ones(picked: Tensor, ids: Tensor | None = None) -> Tensor:
+    first_at_that_place = knn(picked, picked, 1, batch_x=ids, batch_y=ids).idx[..., 0]
+    return first_at_that_place != torch.arange(picked.shape[-2], device=picked.device)
+
+
+def sample_dense(check: Checker, points: Tensor, npoint: int, start: Tensor | int = 0) -> Tensor:
+    """`[B, npoint]` picks, with -1 where the caller's repeated row belongs."""
+    [points] = widen_positions(points)
+    clouds, rows, dims = points.shape
+    if rows == 0 < npoint * clouds:
+        raise check.error(f"cannot take {npoint} picks from clouds with no points")
+    picks = furthest_point_sample(points, min(npoint, rows), start=start)
+    picked = points.gather(1, picks.clamp(min=0)[..., None].expand(-1, -1, dims))
+    if not surely(
+        picks, lambda picks: (picks.amin() >= 0) & (_coincidences(picked, picked[:, -1:]) == clouds)
+    ):
+        picks = picks.masked_fill(_lie_on_earlier_ones(picked), -1)
+    return picks if npoint <= rows else torch.nn.functional.pad(picks, (0, npoint - rows), value=-1)
+
+
+def sample_packed(
+    check: Checker, points: Tensor, clouds: Batch, counts: Tensor, start: Literal[0, "random"] = 0
+) -> Tensor:
+    """`counts[b]` rows of each cloud in turn. A cloud's first row repeats, and an empty cloud gives -1."""
+    [points] = widen_positions(points)
+    sizes = clouds.counts()
+    taken = torch.minimum(counts, sizes)
+    picks = furthest_point_sample(points, taken, batch=clouds, start=start)  # type: ignore[arg-type]
+    picked = points.index_select(0, picks.clamp(min=0))
+
+    def all_are_new(picks: Tensor) -> Tensor:
+        last = picked[taken.cumsum(0) - 1].repeat_interleave(taken, dim=0, output_size=len(picks))
+        return (picks.amin() >= 0) & (_coincidences(picked, last) == taken.count_nonzero())
+
+    if torch.equal(taken, counts) and surely(picks, all_are_new):
+        return picks
+    ids = torch.repeat_interleave(taken, output_size=len(picks))
+    first_rows = clouds.offsets()[:-1].masked_fill(sizes == 0, -1)
+    picks = torch.where((picks < 0) | _lie_on_earlier_ones(picked, ids), first_rows[ids], picks)
+    repeats_before = offsets_from_counts(check, "the numbers of picks", counts - taken)
+    slots = torch.arange(len(picks), device=picks.device) + repeats_before[ids]
+    return first_rows.repeat_interleave(counts).index_copy_(0, slots, picks)
