@@ -5,11 +5,11 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from . import _check, _demo, _info
+from . import _check, _demo, _info, _run
 from ._errors import UserError
 
 # A command is a module with a one-line docstring, `add_arguments(parser)` and `run(args) -> exit status`.
-COMMANDS = {"info": _info, "demo": _demo, "check": _check}
+COMMANDS = {"info": _info, "demo": _demo, "check": _check, "run": _run}
 
 
 class _Parser(argparse.ArgumentParser):
