@@ -9,7 +9,7 @@ import torch
 
 from points_kernels import _C
 
-from . import model_jobs, point_jobs, robustness, sparse_jobs
+from . import layer_costs, model_jobs, point_jobs, robustness, sparse_jobs
 from .comparison import Limits, Outcome, columns, compare
 from .harness import Job
 from .scenes import Scenes
@@ -22,7 +22,8 @@ class Suite:
         self._beside_peers = {name: partial(self._compare, make) for name, make in jobs}
         self._against_ourselves = {
             name: partial(self._ratio, measure)
-            for name, measure in robustness.ratios(self._scenes, limits.rounds)
+            for module in (robustness, layer_costs)
+            for name, measure in module.ratios(self._scenes, limits.rounds)
         }
 
     def hardware(self) -> str:

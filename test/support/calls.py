@@ -24,6 +24,7 @@ from points_kernels.sparse import SparseTensor, conv3d, conv_transpose3d
 from points_kernels.sparse._fusion import Shortcut, run_layers
 from support.call_parts import floats, indices, untracked, with_parameters
 from support.clouds import batch_of, voxel_coords
+from support.point_layer_calls import SAMPLES as POINT_LAYER_SAMPLES
 
 
 class Kind(Enum):
@@ -458,6 +459,7 @@ TABLE = {
             indices(3, 8),
         )
     ),
+    **{name: layer_call(sample) for name, sample in POINT_LAYER_SAMPLES.items()},
     "tpk grouping": layer_call(
         lambda: (tpk.grouping_operation, floats(2, 2, 6), indices(2, 3, 2) + 1), vmap_all=True
     ),
