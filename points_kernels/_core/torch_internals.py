@@ -73,6 +73,11 @@ def can_bypass(module: nn.Module) -> bool:
     )
 
 
+def saved_tensors_are_hooked() -> bool:
+    """Whether something packs what autograd saves, as checkpointing does."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
 def children_of(module: nn.Module) -> dict[str, nn.Module | None]:
     """Its own table, which unlike `named_children` repeats a shared layer."""
     return module._modules

@@ -97,6 +97,15 @@ def batch_norm(
     return result, recipe if residual is None else None
 
 
+def add_relu(result: Tensor, recipe: Recipe) -> tuple[Tensor, Recipe]:
+    """Turns what `batch_norm` gave without a ReLU into what it gives with one, in the same memory.
+
+    The old `result` is spoilt, so nothing else may refer to it.
+    """
+    recipe, rectified = recipe._replace(relu=True), result.detach().relu_()
+    return _BatchNorm.apply(recipe.x, recipe.weight, recipe.bias, None, (recipe, rectified)), recipe
+
+
 @define(f"normalise(Tensor x, {EPILOGUE_SCHEMA}) -> Tensor")
 def normalise(x: Tensor, *epilogue: Any) -> Tensor:
     """Applies an `Epilogue`, with no gradient."""

@@ -52,11 +52,8 @@ def to_dense(x: SparseTensor, shape: Size, origin: Size = (0, 0, 0), batch_size:
 
 def _corner_rows(sites: Sites, cells: Tensor) -> Tensor:
     """The row at each corner of each sorted cell, or -1. A last, empty cell serves for index -1."""
-    pairs = sites.kernel_map(Sites(cells, sorted_and_distinct=True), _CORNERS, planned=False)
-    numbers = torch.arange(pairs.sources.shape[0], device=cells.device)
-    corners = torch.searchsorted(pairs.tap_starts, numbers, right=True) - 1
-    table = corners.new_full((cells.shape[0] + 1, 8), -1)
-    return table.index_put_((pairs.targets.long(), corners), pairs.source_rows[pairs.sources].long())
+    table = sites.rows_under(Sites(cells, sorted_and_distinct=True), _CORNERS)
+    return torch.cat([table, table.new_full((1, 8), -1)])
 
 
 def devoxelize(

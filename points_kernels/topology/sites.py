@@ -80,6 +80,12 @@ class Sites:
             return self.downsampled(ONES).cropped(low, end)
         return self._cached(("cropped", low, end), lambda: self._crop(low, end)) or self
 
+    def scaled(self, factor: Triple) -> "Sites":
+        """The same rows, at `site * factor`. The caller knows that those fit int32."""
+        if factor == ONES:
+            return self
+        return self._cached(("scaled", factor), lambda: self._scale(factor))
+
     def kernel_map(
         self, target: "Sites", kernel: Kernel, *, transposed: bool = False, planned: bool = True
     ) -> KernelMap:
@@ -98,6 +104,23 @@ class Sites:
             pairs = with_plans(pairs.reversed()).reversed() if reverse else with_plans(pairs)
         maps[key] = pairs
         return pairs.reversed() if reverse else pairs
+
+    def rows_under(self, target: "Sites", kernel: Kernel) -> Tensor:
+        """int64 `[M, taps]`: the row that lies under each tap of each of `target`'s rows, or -1."""
+        pairs = self.kernel_map(target, kernel, planned=False)
+        numbers = torch.arange(pairs.sources.shape[0], device=self.coords.device)
+        taps = torch.searchsorted(pairs.tap_starts, numbers, right=True) - 1
+        table = taps.new_full((target.coords.shape[0], kernel.taps()), -1)
+        places = pairs.target_rows[pairs.targets].long(), taps
+        return table.index_put_(places, pairs.source_rows[pairs.sources].long())
+
+    def first_occurrences(self) -> tuple[Tensor, Tensor]:
+        """The first row at each site, ascending, and each row's place among those. Both are int64."""
+        if self._is_distinct():
+            return self._row_numbers().long(), self._row_numbers().long()
+        starts = self._run_starts()
+        firsts, by_first_row = self.order().rows[starts].long().sort()
+        return firsts, self._by_row(by_first_row.argsort()[starts.cumsum(0) - 1])
 
     def merged(self) -> tuple["Sites", Tensor]:
         """The distinct sites, sorted, and each row's place among them."""
@@ -197,6 +220,11 @@ class Sites:
             no_offset = self.coords.new_zeros(1, 3)
             coords = reach_sites(self.order().sites, no_offset, ONES, stride, False, bounds)
             return self._derive(coords, bounds)
+
+    def _scale(self, factor: Triple) -> "Sites":
+        with reusable():
+            coords = self.coords * self.coords.new_tensor((1, *factor))
+        return Sites(coords, sorted_and_distinct=self._sorted_and_distinct)
 
     def _crop(self, low: Corner, end: Corner) -> "Sites | None":
         """None if every site stays, since a set that cached itself would form a cycle."""
