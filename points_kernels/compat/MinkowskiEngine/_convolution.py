@@ -45,7 +45,7 @@ class _Weighted(SlidingLayer):
     ) -> SparseTensor:
         """With `[volume, Cin / groups, Cout]` weights."""
         check_in_channels(check, "the layer", taps.shape[1] * groups, "the input", x.shape[1])
-        bias = self.bias
+        bias: Tensor | None = self.bias
         if bias is not None:
             bias = check.tensor("bias", bias, FLOATS, (1, taps.shape[2]), (taps.shape[2],)).flatten()
         features = sparse_conv(x._features, taps, bias, route.pairs, groups, Fusion(recall(x._provenance)))

@@ -71,7 +71,7 @@ def to_grid(
     indices, (clouds, *lengths) = cells.indices(0 if min_coordinate is None else corner, shape)
     check.result_fits("the coordinates", clouds, features.shape[1], *lengths)
     grid = features.new_zeros(clouds, features.shape[1], *lengths)
-    grid[(indices[:, 0], slice(None), *indices[:, 1:].unbind(1))] = features
+    grid.movedim(1, -1).index_put_(indices.unbind(1), features)
     return grid, corner, cells.stride
 
 

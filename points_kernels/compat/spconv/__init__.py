@@ -1,8 +1,8 @@
-"""spconv 2.3: coordinates are batch first, in two or three dimensions, and are divided on striding."""
+"""spconv 2.3: coordinates are batch first, in one to three dimensions, and are divided on striding."""
 
-from . import constants, pytorch, utils
+from . import constants, pytorch, tensorview, utils
 from .core import ConvAlgo
 
 __version__ = "2.3.8"
 
-__all__ = ["ConvAlgo", "constants", "pytorch", "utils"]
+__all__ = ["ConvAlgo", "constants", "pytorch", "tensorview", "utils"]

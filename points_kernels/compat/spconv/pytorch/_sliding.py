@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from ...._core.checks import Checker
 from ....ops.kernel_map import KernelMap
 from ....topology.kernel import ONES, BoxKernel, Size
 from ..._common.coords import CoordsBinding, output_shape
-from .core import SparseConvTensor, bind, on_binding
+from .core import SparseConvTensor, bind, check_sparse, on_binding
 from .modules import SparseModule
 
 
@@ -46,10 +47,13 @@ def per_axis(check: Checker, name: str, value: Any, ndim: int, least: int) -> li
 
 
 def _in_3d(values: Sequence[int], neutral: int) -> tuple[int, ...]:
-    return (*values, neutral)[:3]
+    return (*values, neutral, neutral)[:3]
 
 
 class Window(SparseModule):
+    record_voxel_count = False
+    max_num_voxels_during_training: Tensor
+
     def __init__(
         self,
         ndim: int,
@@ -62,8 +66,8 @@ class Window(SparseModule):
     ) -> None:
         super().__init__(name)
         check = Checker(type(self).__name__)
-        if ndim not in (2, 3):
-            raise NotImplementedError(f"{check.op}: only 2-D and 3-D layers are supported, got {ndim}-D")
+        if ndim not in (1, 2, 3):
+            raise NotImplementedError(f"{check.op}: only 1-D to 3-D layers are supported, got {ndim}-D")
         self.ndim, self.indice_key = ndim, indice_key
         self.kernel_size = per_axis(check, "kernel_size", kernel_size, ndim, 1)
         self.stride = per_axis(check, "stride", stride, ndim, 1)
@@ -77,10 +81,17 @@ class Window(SparseModule):
             f" dilation={self.dilation}, indice_key={self.indice_key!r}"
         )
 
+    def get_max_num_voxels(self) -> Tensor | None:
+        """With `record_voxel_count`, the most rows that the layer has given."""
+        return self.max_num_voxels_during_training if self.record_voxel_count else None
+
+    def _count_voxels(self) -> None:
+        self.record_voxel_count = True
+        self.register_buffer("max_num_voxels_during_training", torch.zeros(1, dtype=torch.int32))
+
     def _checker_for(self, x: object) -> Checker:
         check = Checker(type(self).__name__)
-        if not isinstance(x, SparseConvTensor):
-            raise check.type_error("input", "a SparseConvTensor", x)
+        check_sparse(check, "input", x)
         return check
 
     def _kernel(self, check: Checker) -> BoxKernel:
@@ -110,6 +121,8 @@ class Window(SparseModule):
         if min(shape) < 1:
             raise check.error(f"spatial_shape {x.spatial_shape} is too small; the output's would be {shape}")
         sites = binding.sites.expanded(kernel, transposed=transposed).cropped((0, 0, 0), _in_3d(shape, 1))
+        if self.record_voxel_count:
+            self.max_num_voxels_during_training.clamp_(min=len(sites.coords))
         keys = self._with_entry(x, IndiceData(binding, list(x.spatial_shape), kernel, transposed=transposed))
         pairs = binding.sites.kernel_map(sites, kernel, transposed=transposed)
         return Route(pairs, binding.after_stride(kernel.stride, sites), shape, keys)

@@ -17,14 +17,20 @@ from ._sliding import Window, per_axis
 from .core import SparseConvTensor
 
 __all__ = [
+    "SparseConv1d",
     "SparseConv2d",
     "SparseConv3d",
     "SparseConv4d",
+    "SparseConvTranspose1d",
     "SparseConvTranspose2d",
     "SparseConvTranspose3d",
+    "SparseConvTranspose4d",
     "SparseConvolution",
+    "SparseInverseConv1d",
     "SparseInverseConv2d",
     "SparseInverseConv3d",
+    "SparseInverseConv4d",
+    "SubMConv1d",
     "SubMConv2d",
     "SubMConv3d",
     "SubMConv4d",
@@ -55,6 +61,7 @@ class SparseConvolution(Window):
         algo: ConvAlgo | None = None,
         fp32_accum: bool | None = None,
         *,
+        record_voxel_count: bool = False,
         large_kernel_fast_algo: bool = False,
         name: str | None = None,
     ) -> None:
@@ -75,6 +82,8 @@ class SparseConvolution(Window):
         self.weight = nn.Parameter(torch.empty(out_channels, *self.kernel_size, in_channels))
         self.register_parameter("bias", nn.Parameter(torch.empty(out_channels)) if bias else None)
         self.reset_parameters()
+        if record_voxel_count and not (subm or inverse):
+            self._count_voxels()
 
     def reset_parameters(self) -> None:
         bound = 1 / math.sqrt(math.prod(self.weight.shape[1:]))
@@ -128,6 +137,7 @@ class _Forward(SparseConvolution):
         algo: ConvAlgo | None = None,
         fp32_accum: bool | None = None,
         *,
+        record_voxel_count: bool = False,
         large_kernel_fast_algo: bool = False,
         name: str | None = None,
     ) -> None:
@@ -140,6 +150,7 @@ class _Forward(SparseConvolution):
             indice_key=indice_key,
             algo=algo,
             fp32_accum=fp32_accum,
+            record_voxel_count=record_voxel_count,
             name=name,
         )
 
@@ -213,6 +224,22 @@ class SparseInverseConv2d(_Inverse):
     _ndim = 2
 
 
+class SparseConv1d(_Forward):
+    _ndim = 1
+
+
+class SubMConv1d(_Forward):
+    _ndim, _subm = 1, True
+
+
+class SparseConvTranspose1d(_Forward):
+    _ndim, _transposed = 1, True
+
+
+class SparseInverseConv1d(_Inverse):
+    _ndim = 1
+
+
 # Detection frameworks import these only to register them. Constructing one raises.
 class SparseConv4d(_Forward):
     _ndim = 4
@@ -220,3 +247,11 @@ class SparseConv4d(_Forward):
 
 class SubMConv4d(_Forward):
     _ndim, _subm = 4, True
+
+
+class SparseConvTranspose4d(_Forward):
+    _ndim, _transposed = 4, True
+
+
+class SparseInverseConv4d(_Inverse):
+    _ndim = 4

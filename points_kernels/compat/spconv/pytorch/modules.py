@@ -9,9 +9,22 @@ from ...._core.torch_internals import can_bypass
 from ....nn import SyncBatchNorm
 from ....ops.norm_fused import can_fuse, fused_norm
 from ....ops.norm_stock import call_norm
+from ._rowwise import SparseBatchNorm, SparseIdentity, SparseReLU, SparseSyncBatchNorm
 from .core import SparseConvTensor
 
-__all__ = ["Identity", "SparseModule", "SparseSequential", "ToDense", "is_spconv_module"]
+__all__ = [
+    "Identity",
+    "RemoveGrid",
+    "SparseBatchNorm",
+    "SparseIdentity",
+    "SparseModule",
+    "SparseReLU",
+    "SparseSequential",
+    "SparseSyncBatchNorm",
+    "ToDense",
+    "assign_name_for_sparse_modules",
+    "is_spconv_module",
+]
 
 
 class SparseModule(nn.Module):
@@ -23,7 +36,11 @@ class SparseModule(nn.Module):
 
 
 def is_spconv_module(module: nn.Module) -> bool:
-    return isinstance(module, SparseModule)
+    return isinstance(module, SparseModule | SparseBatchNorm | SparseReLU)
+
+
+def assign_name_for_sparse_modules(module: nn.Module) -> None:
+    """In spconv the names label its timers. There are none here, so this does nothing."""
 
 
 def _runs_on_no_rows(module: nn.Module) -> bool:
@@ -38,6 +55,12 @@ class Identity(nn.Identity):
 class ToDense(SparseModule):
     def forward(self, x: SparseConvTensor) -> Tensor:
         return x.dense()
+
+
+class RemoveGrid(SparseModule):
+    def forward(self, x: SparseConvTensor) -> SparseConvTensor:
+        x.grid = None  # type: ignore[assignment]
+        return x
 
 
 class SparseSequential(SparseModule):

@@ -1,0 +1,52 @@
+"""torch's layers, for a sparse tensor or a plain one."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from ...._core.checks import Checker
+from ...._core.dtypes import FLOATS
+from ....nn import SyncBatchNorm
+from ....ops.norm_fused import can_fuse, fused_norm
+from ....ops.norm_plain import batch_norm, synchronised_copy
+from .core import SparseConvTensor
+
+
+class _OnFeatures(nn.Module):
+    def forward(self, input: Any) -> Any:
+        if isinstance(input, SparseConvTensor):
+            return input.replace_feature(self._on_features(input.features))
+        return self._on_features(input)
+
+    def _on_features(self, features: Tensor) -> Tensor:
+        return super().forward(features)
+
+
+class SparseReLU(_OnFeatures, nn.ReLU): ...
+
+
+class SparseIdentity(_OnFeatures, nn.Identity): ...
+
+
+class _Norm(_OnFeatures):
+    def _on_features(self: Any, features: Tensor) -> Tensor:
+        check = Checker(type(self).__name__)
+        check.tensor("features", features, FLOATS, ("N", "C"), ("N", "C", "L"))
+        return batch_norm(check, self, features, super()._on_features)
+
+    def _to_sync_batchnorm(self: Any, process_group: Any) -> nn.Module:
+        """What `convert_sync_batchnorm` makes of it must still take sparse tensors."""
+        return synchronised_copy(_ConvertedNorm, self, process_group)
+
+
+class SparseBatchNorm(_Norm, nn.BatchNorm1d):
+    def _on_features(self, features: Tensor) -> Tensor:
+        if isinstance(features, Tensor) and can_fuse(self, features):
+            return fused_norm(self, features)[0]
+        return super()._on_features(features)
+
+
+class SparseSyncBatchNorm(_Norm, nn.SyncBatchNorm): ...
+
+
+class _ConvertedNorm(_Norm, SyncBatchNorm): ...
