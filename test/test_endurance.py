@@ -15,6 +15,7 @@ from torch import nn
 
 import points_kernels as pk
 from points_kernels import sparse
+from points_kernels.compat import MinkowskiEngine as ME
 from points_kernels.compat import torchsparse, torchsparse_legacy
 from points_kernels.compat.spconv import pytorch as spconv
 from support.clouds import voxel_coords
@@ -64,6 +65,23 @@ def compat_training():
     return training(net, loss_of)
 
 
+def minkowski_training():
+    net = nn.Sequential(
+        ME.MinkowskiConvolution(3, 4, 2, 2, dimension=3),
+        ME.modules.resnet_block.BasicBlock(4, 4, dimension=3),
+        ME.MinkowskiSyncBatchNorm(4),
+        ME.MinkowskiGenerativeConvolutionTranspose(4, 3, 2, 2, dimension=3),
+    )
+
+    def loss_of(points):
+        field = ME.TensorField(points, ME.utils.batched_coordinates([points * 10], torch.float32))
+        x = field.sparse()
+        out = net(x)
+        return (ME.MinkowskiPruning()(out, out.F[:, 0] > 0) + x).slice(field).F
+
+    return training(net, loss_of)
+
+
 def one_tensor_meeting_new_ones():
     """A tensor that outlives its partners must not keep them, or the maps onto them."""
     coords, up = voxel_coords(10_000, 30), sparse.ConvTranspose3d(1, 1, (2, 1, 1))
@@ -80,6 +98,7 @@ STEPS = {
     sparse_training: 2000,
     point_training: 2000,
     compat_training: 500,
+    minkowski_training: 500,
     one_tensor_meeting_new_ones: 300,
     quantising: 100,
 }

@@ -6,6 +6,7 @@ import torch
 from torch import distributed, func, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from points_kernels.compat import MinkowskiEngine as ME
 from points_kernels.compat.spconv import pytorch as spconv
 from points_kernels.models import PointNet2Segmenter, SparseUNet
 from points_kernels.nn import SyncBatchNorm, convert_sync_batchnorm
@@ -43,6 +44,32 @@ def spconv_block(*sizes):
     return split(Spconv(nn.Linear(3, 4), spconv.SubMConv3d(4, 4, 3), nn.BatchNorm1d(4)), sizes, (3,))
 
 
+def spconv_norm(*sizes):
+    return split(Spconv(spconv.SubMConv3d(3, 4, 3), spconv.SparseBatchNorm(4)), sizes, (3,))
+
+
+class Minkowski(nn.Sequential):
+    def forward(self, feats, coords):
+        return super().forward(ME.SparseTensor(feats, coords)).F
+
+
+def minkowski_unet(*sizes):
+    model = Minkowski(
+        ME.MinkowskiConvolution(3, 4, 2, 2, dimension=3),
+        ME.modules.resnet_block.BasicBlock(4, 4, dimension=3),
+        ME.MinkowskiConvolutionTranspose(4, 4, 2, 2, dimension=3),
+        ME.MinkowskiSyncBatchNorm(4),
+    )
+    feats = [torch.randn(rows, 3).double() for rows in sizes]
+    cells = [voxel_coords(rows, clouds=1) for rows in sizes]
+    joined = ME.utils.sparse_collate([cloud[:, 1:] for cloud in cells], feats)[::-1]
+    return model, [*zip(feats, cells, strict=True), joined]
+
+
+def minkowski_converter(model):
+    return DistributedDataParallel(ME.MinkowskiSyncBatchNorm.convert_sync_batchnorm(model))
+
+
 def torch_converter(model):
     """DistributedDataParallel refuses torch's norm on the CPU, so it converts what is already wrapped."""
     return nn.SyncBatchNorm.convert_sync_batchnorm(DistributedDataParallel(model))
@@ -64,6 +91,10 @@ CASES = {
     "dense, unequal ranks": (pointnet2, (1, 2), our_converter),
     "dense, an empty rank": (pointnet2, (2, 0), our_converter),
     "spconv, an empty rank": (spconv_block, (0, 7), our_converter),
+    "spconv, its own norm": (spconv_norm, (0, 7), our_converter),
+    "MinkowskiEngine, unequal ranks": (minkowski_unet, (90, 25), minkowski_converter),
+    "MinkowskiEngine, an empty rank": (minkowski_unet, (0, 60), our_converter),
+    "MinkowskiEngine, torch's converter": (minkowski_unet, (40, 30), torch_converter),
     "a row on each rank": (encoder, (1, 1), our_converter),
     "one row in all": (encoder, (0, 1), our_converter),
     "no rows at all": (encoder, (0, 0), our_converter),
