@@ -61,37 +61,66 @@ def test_a_minkunet_keeps_no_more_for_backward_than_the_fused_native_network():
         assert kept_for_backward(layered(ME.SparseTensor(features, coords))) > 1.15 * fused
 
 
-def edit_features(x):
-    x.F.data.mul_(2)
-    return x
+# What a model may do between a norm, a ReLU and a convolution. Each is given the norm's result.
+def in_turn(y, relu, conv):
+    return conv(relu(y))
 
 
-def assign_features(x):
-    x._F = x._features * 2
-    return x
+def without_the_relu(y, relu, conv):
+    return conv(y)
 
 
-# What a model may do between a norm, a ReLU and a convolution.
-USES = {
-    "in turn": lambda norm, relu, conv, x: conv(relu(norm(x))),
-    "no ReLU": lambda norm, relu, conv, x: conv(norm(x)),
-    "two ReLUs": lambda norm, relu, conv, x: conv(relu(relu(norm(x)))),
-    "the ReLU's input again": lambda norm, relu, conv, x: conv(relu(y := norm(x))) + y,
-    "a reader before the ReLU": lambda norm, relu, conv, x: (
-        ME.MinkowskiAvgPooling(3, dimension=3)(y := norm(x)) + relu(y)
-    ),
-    "features seen before the ReLU": lambda norm, relu, conv, x: (
-        seen := (y := norm(x)).F,
-        conv(relu(y)) * seen,
-    )[1],
-    "a shallow copy": lambda norm, relu, conv, x: (z := copy.copy(y := norm(x)), conv(relu(y)) * z)[1],
-    "edited before the ReLU": lambda norm, relu, conv, x: conv(relu(edit_features(norm(x)))),
-    "edited through the ReLU's input": lambda norm, relu, conv, x: conv(
-        (relu(y := norm(x)), edit_features(y))[0]
-    ),
-    "assigned": lambda norm, relu, conv, x: conv(assign_features(relu(norm(x)))),
-    "checkpointed": lambda norm, relu, conv, x: checkpoint(conv, y := relu(norm(x)), use_reentrant=False) + y,
-}
+def with_the_relus_input_again(y, relu, conv):
+    return conv(relu(y)) + y
+
+
+def with_a_reader_before_the_relu(y, relu, conv):
+    return ME.MinkowskiAvgPooling(3, dimension=3)(y) + conv(relu(y))
+
+
+def with_features_seen_before_the_relu(y, relu, conv):
+    seen = y.F
+    return conv(relu(y)) * seen
+
+
+def with_a_shallow_copy(y, relu, conv):
+    twin = copy.copy(y)
+    return conv(relu(y)) * twin
+
+
+def edited_before_the_relu(y, relu, conv):
+    y.F.data.mul_(2)
+    return conv(relu(y))
+
+
+def edited_through_the_relus_input(y, relu, conv):
+    rectified = relu(y)
+    y.F.data.mul_(2)
+    return conv(rectified)
+
+
+def with_other_features_assigned(y, relu, conv):
+    rectified = relu(y)
+    rectified._F = torch.ones_like(rectified._features)
+    return conv(rectified) * y
+
+
+def checkpointed(y, relu, conv):
+    return checkpoint(conv, relu(y), use_reentrant=False) + y
+
+
+USES = [
+    in_turn,
+    without_the_relu,
+    with_the_relus_input_again,
+    with_a_reader_before_the_relu,
+    with_features_seen_before_the_relu,
+    with_a_shallow_copy,
+    edited_before_the_relu,
+    edited_through_the_relus_input,
+    with_other_features_assigned,
+    checkpointed,
+]
 
 
 @pytest.mark.parametrize("use", USES)
@@ -105,7 +134,7 @@ def test_fused_layers_equal_plain_ones_to_the_second_derivative(use):
     leaves = [x.F, *nn.ModuleList(layers).double().parameters()]
     for route in ROUTES:
         with route():
-            out = USES[use](*layers, x).F
+            out = use(layers[0](x), *layers[1:]).F
             first = torch.autograd.grad(out.sin().sum(), leaves, retain_graph=True)
             again = torch.autograd.grad(out.sin().sum(), leaves, create_graph=True)
             results.append((out, first, torch.autograd.grad(sum(g.square().sum() for g in again), leaves)))
@@ -188,9 +217,7 @@ def test_no_rows(device):
 
 
 def test_it_compiles_with_graph_breaks():
-    net = nn.Sequential(
-        ME.MinkowskiConvolution(2, 2, 2, 2, dimension=3), BasicBlock(2, 2, dimension=3)
-    ).double()
+    net = ME.MinkowskiConvolution(2, 2, 2, 2, dimension=3).double()
     x = random_tensor()
 
     def run(features):

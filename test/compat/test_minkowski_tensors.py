@@ -242,7 +242,7 @@ def test_copies_and_pickles_keep_the_managers_sets(duplicate):
     up_copy, coarse_copy, field_copy = duplicate((up, coarse, field))
     assert coarse_copy.coordinate_manager is field_copy.coordinate_manager is not field.coordinate_manager
     assert_equal(up_copy(coarse_copy).slice(field_copy).F, expected)
-    assert len(ME.cat(up_copy(coarse_copy), up_copy(coarse_copy)) + field_copy.sparse()) == len(up(coarse))
+    assert_equal(field_copy.sparse().C, up(coarse).C)
 
 
 def test_bad_input():

@@ -15,7 +15,7 @@ from points_kernels.nn import SyncBatchNorm
 from support.clouds import assert_equal
 from support.routes import plain_paths
 
-# Kernel size, stride, padding and dilation, per axis; 2-D layers take the first two.
+# Kernel size, stride, padding and dilation, per axis; layers with fewer axes take the first.
 WINDOWS = [
     ((3, 3, 3), (1, 1, 1), (0, 0, 0), (1, 1, 1)),
     ((3, 3, 3), (2, 2, 2), (1, 1, 0), (1, 1, 1)),
@@ -23,7 +23,7 @@ WINDOWS = [
     ((1, 1, 1), (2, 2, 2), (0, 0, 0), (1, 1, 1)),
     ((3, 4, 1), (2, 1, 1), (2, 1, 0), (2, 1, 1)),
 ]
-in_2d_and_3d = pytest.mark.parametrize("ndim", [2, 3])
+in_each_dimension = pytest.mark.parametrize("ndim", [1, 2, 3])
 windows = pytest.mark.parametrize("window", WINDOWS, ids=str)
 
 
@@ -67,7 +67,7 @@ def assert_samples(out, dense, indices):
     torch.testing.assert_close(out.features.cpu(), dense.movedim(1, -1)[tuple(indices.cpu().T)])
 
 
-@in_2d_and_3d
+@in_each_dimension
 @windows
 def test_regular_then_inverse(device, ndim, window):
     window, x = [part[:ndim] for part in window], random_tensor(ndim, device=device)
@@ -82,7 +82,7 @@ def test_regular_then_inverse(device, ndim, window):
     assert_samples(up(out), dense_conv(grid_of(out), up.weight, up.bias, window, True, missing), x.indices)
 
 
-@in_2d_and_3d
+@in_each_dimension
 @windows
 def test_transposed(ndim, window):
     window, x = [part[:ndim] for part in window], random_tensor(ndim)
@@ -92,7 +92,7 @@ def test_transposed(ndim, window):
     )
 
 
-@in_2d_and_3d
+@in_each_dimension
 @windows
 def test_max_pool_is_the_true_maximum(ndim, window):
     window, x = [part[:ndim] for part in window], random_tensor(ndim)
@@ -104,8 +104,8 @@ def test_max_pool_is_the_true_maximum(ndim, window):
     assert_samples(layer_of("SparseMaxPool", ndim, *window)(x), dense, reached(x, window))
 
 
-@in_2d_and_3d
-@pytest.mark.parametrize(("size", "dilation"), [((3, 3, 3), 1), ((1, 5, 3), 1), ((3, 1, 3), 2)], ids=str)
+@in_each_dimension
+@pytest.mark.parametrize(("size", "dilation"), [((3, 3, 3), 1), ((5, 3, 1), 1), ((3, 1, 3), 2)], ids=str)
 def test_submanifold_ignores_stride_and_padding(device, ndim, size, dilation):
     x, size = random_tensor(ndim, device=device), size[:ndim]
     layer = layer_of("SubMConv", ndim, 3, 4, size, 2, 7, dilation).to(device)
@@ -124,7 +124,7 @@ def test_an_unstrided_size_1_weight_is_reinterpreted_not_transposed(name):
     assert not layer(x).indice_dict
 
 
-@in_2d_and_3d
+@in_each_dimension
 def test_tensor(ndim):
     x = random_tensor(ndim)
     assert_equal(x.dense(), grid_of(x))

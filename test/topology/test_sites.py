@@ -82,3 +82,17 @@ def test_tensors_on_the_same_sites_share_one_map():
     sparse.MaxPool3d(3, 1)(sparse.Conv3d(1, 1, 3)(x))
     assert [pairs.sources for pairs in sites._maps_onto_itself.values()] == [first.sources]
     assert sites.kernel_map(sites, CUBE, planned=False).plan is None
+
+
+def test_first_occurrences_keep_the_order_of_the_rows(device):
+    coords = torch.tensor([[1, 0, 0, 0], [0, 5, 0, 0], [1, 0, 0, 0], [0, -1, 0, 0], [0, 5, 0, 0]]).to(device)
+    firsts, places = Sites.copy_of(coords).first_occurrences()
+    assert (firsts.tolist(), places.tolist()) == ([0, 1, 3], [0, 1, 0, 2, 1])
+
+
+def test_rows_under_a_kernel_on_scaled_sites(device):
+    sites = Sites.copy_of(torch.tensor([[0, 2, 0, 0], [0, 1, 0, 0]]).to(device))
+    target = Sites.copy_of(torch.tensor([[0, 6, 0, 0], [1, 3, 0, 0], [0, 3, 0, 0], [0, 6, 0, 0]]).to(device))
+    assert sites.scaled((3, 1, 1)) is sites.scaled((3, 1, 1))
+    table = sites.scaled((3, 1, 1)).rows_under(target, OffsetKernel(((0, 0, 0), (3, 0, 0))))
+    assert table.tolist() == [[0, -1], [-1, -1], [1, 0], [0, -1]]
