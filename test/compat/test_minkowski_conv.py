@@ -226,7 +226,9 @@ def test_the_manager_lists_a_kernel_map():
 def test_bad_input():
     x, conv = random_tensor(), ME.MinkowskiConvolution
     pooled = ME.MinkowskiGlobalAvgPooling()(x)
+    edge = ME.SparseTensor(torch.ones(1, 2), torch.tensor([[0, 2**31 - 2]], dtype=torch.int32), 2)
     for error, message, call in [
+        (ValueError, "fit int32", lambda: conv(2, 2, 3, expand_coordinates=True, dimension=1)(edge)),
         (NotImplementedError, "at most 3 spatial axes", lambda: conv(2, 2, 3, dimension=4)),
         (NotImplementedError, "CUSTOM", lambda: ME.KernelGenerator(3, region_type=2, dimension=3)),
         (ValueError, "dimension, the number of spatial axes, must be given", lambda: conv(2, 2, 3)),

@@ -115,13 +115,13 @@ class CoordinateSet:
         """Every coordinate plus an offset that is a multiple of the coarser `stride`."""
         kernel = _kernel(check, window, self.unit, self.stride, stride, stride)
         # A native kernel reaches the sites that would read an input, which lie at minus each offset.
-        return CoordinateSet(self.sites.expanded(mirrored(kernel)), stride, stride, self.ndim)
+        return self._grown(check, self.sites.expanded(mirrored(kernel)), stride, stride)
 
     def generated(self, check: Checker, window: Window, stride: Triple) -> "CoordinateSet":
         """Every coordinate plus an offset, at the finer `stride`."""
         unit = each_axis(gcd, self.unit, stride)
         kernel = _kernel(check, window, unit, stride, self.unit, self.stride)
-        return CoordinateSet(self.sites.expanded(kernel, transposed=True), unit, stride, self.ndim)
+        return self._grown(check, self.sites.expanded(kernel, transposed=True), unit, stride)
 
     def kernel_map(
         self, check: Checker, target: "CoordinateSet", window: Window, transposed: bool, planned: bool = True
@@ -156,6 +156,11 @@ class CoordinateSet:
         ids, batch = pad(sites[:, 0], (0, 1), value=-1), batch.round().int().contiguous()
         ranks = torch.searchsorted(ids[:-1], batch)
         return torch.where(ids[ranks] == batch, pad(rows, (0, 1), value=-1)[ranks], -1).long()
+
+    def _grown(self, check: Checker, sites: Sites, unit: Triple, stride: Triple) -> "CoordinateSet":
+        if unit != ONES:  # the sites fit int32, but their multiples may not
+            floored(check, sites.coords[:, 1:].double() * sites.coords.new_tensor(unit))
+        return CoordinateSet(sites, unit, stride, self.ndim)
 
     def _step(self, check: Checker) -> Triple:
         if 0 in self.stride:
