@@ -9,7 +9,7 @@ import torch
 
 from points_kernels import _C
 
-from . import model_jobs, point_jobs, robustness, sparse_jobs
+from . import minkowski_jobs, model_jobs, point_jobs, robustness, sparse_jobs
 from .comparison import Limits, Outcome, columns, compare
 from .harness import Job
 from .scenes import Scenes
@@ -20,10 +20,8 @@ class Suite:
         self._scenes, self._limits = Scenes(scans, device), limits
         jobs = chain(*(module.jobs(self._scenes) for module in (model_jobs, sparse_jobs, point_jobs)))
         self._beside_peers = {name: partial(self._compare, make) for name, make in jobs}
-        self._against_ourselves = {
-            name: partial(self._ratio, measure)
-            for name, measure in robustness.ratios(self._scenes, limits.rounds)
-        }
+        ratios = (module.ratios(self._scenes, limits.rounds) for module in (robustness, minkowski_jobs))
+        self._against_ourselves = {name: partial(self._ratio, measure) for name, measure in chain(*ratios)}
 
     def hardware(self) -> str:
         if self._scenes.device.type == "cuda":

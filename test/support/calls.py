@@ -24,6 +24,7 @@ from points_kernels.sparse import SparseTensor, conv3d, conv_transpose3d
 from points_kernels.sparse._fusion import Shortcut, run_layers
 from support.call_parts import floats, indices, untracked, with_parameters
 from support.clouds import batch_of, voxel_coords
+from support.sparse_layer_calls import LAYER_SAMPLES
 
 
 class Kind(Enum):
@@ -385,6 +386,7 @@ TABLE = {
     "PointNet2Segmenter": layer_call(lambda: on_fixed_points(untracked(pointnet2()), rand(2, 6, 3))),
     "SparseUNet": layer_call(lambda: on_sites(untracked(SparseUNet(2, 1, channels=(2, 2))))),
     # Compatibility layers
+    **{name: layer_call(sample) for name, sample in LAYER_SAMPLES.items()},
     "spconv convolutions": layer_call(
         lambda: on_spconv(
             spconv.SubMConv3d(2, 2, (3, 1, 1)),
