@@ -81,10 +81,32 @@ _POINTOPS = (
     "functions.utils",
 )
 _TORCH_CLUSTER = ("fps", "graclus", "grid", "knn", "nearest", "radius", "rw", "sampler")
+_MINKOWSKI_ENGINE = {
+    "": (
+        "MinkowskiBroadcast",
+        "MinkowskiChannelwiseConvolution",
+        "MinkowskiCommon",
+        "MinkowskiConvolution",
+        "MinkowskiCoordinateManager",
+        "MinkowskiInterpolation",
+        "MinkowskiKernelGenerator",
+        "MinkowskiNetwork",
+        "MinkowskiNonlinearity",
+        "MinkowskiNormalization",
+        "MinkowskiOps",
+        "MinkowskiPooling",
+        "MinkowskiPruning",
+        "MinkowskiSparseTensor",
+        "MinkowskiTensor",
+        "MinkowskiTensorField",
+        "MinkowskiUnion",
+    ),
+}
 
 LAYERS = {
     layer.name: layer
     for layer in (
+        Layer("MinkowskiEngine", replaces="MinkowskiEngine", aliases=_MINKOWSKI_ENGINE),
         Layer(
             "pointnet2_ops",
             replaces="pointnet2_ops",
@@ -94,7 +116,7 @@ LAYERS = {
         Layer("pointops", replaces="pointops", aliases={"": _POINTOPS}),
         Layer("pyg_lib", replaces="pyg_lib"),
         Layer("pytorch3d", replaces="pytorch3d._C"),
-        Layer("spconv", replaces="spconv"),
+        Layer("spconv", replaces="spconv", companions={"cumm.tensorview": "spconv.tensorview"}),
         Layer("torch_cluster", replaces="torch_cluster", aliases={"": _TORCH_CLUSTER}),
         Layer("torch_points_kernels", replaces="torch_points_kernels"),
         Layer(

@@ -14,6 +14,7 @@ from points_kernels.compat._finder import FINDER
 from points_kernels.compat._registry import LAYERS
 
 ORIGINALS = {layer.replaces.partition(".")[0] for layer in LAYERS.values()} | {
+    "cumm",
     "host",
     "pointnet2",
     "pointnet2_batch_cuda",
@@ -78,11 +79,28 @@ assert torch_scatter.scatter is scatter and torch_scatter.segment_csr is segment
 from torchsparse.utils.tensor_cache import TensorCache
 torchsparse.backend.GPUHashTable, torchsparse.utils.to_dense.__call__, F.conv_config.get_default_conv_config
 """,
+    "MinkowskiEngine": """
+import MinkowskiEngine as ME, MinkowskiEngine.MinkowskiFunctional as MEF, MinkowskiEngine.MinkowskiOps as ops
+from MinkowskiEngine import MinkowskiNetwork, SparseTensor
+from MinkowskiEngine.MinkowskiConvolution import MinkowskiConvolution
+from MinkowskiEngine.MinkowskiPooling import MinkowskiAvgPooling
+from MinkowskiEngine.modules.resnet_block import BasicBlock, Bottleneck
+from MinkowskiEngine.utils import sparse_collate
+from MinkowskiEngine.utils.quantization import sparse_quantize
+assert ME.MinkowskiConvolution is MinkowskiConvolution and ops.SparseTensor is SparseTensor and MEF.relu
+assert ME.__version__ == "0.5.4" and ME.is_cuda_available() in (False, True)
+""",
     "spconv": """
 import spconv, spconv.pytorch
 from spconv.pytorch import SparseConv4d, SparseConvTensor, SparseConvTranspose2d, SparseModule, SubMConv4d
 from spconv.pytorch.conv import SparseConvolution
-from spconv.utils import VoxelGeneratorV2
+from spconv.pytorch.functional import sparse_add
+from spconv.pytorch.tables import AddTableMisaligned
+from spconv.pytorch.utils import PointToVoxel
+from spconv.utils import Point2VoxelCPU3d, VoxelGeneratorV2
+import cumm.tensorview as tv
+from cumm import tensorview
+assert tv is tensorview and tv.from_numpy
 assert float(spconv.__version__[2:]) >= 2.2 and spconv.constants.SPCONV_USE_DIRECT_TABLE
 """,
     "torch_points_kernels": """
@@ -114,6 +132,17 @@ def test_imports(layer):
     compat.install(layer)
     exec(IMPORTS[layer], {})
     assert sys.modules[LAYERS[layer].replaces] is getattr(compat, layer)
+
+
+def test_a_real_companion_is_left_alone(monkeypatch, tmp_path):
+    (tmp_path / "cumm").mkdir()
+    (tmp_path / "cumm" / "tensorview.py").write_text("REAL = True")
+    monkeypatch.syspath_prepend(tmp_path)
+    compat.install("spconv")
+
+    from cumm import tensorview
+
+    assert tensorview.REAL
 
 
 def test_it_refuses_to_replace_anything():
