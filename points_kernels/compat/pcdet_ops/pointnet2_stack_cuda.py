@@ -1,0 +1,204 @@
+"""`pcdet.ops.pointnet2.pointnet2_stack.pointnet2_stack_cuda`: PointNet++'s ops on packed clouds.
+
+Clouds are given by their counts. The leading sizes repeat the tensors' shapes, and must agree with them.
+Gradients add to what is there.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ..._core.checks import Checker
+from ..._core.dtypes import FLOATS, INDICES, POSITIONS, acc_dtype
+from ...ops import search
+from ...ops.batch import Batch
+from ...ops.gather import grouping_operation
+from ...ops.interpolate import spread, three_interpolate
+from ...ops.voxel_query import voxel_query
+from .._common.left_out import left_out
+from .._common.pointnet2_batch import farthest_point_sampling_wrapper as farthest_point_sampling_wrapper
+from .._common.sampling import sample_packed
+
+
+def _clouds(check: Checker, name: str, counts: Tensor, rows: Tensor, clouds: int) -> Batch:
+    check.tensor(name, counts, INDICES, (clouds,))
+    return Batch.from_counts(check, name, counts, len(rows))
+
+
+def _first_rows(support: Batch, queries: Batch) -> Tensor:
+    """`[M, 1]`: where each query's cloud starts in the support."""
+    return support.offsets()[queries.ids(), None]
+
+
+def _write_balls(out: Tensor, hits: Tensor) -> None:
+    """Spare slots repeat the first hit. An empty ball gets -1 in its first slot, and nothing in the others."""
+    first = hits[:, :1]
+    out.copy_(torch.where(hits >= 0, hits, torch.where(first >= 0, first, out)))
+    out[:, :1] = first
+
+
+@torch.no_grad()
+def ball_query_wrapper(
+    b: int,
+    m: int,
+    radius: float,
+    k: int,
+    new_xyz: Tensor,
+    new_xyz_batch_cnt: Tensor,
+    xyz: Tensor,
+    xyz_batch_cnt: Tensor,
+    out: Tensor,
+) -> None:
+    """The first points strictly inside each ball, counted within their cloud."""
+    check = Checker("ball_query_wrapper")
+    check.tensor("new_xyz", new_xyz, POSITIONS, (m, 3))
+    check.tensor("xyz", xyz, POSITIONS, ("N", 3))
+    check.tensor("out", out, INDICES, (m, k))
+    centres = _clouds(check, "new_xyz_batch_cnt", new_xyz_batch_cnt, new_xyz, b)
+    support = _clouds(check, "xyz_batch_cnt", xyz_batch_cnt, xyz, b)
+    balls = search.ball_query(
+        radius, k, xyz, new_xyz, batch_x=support.ids(), batch_y=centres.ids(), inclusive=False
+    )
+    _write_balls(out, (balls.idx - _first_rows(support, centres)).clamp_(min=-1))
+
+
+@torch.no_grad()
+def voxel_query_wrapper(
+    m: int,
+    z: int,
+    y: int,
+    x: int,
+    k: int,
+    radius: float,
+    z_range: int,
+    y_range: int,
+    x_range: int,
+    new_xyz: Tensor,
+    xyz: Tensor,
+    new_coords: Tensor,
+    point_indices: Tensor,
+    out: Tensor,
+) -> None:
+    """The first points within `radius` among the voxels around each centre's, as rows of `xyz`."""
+    check = Checker("voxel_query_wrapper")
+    check.tensor("new_xyz", new_xyz, POSITIONS, (m, 3))
+    table = check.tensor("point_indices", point_indices, INDICES, ("B", z, y, x)).int()
+    check.tensor("out", out, INDICES, (m, k))
+    _write_balls(out, voxel_query(xyz, new_xyz, new_coords, table, (z_range, y_range, x_range), radius, k))
+
+
+def _packed_rows(idx: Tensor, groups: Batch, support: Batch) -> Tensor:
+    """The wrappers point an empty ball at its cloud's row 0, which a cloud with no points lacks."""
+    has_points = support.counts()[groups.ids(), None] > 0
+    return torch.where(has_points & (idx >= 0), idx + _first_rows(support, groups), -1)
+
+
+@torch.no_grad()
+def group_points_wrapper(
+    b: int,
+    m: int,
+    c: int,
+    k: int,
+    features: Tensor,
+    features_batch_cnt: Tensor,
+    idx: Tensor,
+    idx_batch_cnt: Tensor,
+    out: Tensor,
+) -> None:
+    """`[M, C, K]`, from indices that count within their cloud."""
+    check = Checker("group_points_wrapper")
+    check.tensor("features", features, POSITIONS, ("N", c))
+    check.tensor("idx", idx, INDICES, (m, k))
+    check.tensor("out", out, POSITIONS, (m, c, k))
+    support = _clouds(check, "features_batch_cnt", features_batch_cnt, features, b)
+    groups = _clouds(check, "idx_batch_cnt", idx_batch_cnt, idx, b)
+    out.copy_(grouping_operation(features, _packed_rows(idx, groups, support)).transpose(1, 2))
+
+
+@torch.no_grad()
+def group_points_grad_wrapper(
+    b: int,
+    m: int,
+    c: int,
+    n: int,
+    k: int,
+    grad: Tensor,
+    idx: Tensor,
+    idx_batch_cnt: Tensor,
+    features_batch_cnt: Tensor,
+    out: Tensor,
+) -> None:
+    check = Checker("group_points_grad_wrapper")
+    check.tensor("grad", grad, FLOATS, (m, c, k))
+    check.tensor("idx", idx, INDICES, (m, k))
+    check.tensor("out", out, FLOATS, (n, c))
+    support = _clouds(check, "features_batch_cnt", features_batch_cnt, out, b)
+    groups = _clouds(check, "idx_batch_cnt", idx_batch_cnt, idx, b)
+    rows = _packed_rows(idx, groups, support)
+    out.add_(spread(grad.transpose(1, 2).reshape(m * k, c), rows.view(m * k, 1), None, n))
+
+
+@torch.no_grad()
+def stack_farthest_point_sampling_wrapper(
+    xyz: Tensor, temp: Tensor, xyz_batch_cnt: Tensor, out: Tensor, num_sampled_points: Tensor
+) -> None:
+    """Rows of `xyz`, with a number of picks for each cloud. `temp` is the original's scratch space."""
+    check = Checker("stack_farthest_point_sampling_wrapper")
+    check.tensor("xyz", xyz, POSITIONS, ("N", 3))
+    counts = check.indices("num_sampled_points", num_sampled_points, ("B",))
+    picks = sample_packed(check, xyz, _clouds(check, "xyz_batch_cnt", xyz_batch_cnt, xyz, len(counts)), counts)
+    check.tensor("out", out, INDICES, picks.shape).copy_(picks)
+
+
+@torch.no_grad()
+def three_nn_wrapper(
+    unknown: Tensor,
+    unknown_batch_cnt: Tensor,
+    known: Tensor,
+    known_batch_cnt: Tensor,
+    dist2: Tensor,
+    idx: Tensor,
+) -> None:
+    """Rows of `known`. A missing neighbour is its cloud's first row, at infinity, or -1 if there is none."""
+    check = Checker("three_nn_wrapper")
+    check.tensor("unknown", unknown, POSITIONS, ("N", 3))
+    check.tensor("known", known, POSITIONS, ("M", 3))
+    check.tensor("dist2", dist2, FLOATS, unknown.shape)
+    check.tensor("idx", idx, INDICES, unknown.shape)
+    queries = Batch.from_counts(check, "unknown_batch_cnt", unknown_batch_cnt, len(unknown))
+    support = _clouds(check, "known_batch_cnt", known_batch_cnt, known, queries.size())
+    nearest = search.nearest(check, search.check_search(check, known, unknown, support, queries, 3), 3)
+    missing = nearest.idx < 0
+    dist2.copy_(nearest.dist2.masked_fill(missing, math.inf))
+    idx.copy_(torch.where(missing, _packed_rows(torch.zeros_like(idx), queries, support), nearest.idx))
+
+
+@torch.no_grad()
+def three_interpolate_wrapper(features: Tensor, idx: Tensor, weight: Tensor, out: Tensor) -> None:
+    check = Checker("three_interpolate_wrapper")
+    check.tensor("features", features, FLOATS, ("M", "C"))
+    check.tensor("idx", idx, INDICES, ("N", 3))
+    check.tensor("out", out, FLOATS, (len(idx), features.shape[1]))
+    out.copy_(three_interpolate(features, idx, weight))
+
+
+@torch.no_grad()
+def three_interpolate_grad_wrapper(grad: Tensor, idx: Tensor, weight: Tensor, out: Tensor) -> None:
+    check = Checker("three_interpolate_grad_wrapper")
+    check.tensor("grad", grad, FLOATS, ("N", "C"))
+    idx = check.indices("idx", idx, (len(grad), 3))
+    weight = check.tensor("weight", weight, FLOATS, idx.shape).to(acc_dtype(grad.dtype))
+    check.tensor("out", out, FLOATS, ("M", grad.shape[1]))
+    out.add_(spread(grad, idx, weight, len(out)))
+
+
+_VECTOR_POOLING = "it serves only PV-RCNN++'s vector pooling"
+query_stacked_local_neighbor_idxs_wrapper_stack = left_out(
+    "pointnet2_stack_cuda.query_stacked_local_neighbor_idxs_wrapper_stack", _VECTOR_POOLING
+)
+query_three_nn_by_stacked_local_idxs_wrapper_stack = left_out(
+    "pointnet2_stack_cuda.query_three_nn_by_stacked_local_idxs_wrapper_stack", _VECTOR_POOLING
+)
+vector_pool_wrapper = left_out("pointnet2_stack_cuda.vector_pool_wrapper", _VECTOR_POOLING)
+vector_pool_grad_wrapper = left_out("pointnet2_stack_cuda.vector_pool_grad_wrapper", _VECTOR_POOLING)
