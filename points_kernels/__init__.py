@@ -1,13 +1,13 @@
 """Fast, exact point-cloud ops and sparse 3D convolution for PyTorch.
 
-The public API is what `__all__` lists here and in `sparse`, `nn`, `models`, `io` and `compat`.
+The public API is what `__all__` lists here and in `sparse`, `nn`, `boxes`, `models`, `io` and `compat`.
 """
 
 from importlib import import_module
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from . import io, models, nn, sparse
+from . import boxes, io, models, nn, sparse
 from .ops.chamfer import chamfer_dist
 from .ops.curves import curve_codes
 from .ops.gather import gather_operation, grouping_operation
@@ -31,6 +31,7 @@ __all__ = [
     "ThreeNearest",
     "Voxels",
     "ball_query",
+    "boxes",
     "chamfer_dist",
     "cubic_feature_sampling",
     "curve_codes",

@@ -16,6 +16,7 @@ from ..ops.norm import NOT_TRACKED, Epilogue, Running, batch_norm, batch_statist
 from ..ops.norm_max import normalise_max, normalise_max_grad
 from ..sparse import AvgPool3d, MaxPool3d, SparseTensor, conv3d, conv_transpose3d, devoxelize, global_pool
 from ..sparse._conv import convolve
+from . import _check_boxes
 
 
 class Case(NamedTuple):
@@ -272,3 +273,5 @@ def cases(dtype: torch.dtype, multiprocessors: int) -> Iterator[Case]:
     yield from _convolutions(dtype, multiprocessors)
     yield from _norms(dtype)
     yield from _set_abstraction(dtype)
+    yield from (Case(*call, exact=True) for call in _check_boxes.exact_calls(dtype))
+    yield from (Case(*call) for call in _check_boxes.summing_calls(dtype))

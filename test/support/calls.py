@@ -22,6 +22,7 @@ from points_kernels.compat.torch_points_kernels.gridding import GriddingFunction
 from points_kernels.models import PointNet2Segmenter, SparseUNet
 from points_kernels.sparse import SparseTensor, conv3d, conv_transpose3d
 from points_kernels.sparse._fusion import Shortcut, run_layers
+from support import box_calls
 from support.call_parts import floats, indices, untracked, with_parameters
 from support.clouds import batch_of, voxel_coords
 
@@ -282,6 +283,17 @@ TABLE = {
         differentiable=False,
         syncs=True,
     ),
+    # Boxes
+    "box iou_bev": OpInfo(box_calls.iou_bev, vmap_all=True, eager_backward=True),
+    "box iou_3d aligned": OpInfo(box_calls.aligned_iou_3d, eager_backward=True),
+    "box shared area": composed(box_calls.shared_area),
+    "box nms": search(box_calls.packed_nms, syncs=True, vmap_all=False, with_batch=box_calls.nms_with_batch),
+    "box nms of one scene": variant(box_calls.plain_nms, differentiable=False, syncs=True),
+    "box nms dense": search(box_calls.dense_nms),
+    "points_in_boxes": search(box_calls.points_in_boxes, with_batch=box_calls.points_in_boxes_with_batch),
+    "points_in_boxes dense": search(box_calls.dense_points_in_boxes),
+    "box_members": search(box_calls.members, syncs=True, vmap_all=False),
+    "voxel_query": search(box_calls.query_of_voxels),
     # Instances
     "region_grow": variant(
         lambda: (lambda x, b: pk.region_grow(x, b, b, radius=1, min_cluster_size=2), rand(9, 3), IDS),
