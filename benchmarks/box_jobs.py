@@ -76,7 +76,9 @@ def _nms(count: int, device: torch.device) -> Job:
                 if keep[row]:
                     near = tree.query(ranked[row])
                     near = near[(near > row) & keep[near]]
-                    keep[near] = _iou_of(shapely, ranked[row], ranked[near]).astype(np.float32) <= NMS_THRESHOLD
+                    keep[near] = (
+                        _iou_of(shapely, ranked[row], ranked[near]).astype(np.float32) <= NMS_THRESHOLD
+                    )
             return torch.from_numpy(order[keep])
 
         return run

@@ -85,7 +85,7 @@ class Curve {
   // `coded` says whether the stretch is already encoded and sorted. Afterwards both halves are.
   int64_t split(int64_t begin, int64_t end, bool coded) {
     if (!coded || code(begin) == code(end - 1)) {
-      if (!encode_and_sort(begin, end)) {
+      if (!encode_and_sort(begin, end, /*per_cell=*/1)) {
         return (begin + end) / 2;
       }
     }
@@ -103,7 +103,7 @@ class Curve {
   uint64_t code(int64_t at) const { return keys_[at] >> 32; }
 
   void refine(int64_t begin, int64_t end, int64_t fine_enough) {
-    if (end - begin <= fine_enough || !encode_and_sort(begin, end)) {
+    if (end - begin <= fine_enough || !encode_and_sort(begin, end, /*per_cell=*/fine_enough / 2)) {
       return;
     }
     std::vector<std::pair<int64_t, int64_t>> crowded;
@@ -131,13 +131,13 @@ class Curve {
     });
   }
 
-  // Returns whether the points could be told apart.
-  bool encode_and_sort(int64_t begin, int64_t end) {
+  // Cuts cells of about `per_cell` points. Returns whether the points could be told apart.
+  bool encode_and_sort(int64_t begin, int64_t end, int64_t per_cell) {
     Point<T>* points = &points_[begin];
     uint64_t* keys = &keys_[begin];
     const int64_t count = end - begin;
     // A surface fills about 4^levels cells.
-    const int levels = std::min(10, static_cast<int>(std::bit_width(uint64_t(count))) / 2 + 1);
+    const int levels = std::min(10, static_cast<int>(std::bit_width(uint64_t(count / per_cell))) / 2 + 1);
     if (!encode(points, count, levels, keys)) {
       return false;
     }

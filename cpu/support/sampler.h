@@ -1,9 +1,10 @@
 // Exact farthest point sampling in three dimensions.
 //
-// Points lie in curve order, in leaves of 64, under a tree with one child per lane. Each child records its
-// box and its farthest point: the one at the greatest distance from all picks, the lowest id among equals. A
-// pick can only change children whose box is nearer to it than that distance, so it visits those alone.
-// Even then a leaf's points are left unread until a pick changes its farthest one; the others wait in a list.
+// Points lie in curve order, in leaves of 32, under a tree with a few vectors of children to a node. Each
+// child records its box and its farthest point: the one at the greatest distance from all picks, the lowest
+// id among equals. A pick can only change children whose box is nearer to it than that distance, so it visits
+// those alone. Even then a leaf's points are left unread until a pick changes its farthest one; the others
+// wait in a list.
 #pragma once
 
 #include <array>
@@ -61,8 +62,9 @@ class Sampler {
   }
 
  private:
-  static constexpr int kLeafSize = 64;
-  static constexpr int kFanOut = kLanes<T>;
+  static constexpr int kLeafSize = 32;
+  // Each level costs a chain of dependent steps, so a wide node is cheaper than two narrow ones.
+  static constexpr int kFanOut = std::min(32, 4 * kLanes<T>);
   static constexpr T kSpent = -1;  // the distance of a picked point, and of padding
   using Position = IntLike<T>;
 
@@ -232,36 +234,62 @@ class Sampler {
     return leaves;
   }
 
-  Farthest update_node(int64_t level, int64_t index) {
-    Node& node = levels_[level][index];
-    Vec<T> distance = load(node.distance);
-    const Vec<T> gap =
-        pick_.distance_to(Points<T>::load(node.lo[0], kFanOut), Points<T>::load(node.hi[0], kFanOut));
+  // Bit i is set where `test` holds for child i. It takes the first child of each vector of them.
+  template <class Test>
+  PK_INLINE static uint32_t children_where(const Test& test) {
+    uint32_t set = 0;
+    PK_UNROLL
+    for (int at = 0; at < kFanOut; at += kLanes<T>) {
+      set |= bits(test(at)) << at;
+    }
+    return set;
+  }
+
+  // The children of a node that the latest pick must visit now.
+  PK_INLINE uint32_t stale_children(int64_t level, int64_t index) {
+    const Node& node = levels_[level][index];
+    const uint32_t in_reach = children_where([&](int at) {
+      const auto lo = Points<T>::load(&node.lo[0][at], kFanOut);
+      const auto hi = Points<T>::load(&node.hi[0][at], kFanOut);
+      return pick_.distance_to(lo, hi) < load(node.distance + at);
+    });
     // The child that holds the pick must retire it, even if all its distances are already zero.
     constexpr int kLeafBits = std::countr_zero(unsigned{kLeafSize});
     constexpr int kLevelBits = std::countr_zero(unsigned{kFanOut});
     const uint64_t holder = (picked_ >> (kLeafBits + level * kLevelBits)) - index * kFanOut;
     const uint32_t holding = uint32_t{holder < kFanOut} << holder % kFanOut;
-    uint32_t stale = bits(gap < distance) | holding;
-    if (level == 0) {
-      const uint32_t changed =
-          bits(pick_.distance_to(Points<T>::load(node.farthest_at[0], kFanOut)) < distance);
-      stale &= ~put_off(index * kFanOut, stale & ~(changed | holding));
+    if (level > 0) {
+      return in_reach | holding;
     }
-    for (; stale; stale &= stale - 1) {
+    const uint32_t changed = children_where([&](int at) {
+      return pick_.distance_to(Points<T>::load(&node.farthest_at[0][at], kFanOut)) < load(node.distance + at);
+    });
+    return (in_reach | holding) & ~put_off(index * kFanOut, in_reach & ~(changed | holding));
+  }
+
+  Farthest update_node(int64_t level, int64_t index) {
+    Node& node = levels_[level][index];
+    for (uint32_t stale = stale_children(level, index); stale; stale &= stale - 1) {
       const int child = std::countr_zero(stale);
       const int64_t below = index * kFanOut + child;
       const Farthest farthest = level == 0 ? update_leaf(below) : update_node(level - 1, below);
-      distance = lane_numbers<Position>() == child ? farthest.distance : distance;
+      // A whole vector is stored, since a vector load cannot be forwarded from a scalar store.
+      const int lane = child % kLanes<T>;
+      T* distances = node.distance + (child - lane);
+      store(distances, lane_numbers<Position>() == lane ? farthest.distance : load(distances));
       node.farthest[child] = farthest.position;
       for (int axis = 0; level == 0 && axis < 3; ++axis) {
         node.farthest_at[axis][child] = leaves_[below].planes[axis][farthest.position % kLeafSize];
       }
     }
-    store(node.distance, distance);
-    const Vec<T> largest = max_of_lanes(distance);
-    return {largest,
-            lowest_id(bits(distance == largest), largest, [&](int child) { return node.farthest[child]; })};
+    Vec<T> largest = load(node.distance);
+    PK_UNROLL
+    for (int at = kLanes<T>; at < kFanOut; at += kLanes<T>) {
+      largest = max(largest, load(node.distance + at));
+    }
+    largest = max_of_lanes(largest);
+    const uint32_t tied = children_where([&](int at) { return load(node.distance + at) == largest; });
+    return {largest, lowest_id(tied, largest, [&](int child) { return node.farthest[child]; })};
   }
 
   Curve<T> curve_;

@@ -64,7 +64,9 @@ def _height_and_slopes(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     height = a[..., 5] + (spare - rise).clamp(max=0) + (spare + rise).clamp(max=0)
     top, bottom = _share_inside(spare - rise), _share_inside(spare + rise)
     zero = torch.zeros_like(top)
-    return height[..., None], torch.stack([zero, zero, top - bottom, zero, zero, (top + bottom) / 2, zero], -1)
+    return height[..., None], torch.stack(
+        [zero, zero, top - bottom, zero, zero, (top + bottom) / 2, zero], -1
+    )
 
 
 def _size_slopes(a: Tensor, solid: bool) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 from .._core.checks import Checker
 from .._core.dtypes import INDICES, POSITIONS, widen_positions
 from .._core.library import define, dynamic_size
-from .batch import check_batch, offsets_from_counts
+from .batch import Batch, check_batch, offsets_from_counts
 from .search import at_least_3d
 
 
@@ -49,15 +49,19 @@ def _pick_offsets(check: Checker, counts: Tensor, xyz: Tensor, batch_size: int |
     return offsets_from_counts(check, "npoint", _on_device_of(xyz, counts), clouds)
 
 
-def _first_picks(check: Checker, start: object, sizes: Tensor, generator: torch.Generator | None) -> Tensor:
+def _first_picks(
+    check: Checker, start: object, xyz: Tensor, packed: Batch | None, generator: torch.Generator | None
+) -> Tensor:
+    """One for each cloud of dense `xyz`, or of `packed`."""
+    clouds = (xyz.shape[0] if packed is None else packed.size(),)
     if isinstance(start, str):
         check.choice("start", start, ("random",))
-        draws = torch.rand(sizes.shape, dtype=torch.float64, device="cpu", generator=generator)
-        return (draws.to(sizes.device, non_blocking=True) * sizes).long()
+        draws = torch.rand(clouds, dtype=torch.float64, device="cpu", generator=generator)
+        sizes = xyz.shape[1] if packed is None else packed.counts()
+        return (_on_device_of(xyz, draws) * sizes).long()
     if isinstance(start, Tensor):
-        start = _on_device_of(sizes, start)
-        return check.tensor("start", start, INDICES, sizes.shape, ()).long().expand_as(sizes)
-    return torch.full_like(sizes, check.integer("start", start, 0))
+        return check.tensor("start", _on_device_of(xyz, start), INDICES, clouds, ()).long().expand(clouds)
+    return xyz.new_full(clouds, check.integer("start", start, 0), dtype=torch.int64)
 
 
 def furthest_point_sample(
@@ -121,11 +125,11 @@ def furthest_point_sample(
         batch = xyz.new_zeros(rows, dtype=torch.int64)
     packed = check_batch(check, "batch", batch, xyz, batch_size)
     if packed is not None:
-        first = _first_picks(check, start, packed.counts(), generator)
+        first = _first_picks(check, start, xyz, packed, generator)
         return _sample(xyz, packed.offsets(), first, picks_each, ratio, pick_offsets)
 
     clouds = xyz if dense else xyz[None]
-    first = _first_picks(check, start, xyz.new_full(clouds.shape[:1], rows, dtype=torch.int64), generator)
+    first = _first_picks(check, start, clouds, None, generator)
     if ratio is not None:
         picks_each = _picks_at_ratio(ratio, check.constant("the number of picks", rows))
     picks = _sample(clouds, None, first, picks_each, None)

@@ -61,7 +61,9 @@ def test_any_finite_heading_is_a_rotation(device):
     headings = torch.tensor([0.3, -1e3, 1e9, 2.0**47, 2.0**48, -1e30, 1e308], dtype=torch.float64)
     a = torch.tensor([0.0, 0, 0, 4, 2, 1, 0], dtype=torch.float64).repeat(7, 1)
     a[:, 6] = headings
-    angles = torch.tensor([h if abs(h) < 2**48 else math.fmod(h, math.tau) for h in headings.tolist()], dtype=a.dtype)
+    angles = torch.tensor(
+        [h if abs(h) < 2**48 else math.fmod(h, math.tau) for h in headings.tolist()], dtype=a.dtype
+    )
     b = a.clone()
     b[:, 0], b[:, 1] = angles.cos(), angles.sin()
     actual = boxes.iou_bev(a.to(device), b.to(device), aligned=True).cpu()

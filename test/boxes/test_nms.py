@@ -32,7 +32,9 @@ def test_a_chain_through_several_tiles(device):
     """Each box overlaps only the next, so every verdict rests on all those before it."""
     chain = torch.tensor([0.0, 0, 0, 4, 2, 1, 0]).repeat(2100, 1)
     chain[:, 0] = torch.arange(2100)
-    kept = boxes.nms(chain.to(device), torch.zeros(2100, device=device), 0.5, batch=batch_of([1, 2099]).to(device))
+    kept = boxes.nms(
+        chain.to(device), torch.zeros(2100, device=device), 0.5, batch=batch_of([1, 2099]).to(device)
+    )
     assert_equal(kept, torch.tensor([0, *range(1, 2100, 2)]))
 
 

@@ -16,7 +16,10 @@ def test_drawn_cases(case):
     points, scene = points.to(case.draw(floats)), scene.to(case.draw(floats))
     inside = box_oracles.holds(points, scene) & (batch_boxes[:, None] == batch_points)
     actual = boxes.points_in_boxes(
-        case.put(points), case.put(scene), batch_points=case.put(batch_points), batch_boxes=case.put(batch_boxes)
+        case.put(points),
+        case.put(scene),
+        batch_points=case.put(batch_points),
+        batch_boxes=case.put(batch_boxes),
     )
     assert_equal(actual, box_oracles.lowest(inside))
 

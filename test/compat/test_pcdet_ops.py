@@ -77,7 +77,9 @@ def test_points_in_boxes_and_their_margins(device):
     boxes, points = random_boxes(2, 5).float(), torch.rand(2, 1100, 3) * torch.tensor([6, 6, 2])
     boxes[0, 0] = torch.tensor([-9, 0, 0, 2, 2, 2, 0])
     points[0, :4] = torch.tensor([[-9, 1.000005, 0], [-9, 1.005, 0], [-9, 1.02, 0], [-9, 0, 1.000005]])
-    lowest = called(device, roiaware_pool3d_cuda.points_in_boxes_gpu, boxes, points, ints(2, 1100, fill=-1))[2]
+    lowest = called(device, roiaware_pool3d_cuda.points_in_boxes_gpu, boxes, points, ints(2, 1100, fill=-1))[
+        2
+    ]
     table = called(device, roiaware_pool3d_cuda.points_in_boxes_cpu, boxes[0], points[0], ints(5, 1100))[2]
     assert lowest[0, :4].tolist() == [0, -1, -1, -1] and table[0, :4].tolist() == [1, 1, 0, 0]
     assert_equal(table, box_oracles.holds(points[0], boxes[0], 1e-2).int())
@@ -143,9 +145,13 @@ def test_pooling_nothing(device, rois, points):
     grids = ints(rois, 2, 2, 2, 1), ints(rois, 2, 2, 2, 4), torch.zeros(rois, 2, 2, 2, 1)
     argmax, members, out = called(device, roiaware_pool3d_cuda.forward, boxes, xyz, features, *grids, 0)[3:]
     assert (argmax == -1).all() and not members.any() and not out.any()
-    assert_equal(called(device, roiaware_pool3d_cuda.backward, members, argmax, out, features, 0)[3], features)
+    assert_equal(
+        called(device, roiaware_pool3d_cuda.backward, members, argmax, out, features, 0)[3], features
+    )
     blank = torch.zeros(1, rois, 3, 4), ints(1, rois)
-    out, empty = called(device, roipoint_pool3d_cuda.forward, xyz[None], boxes[None], features[None], *blank)[3:]
+    out, empty = called(device, roipoint_pool3d_cuda.forward, xyz[None], boxes[None], features[None], *blank)[
+        3:
+    ]
     assert empty.all() and not out.any()
 
 
@@ -231,7 +237,9 @@ def test_stack_interpolation(device):
     expected = (features[idx] * weight[..., None]).sum(1)
     arguments = features.detach(), idx, weight, torch.zeros(5, 2)
     assert_close(called(device, pointnet2_stack_cuda.three_interpolate_wrapper, *arguments)[-1], expected)
-    sums = called(device, pointnet2_stack_cuda.three_interpolate_grad_wrapper, grad, idx, weight, torch.ones(8, 2))
+    sums = called(
+        device, pointnet2_stack_cuda.three_interpolate_grad_wrapper, grad, idx, weight, torch.ones(8, 2)
+    )
     assert_close(sums[-1], 1 + torch.autograd.grad(expected, features, grad)[0])
 
 
@@ -250,7 +258,9 @@ def test_errors_name_their_cause():
         iou3d_nms_cuda.boxes_iou_bev_gpu(torch.zeros(2, 7), torch.zeros(3, 7), torch.zeros(3, 2))
     xyz = torch.rand(4, 3)
     with pytest.raises(ValueError, match="xyz_batch_cnt must add up to the number of rows, got 3 for 4"):
-        pointnet2_stack_cuda.ball_query_wrapper(1, 4, 1.0, 2, xyz, counts_of(4), xyz, counts_of(3), ints(4, 2))
+        pointnet2_stack_cuda.ball_query_wrapper(
+            1, 4, 1.0, 2, xyz, counts_of(4), xyz, counts_of(3), ints(4, 2)
+        )
 
 
 @pytest.mark.parametrize("written", [None, "0.6.0+abcdef0"])

@@ -13,7 +13,9 @@ from support.clouds import batch_of
 
 def crowd(*shape):
     """Most overlap, and all reach into the unit cube."""
-    return torch.rand(*shape, 7) * torch.tensor([1, 1, 1, 1, 1, 1, 6]) + torch.tensor([0, 0, 0, 0.5, 0.5, 0.5, 0])
+    return torch.rand(*shape, 7) * torch.tensor([1, 1, 1, 1, 1, 1, 6]) + torch.tensor(
+        [0, 0, 0, 0.5, 0.5, 0.5, 0]
+    )
 
 
 def iou_bev():

@@ -99,7 +99,9 @@ def overlap(a, b, measure):
     shared, origins = np.zeros(len(a)), a[near, :2]
     # Without a grid to snap to, shapely's overlay can lose the whole area when edges all but coincide.
     grid = 2.0 ** np.ceil(np.log2(reach[near].max(initial=1e-3)) - 46)
-    pieces = shapely.intersection(_footprints(a[near], origins), _footprints(b[near], origins), grid_size=grid)
+    pieces = shapely.intersection(
+        _footprints(a[near], origins), _footprints(b[near], origins), grid_size=grid
+    )
     shared[near] = shapely.area(pieces)
     if measure == "iou_3d":
         top = np.minimum(a[:, 2] + a[:, 5] / 2, b[:, 2] + b[:, 5] / 2)

@@ -147,7 +147,9 @@ def stack_farthest_point_sampling_wrapper(
     check = Checker("stack_farthest_point_sampling_wrapper")
     check.tensor("xyz", xyz, POSITIONS, ("N", 3))
     counts = check.indices("num_sampled_points", num_sampled_points, ("B",))
-    picks = sample_packed(check, xyz, _clouds(check, "xyz_batch_cnt", xyz_batch_cnt, xyz, len(counts)), counts)
+    picks = sample_packed(
+        check, xyz, _clouds(check, "xyz_batch_cnt", xyz_batch_cnt, xyz, len(counts)), counts
+    )
     check.tensor("out", out, INDICES, picks.shape).copy_(picks)
 
 
