@@ -149,7 +149,7 @@ class _Training(torch.autograd.Function):
             return None, *_plain_gradients(ctx, grad, balls, [x, *parameters, *scales, *shifts])
 
         fields = zip(inputs, scales, shifts, means, variances, ctx.eps, strict=True)
-        recipes = [Recipe(*each, True) for each in fields]
+        recipes = [Recipe._make((*each, True)) for each in fields]
         backward = _Backward(x, projected, balls, weights, recipes)
         grad_x = backward.run(grad, winners, ctx.needs_input_grad[1])
         return None, grad_x, *backward.parameter_gradients(parameters[0].dtype)
@@ -169,9 +169,8 @@ class _Backward:
         self._x, self._projected, self._balls = x, projected, balls
         self._weights, self._recipes = weights, recipes
         self._sizes = [weight.numel() for weight in weights]
-        self._weight_grads = weights[0].new_empty(
-            sum(self._sizes)
-        )  # joined, so that one cast serves them all
+        # Joined, so that one cast serves them all.
+        self._weight_grads = weights[0].new_empty(sum(self._sizes))
         self._norm_grads: list[Any] = [None] * len(weights)
 
     def run(self, grad: Tensor, winners: Tensor | None, wants_grad_x: bool) -> Tensor | None:

@@ -206,7 +206,8 @@ class FeaturePropagation(nn.Module):
             raise check.error(
                 f"skip and coarse_features must total {self.in_channels} channels, got {fine} and {coarse}"
             )
-        clouds = SearchInput(*widen_positions(coarse_xyz, xyz), *batches)
+        support, queries = widen_positions(coarse_xyz, xyz)
+        clouds = SearchInput(support, queries, *batches)
         idx, weight = nearest_with_weights(check, clouds, 3, coarse_rows.dtype)
         carried = weighted_sum(coarse_rows, packed_rows(idx, coarse_xyz, check.op), weight.flatten(0, -2))
         out = self.mlp(*(rows.view(*xyz.shape[:-1], rows.shape[1]) for rows in (carried, *skips)))
