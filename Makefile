@@ -64,7 +64,7 @@ gpu-report:
 	$(PYTHON) test/gpu-report $(OUT) $(ARGS)
 
 clean:
-	rm -rf build points_kernels/*.so
+	rm -rf build points_kernels/*.so points_kernels/lib/*.so
 
 $(INSTALLED): requirements-dev.txt requirements-test.txt
 	$(PYTHON) -m venv .venv

@@ -1,10 +1,11 @@
-"""Builds points_kernels._C, the one extension, against torch's stable ABI.
+"""Builds the kernels as a library, against torch's stable ABI, and the extension `_C` that loads it.
 
 CUDA is built whenever nvcc is found. FORCE_CUDA=1 makes a missing nvcc an error, and FORCE_ONLY_CPU=1 ignores
 it. The build serves the GPUs that torch sees, or every supported one if it sees none. TORCH_CUDA_ARCH_LIST,
 as in "8.6;9.0+PTX" or "all", overrides that.
 """
 
+import json
 import os
 import platform
 import re
@@ -21,6 +22,10 @@ from torch.utils import cpp_extension
 sys.path.append(str(Path(__file__).resolve().parent / "tools"))
 
 import build_driver as driver
+from schemas import read_schemas
+
+LIBRARY = "libpoints_kernels"
+MODULE_SOURCE = "cpu/support/module.cpp"
 
 ISAS = ["baseline", "avx2", "avx512"] if platform.machine() in ("x86_64", "AMD64") else ["baseline"]
 
@@ -33,6 +38,12 @@ def compiled_for(isa: str, source: str) -> str:
     """Writes the two-line file that compiles `source` for one instruction set (see cpu/support/isa.h)."""
     path = f"build/isa/{Path(source).stem}_{isa}.cpp"
     return driver.write_if_changed(path, f'#define PK_ISA_{isa.upper()}\n#include "../../{source}"\n')
+
+
+def write_schemas() -> str:
+    """Writes the list that library/define_ops.cpp includes."""
+    lines = [f"{json.dumps(schema)},\n" for schema in read_schemas(driver.ROOT / "points_kernels" / "ops")]
+    return driver.write_if_changed("build/schemas.inc", "".join(lines))
 
 
 def pybind11_includes() -> list[str]:
@@ -128,36 +139,59 @@ class BuildWithCuda(cpp_extension.BuildExtension):
     def run(self) -> None:
         try:
             driver.find_ninja()  # without it torch would compile one file at a time
+            self._cuda = Cuda(nvcc) if (nvcc := find_nvcc()) else None
             super().run()
         except driver.BuildError as error:
             sys.exit(f"error: {error}")
 
-    def build_extension(self, module: Extension) -> None:
-        cuda = Cuda(nvcc) if (nvcc := find_nvcc()) else None
-        if cuda:
+    def get_ext_filename(self, name: str) -> str:
+        """The library serves any Python or none, so its name has no interpreter's tag."""
+        return f"{name.replace('.', '/')}.so" if name.endswith(LIBRARY) else super().get_ext_filename(name)
+
+    def build_extension(self, target: Extension) -> None:
+        cuda = self._cuda
+        architectures = driver.architectures_source("build", cuda.architectures if cuda else [])
+        target.depends.append(architectures)  # so that the library is linked again when CUDA comes or goes
+        if not target.name.endswith(LIBRARY):
+            target.sources.append(architectures)
+            target.library_dirs.append(str(Path(self.get_ext_fullpath(target.name)).with_name("lib")))
+        elif cuda:
             cuda.compile(cpp_extension.include_paths())
-            module.extra_objects = list(cuda.objects.values())
-            module.library_dirs += cuda.library_dirs()
-            module.libraries += ["cudart_static", "dl", "rt"]
-            module.extra_link_args += ["-Wl,--exclude-libs,libcudart_static.a"]  # torch has its own copy
-        module.sources.append(driver.architectures_source("build", cuda.architectures if cuda else []))
-        super().build_extension(module)
+            target.extra_objects = list(cuda.objects.values())
+            target.library_dirs += cuda.library_dirs()
+            target.libraries += ["cudart_static", "dl", "rt"]
+            target.extra_link_args += ["-Wl,--exclude-libs,libcudart_static.a"]  # torch has its own copy
+        super().build_extension(target)
 
 
-def extension() -> Extension:
-    kernels = [compiled_for(isa, source) for source in driver.files("cpu/*.cpp") for isa in ISAS]
-    module = cpp_extension.CppExtension(
-        "points_kernels._C",
-        sources=driver.files("cpu/support/*.cpp") + kernels,
+def shared_object(name: str, sources: list[str], library: str, link_flag: str) -> Extension:
+    target = cpp_extension.CppExtension(
+        name,
+        sources=sources,
         depends=driver.files("cpu/**/*.*") + driver.files("cuda/**/*.*") + driver.files("include/**/*.h"),
         include_dirs=[str(driver.ROOT / "include"), *pybind11_includes()],
         define_macros=[driver.STABLE_ABI],
         extra_compile_args={"cxx": driver.CXX_FLAGS},
+        extra_link_args=[link_flag],
     )
-    module.libraries = ["torch_cpu"]  # the stable ABI lives here; the rest would tie us to one release
-    return module
+    target.libraries = [library]
+    return target
+
+
+def kernel_library() -> Extension:
+    sources = [source for source in driver.files("cpu/support/*.cpp") if source != MODULE_SOURCE]
+    sources += driver.files("library/*.cpp")
+    sources += [compiled_for(isa, source) for source in driver.files("cpu/*.cpp") for isa in ISAS]
+    # The stable ABI lives in libtorch_cpu. torch's other libraries would tie us to one release.
+    target = shared_object(f"points_kernels.lib.{LIBRARY}", sources, "torch_cpu", f"-Wl,-soname,{LIBRARY}.so")
+    target.depends.append(write_schemas())
+    return target
+
+
+def extension() -> Extension:
+    return shared_object("points_kernels._C", [MODULE_SOURCE], "points_kernels", "-Wl,-rpath,$ORIGIN/lib")
 
 
 if __name__ == "__main__":
     os.environ["PATH"] = driver.search_path()  # torch, which compiles cpu/, looks for ninja there alone
-    setup(ext_modules=[extension()], cmdclass={"build_ext": BuildWithCuda})
+    setup(ext_modules=[kernel_library(), extension()], cmdclass={"build_ext": BuildWithCuda})

@@ -48,7 +48,7 @@ enum class Isa { baseline, avx2, avx512 };
 // The widest set that this machine has and POINTS_KERNELS_CPU_ISA allows.
 Isa active_isa();
 
-// Throws if POINTS_KERNELS_CPU_ISA names no set.
-std::string active_isa_name();
+// Throws if POINTS_KERNELS_CPU_ISA names no set. The Python module calls it from outside the library.
+[[gnu::visibility("default")]] std::string active_isa_name();
 
 }  // namespace pk

@@ -13,7 +13,7 @@ import points_kernels
 from emulator import all_kernels, short_names
 from points_kernels import _C
 from support.native_build import ROOT
-from support.toolkit import program, require
+from support.toolkit import KERNEL_LIBRARY, program, require
 
 
 def architectures():
@@ -25,7 +25,7 @@ def architectures():
 def machine_code(architecture):
     """Each kernel's instructions, by its name as the emulator gives it."""
     path = f"{program('nvdisasm').parent}{os.pathsep}{os.environ['PATH']}"
-    command = [program("cuobjdump"), "-sass", "-arch", architecture, _C.__file__]
+    command = [program("cuobjdump"), "-sass", "-arch", architecture, KERNEL_LIBRARY]
     parts = re.split(r"Function : (\S+)", subprocess.check_output(command, text=True, env={"PATH": path}))
     names = subprocess.check_output(["c++filt"], input="\n".join(parts[1::2]), text=True)
     opcodes = (set(re.findall(r"\*/\s+(?:@\S+ )?([A-Z][\w.]*)", code)) for code in parts[2::2])

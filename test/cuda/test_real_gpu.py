@@ -10,12 +10,12 @@ import torch
 
 import points_kernels as pk
 from emulator import short_names
-from points_kernels import _C
 from points_kernels.cli import main
 from points_kernels.sparse import Conv3d, SparseTensor
 from support.clouds import voxel_coords
 from support.hardware import real_gpu
 from support.native_build import ROOT
+from support.toolkit import KERNEL_LIBRARY
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 
@@ -27,7 +27,7 @@ def test_check_passes_on_every_gpu_while_the_first_is_current():
 
 
 def test_the_sanitizers_cases_launch_every_kernel_that_this_gpu_uses():
-    symbols = subprocess.check_output(["nm", "--demangle", "--format=just-symbols", _C.__file__], text=True)
+    symbols = subprocess.check_output(["nm", "--demangle", "--format=just-symbols", KERNEL_LIBRARY], text=True)
     built = set(
         short_names(
             "\n".join(re.findall(r"^(?:void )?pk::gpu::(?:\(anon.*?::)?\w+_kernel[<(].*", symbols, re.M))

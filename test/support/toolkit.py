@@ -8,6 +8,10 @@ from pathlib import Path
 
 import pytest
 
+import points_kernels
+
+KERNEL_LIBRARY = Path(points_kernels.__file__).with_name("lib") / "libpoints_kernels.so"
+
 
 def require(found, what):
     if not found:
