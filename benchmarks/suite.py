@@ -9,7 +9,7 @@ import torch
 
 from points_kernels import _C
 
-from . import layer_costs, minkowski_jobs, model_jobs, point_jobs, robustness, sparse_jobs
+from . import box_jobs, layer_costs, minkowski_jobs, model_jobs, point_jobs, robustness, sparse_jobs
 from .comparison import Limits, Outcome, columns, compare
 from .harness import Job
 from .scenes import Scenes
@@ -18,7 +18,9 @@ from .scenes import Scenes
 class Suite:
     def __init__(self, scans: Path | None, device: torch.device, limits: Limits) -> None:
         self._scenes, self._limits = Scenes(scans, device), limits
-        jobs = chain(*(module.jobs(self._scenes) for module in (model_jobs, sparse_jobs, point_jobs)))
+        jobs = chain(
+            *(module.jobs(self._scenes) for module in (model_jobs, sparse_jobs, point_jobs, box_jobs))
+        )
         self._beside_peers = {name: partial(self._compare, make) for name, make in jobs}
         self._against_ourselves = {
             name: partial(self._ratio, measure)

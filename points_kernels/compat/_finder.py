@@ -10,6 +10,8 @@ from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
+FALLBACK = "?"  # follows the name of a module of ours that gives way to a real one
+
 
 class _LayerLoader(Loader):
     def __init__(self, ours: str) -> None:
@@ -36,12 +38,11 @@ class _Finder(MetaPathFinder):
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name in self.layers:
-            return ModuleSpec(name, _LayerLoader(self.layers[name]), is_package=True)
+        if ours := self.layers.get(name):
+            real = self._find_real(name, path, target) if ours.endswith(FALLBACK) else None
+            return real or ModuleSpec(name, _LayerLoader(ours.removesuffix(FALLBACK)), is_package=True)
         if self._children_of(name):  # the real package where there is one, and otherwise an empty one
-            later = sys.meta_path[sys.meta_path.index(self) + 1 :]
-            specs = (finder.find_spec(name, path, target) for finder in later)
-            return next(filter(None, specs), ModuleSpec(name, None, is_package=True))
+            return self._find_real(name, path, target) or ModuleSpec(name, None, is_package=True)
         parent = name.rpartition(".")[0]
         if path == [] and (supplied := self._children_of(parent)):
             raise ModuleNotFoundError(
@@ -50,6 +51,12 @@ class _Finder(MetaPathFinder):
                 name=name,
             )
         return None
+
+    def _find_real(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None
+    ) -> ModuleSpec | None:
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        return next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
 
     def _children_of(self, parent: str) -> list[str]:
         return [name for name in self.layers if name.startswith(f"{parent}.")]

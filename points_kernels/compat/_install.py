@@ -4,7 +4,7 @@ import sys
 from importlib import import_module
 
 from .._core.checks import Checker
-from ._finder import FINDER
+from ._finder import FALLBACK, FINDER
 from ._registry import modules_for
 
 
@@ -14,9 +14,9 @@ def install(*layers: str) -> None:
     Call it before the model's files are imported. Installing a layer again does nothing.
 
     Args:
-        layers: Any of `"MinkowskiEngine"`, `"pointnet2_ops"`, `"pointnet2._ext"`, `"pointops"`, `"pyg_lib"`,
-            `"pytorch3d"`, `"spconv"`, `"torch_cluster"`, `"torch_points_kernels"` and `"torch_scatter"`, and
-            either `"torchsparse"` (2.1) or `"torchsparse_legacy"` (1.4 and 2.0).
+        layers: Any of `"MinkowskiEngine"`, `"pcdet_ops"`, `"pointnet2_ops"`, `"pointnet2._ext"`, `"pointops"`,
+            `"pyg_lib"`, `"pytorch3d"`, `"spconv"`, `"torch_cluster"`, `"torch_points_kernels"` and
+            `"torch_scatter"`, and either `"torchsparse"` (2.1) or `"torchsparse_legacy"` (1.4 and 2.0).
 
     Raises:
         ImportError: The original, or the other dialect, is already imported. Then no layer is installed.
@@ -34,7 +34,7 @@ def _check_name_is_free(original: str, ours: str) -> None:
     found = sys.modules.get(original)
     if found is None:
         sys.modules.pop(original, None)  # an entry of None would block the import
-    elif found is not sys.modules.get(ours):
+    elif found is not sys.modules.get(ours) and not ours.endswith(FALLBACK):
         raise ImportError(
             f"install: {original!r} is already imported, as {found!r}. Install one layer for it, before"
             " anything imports it"

@@ -6,20 +6,26 @@ from dataclasses import dataclass, field
 from importlib.util import find_spec
 
 from .._core.checks import Checker
+from ._finder import FALLBACK
 
 
 @dataclass(frozen=True)
 class Layer:
     name: str
     """Its folder in `compat`, and what `install` calls it."""
-    replaces: str
-    """The original's import path. It may be a child of a package that stays real, as `pytorch3d._C` is."""
+    replaces: str | None
+    """The original's import path. It may be a child of a package that stays real, as `pytorch3d._C` is.
+
+    None if the original's modules have no common top, and are all under `also`.
+    """
     aliases: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     """For a module of the layer ("" is its top), the submodules over which the original spread its names."""
     also: Mapping[str, str] = field(default_factory=dict)
     """Further import paths that it answers to, each with its module's path within `compat`."""
     companions: Mapping[str, str] = field(default_factory=dict)
     """The same for parts of the original's dependencies, which it answers to only if those are missing."""
+    generated: Mapping[str, str] = field(default_factory=dict)
+    """The same for files that the original's build writes, which it answers to only if it has not."""
 
     @property
     def package(self) -> str:
@@ -27,8 +33,10 @@ class Layer:
 
     def paths(self) -> dict[str, str]:
         """Every import path that it answers to here, with its module's path within `compat`."""
+        top = {self.replaces: self.name} if self.replaces else {}
         missing = {path: module for path, module in self.companions.items() if _is_missing(path)}
-        return {self.replaces: self.name, **self.also, **missing}
+        fallbacks = {path: module + FALLBACK for path, module in self.generated.items()}
+        return {**top, **self.also, **missing, **fallbacks}
 
 
 def _is_missing(path: str) -> bool:
@@ -102,11 +110,21 @@ _MINKOWSKI_ENGINE = {
         "MinkowskiUnion",
     ),
 }
+_PCDET_OPS = {
+    "pcdet.ops.bev_pool.bev_pool_ext": "pcdet_ops.bev_pool_ext",
+    "pcdet.ops.ingroup_inds.ingroup_inds_cuda": "pcdet_ops.ingroup_inds_cuda",
+    "pcdet.ops.iou3d_nms.iou3d_nms_cuda": "pcdet_ops.iou3d_nms_cuda",
+    "pcdet.ops.pointnet2.pointnet2_batch.pointnet2_batch_cuda": "_common.pointnet2_batch",
+    "pcdet.ops.pointnet2.pointnet2_stack.pointnet2_stack_cuda": "pcdet_ops.pointnet2_stack_cuda",
+    "pcdet.ops.roiaware_pool3d.roiaware_pool3d_cuda": "pcdet_ops.roiaware_pool3d_cuda",
+    "pcdet.ops.roipoint_pool3d.roipoint_pool3d_cuda": "pcdet_ops.roipoint_pool3d_cuda",
+}
 
 LAYERS = {
     layer.name: layer
     for layer in (
         Layer("MinkowskiEngine", replaces="MinkowskiEngine", aliases=_MINKOWSKI_ENGINE),
+        Layer("pcdet_ops", replaces=None, also=_PCDET_OPS, generated={"pcdet.version": "pcdet_ops.version"}),
         Layer(
             "pointnet2_ops",
             replaces="pointnet2_ops",

@@ -1,5 +1,6 @@
 """Unedited import lines find the layers."""
 
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -11,13 +12,12 @@ import pytest
 
 from points_kernels import compat
 from points_kernels.compat._finder import FINDER
-from points_kernels.compat._registry import LAYERS
+from points_kernels.compat._registry import LAYERS, ON_REQUEST
 
-ORIGINALS = {layer.replaces.partition(".")[0] for layer in LAYERS.values()} | {
+ORIGINALS = {path.partition(".")[0] for layer in LAYERS.values() for path in layer.paths()} | {
     "cumm",
     "host",
     "pointnet2",
-    "pointnet2_batch_cuda",
 }
 TORCHSPARSE = """
 import torchsparse, torchsparse.backends, torchsparse.nn as spnn, torchsparse.nn.functional as F
@@ -37,6 +37,19 @@ fapply, get_kernel_offsets, make_ntuple, make_tensor, make_divisible
 assert Conv3d is spnn.Conv3d and F.devoxelize.calc_ti_weights is calc_ti_weights
 """
 IMPORTS = {
+    "pcdet_ops": """
+from pcdet.ops.bev_pool import bev_pool_ext
+from pcdet.ops.ingroup_inds import ingroup_inds_cuda
+from pcdet.ops.iou3d_nms import iou3d_nms_cuda
+from pcdet.ops.pointnet2.pointnet2_batch import pointnet2_batch_cuda
+from pcdet.ops.pointnet2.pointnet2_stack import pointnet2_stack_cuda
+from pcdet.ops.roiaware_pool3d import roiaware_pool3d_cuda
+from pcdet.ops.roipoint_pool3d import roipoint_pool3d_cuda
+from pcdet.version import __version__
+bev_pool_ext.bev_pool_forward, ingroup_inds_cuda.forward, iou3d_nms_cuda.nms_gpu, roipoint_pool3d_cuda.forward
+pointnet2_batch_cuda.farthest_point_sampling_wrapper, pointnet2_stack_cuda.voxel_query_wrapper
+assert callable(roiaware_pool3d_cuda.points_in_boxes_cpu) and __version__.startswith("0.6")
+""",
     "pointnet2_ops": """
 import pointnet2_batch_cuda, pointnet2_ops._ext as _ext
 from pointnet2_ops import pointnet2_utils
@@ -131,7 +144,18 @@ def test_imports(layer):
     compat.install(layer)
     compat.install(layer)
     exec(IMPORTS[layer], {})
-    assert sys.modules[LAYERS[layer].replaces] is getattr(compat, layer)
+    if original := LAYERS[layer].replaces:
+        assert sys.modules[original] is getattr(compat, layer)
+
+
+def test_the_docs_name_every_layer():
+    docs = Path(__file__).parents[2] / "docs"
+    api, migration = (docs / "api.md").read_text(), (docs / "migration" / "README.md").read_text()
+    commands = re.findall(r"^\|.*--with (\S+) --.*\]\(.*\) \|$", migration, re.MULTILINE)
+    for layer in (*LAYERS, *ON_REQUEST):
+        assert f'`"{layer}"`' in compat.install.__doc__
+        assert f"`{layer}`" in api
+        assert layer in ",".join(commands).split(",")
 
 
 def test_a_real_companion_is_left_alone(monkeypatch, tmp_path):
@@ -179,7 +203,8 @@ assert loaded() == []
 for layer in points_kernels.compat._LAYERS.values():
     if os.fork() == 0:
         points_kernels.compat.install(layer.name)
-        importlib.import_module(layer.replaces)
+        for path in layer.paths():
+            importlib.import_module(path)
         assert loaded() == [layer.name], loaded()
         os._exit(0)
     assert os.wait()[1] == 0, layer.name
