@@ -24,7 +24,7 @@ def iou_bev(a: Tensor, b: Tensor, *, aligned: bool = False) -> Tensor:
         aligned: Pairs each row of `a` with the same row of `b` alone.
 
     Returns:
-        `[..., N, M]`, or `[..., N]` if aligned: float64 if either input is float64 or integer, otherwise float32.
+        `[..., N, M]`, or `[..., N]` if aligned. It is float32, or float64 if an input is float64 or integer.
 
     Example:
         >>> import torch

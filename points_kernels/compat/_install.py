@@ -14,9 +14,9 @@ def install(*layers: str) -> None:
     Call it before the model's files are imported. Installing a layer again does nothing.
 
     Args:
-        layers: Any of `"MinkowskiEngine"`, `"pcdet_ops"`, `"pointnet2_ops"`, `"pointnet2._ext"`, `"pointops"`,
-            `"pyg_lib"`, `"pytorch3d"`, `"spconv"`, `"torch_cluster"`, `"torch_points_kernels"` and
-            `"torch_scatter"`, and either `"torchsparse"` (2.1) or `"torchsparse_legacy"` (1.4 and 2.0).
+        layers: Any of `"MinkowskiEngine"`, `"pcdet_ops"`, `"pointnet2_ops"`, `"pointnet2._ext"`,
+            `"pointops"`, `"pyg_lib"`, `"pytorch3d"`, `"spconv"`, `"torch_cluster"`, `"torch_points_kernels"`
+            and `"torch_scatter"`, and either `"torchsparse"` (2.1) or `"torchsparse_legacy"` (1.4 and 2.0).
 
     Raises:
         ImportError: The original, or the other dialect, is already imported. Then no layer is installed.

@@ -40,7 +40,7 @@ def voxel_query(
     Args:
         xyz: `[N, 3]`, a point for each voxel.
         centres: `[M, 3]`.
-        cells: `[M, 4]`, each centre's scene and its place along the table's three axes. That may be off the grid.
+        cells: `[M, 4]`, each centre's scene and its place along the table's axes, which may be off the grid.
         table: int32 `[B, Z, Y, X]`, each voxel's row of `xyz`, or -1.
         reach: How many cells to look in either direction, along each of those axes.
         radius: Inclusive.

@@ -57,7 +57,7 @@ def test_boxes_that_are_apart_give_exactly_zero(device):
 
 
 def test_any_finite_heading_is_a_rotation(device):
-    """Two long boxes that are turned alike, however far, and are set a fixed share apart along their heading."""
+    """Two boxes that are turned alike, however far, and are a quarter of their length apart."""
     headings = torch.tensor([0.3, -1e3, 1e9, 2.0**47, 2.0**48, -1e30, 1e308], dtype=torch.float64)
     a = torch.tensor([0.0, 0, 0, 4, 2, 1, 0], dtype=torch.float64).repeat(7, 1)
     a[:, 6] = headings

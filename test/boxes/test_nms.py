@@ -42,7 +42,7 @@ def test_a_crowd_whose_scenes_straddle_tiles(device):
     batch = batch_of([700, 0, 1400, 30])
     scene, scores = random_boxes(len(batch), spread=25.0).float(), torch.rand(len(batch))
     actual = boxes.nms(scene.to(device), scores.to(device), 0.2, batch=batch.to(device)).cpu()
-    # Greedy suppression is the one choice in which a box is kept exactly if no better, kept box suppresses it.
+    # Only in greedy suppression is a box kept exactly if no better, kept box suppresses it.
     kept = scene[actual].to(device)
     rivals = (boxes.iou_bev(kept, scene.to(device)).cpu() > 0.2) & (batch[actual, None] == batch)
     beaten = (rivals & (scores[actual, None] > scores)).any(0)

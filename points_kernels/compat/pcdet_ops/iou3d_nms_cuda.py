@@ -66,7 +66,7 @@ def _suppress(op: str, boxes: Tensor, keep: Tensor, threshold: float, rotated: b
 
 
 def nms_gpu(boxes: Tensor, keep: Tensor, thresh: float) -> int:
-    """The boxes come best first. Puts the rows that are kept at the front of `keep`, and returns their number."""
+    """The boxes come best first. Puts the kept rows at the front of `keep`, and returns their number."""
     return _suppress("nms_gpu", boxes, keep, thresh, rotated=True)
 
 

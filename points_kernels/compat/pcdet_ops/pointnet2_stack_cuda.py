@@ -32,7 +32,7 @@ def _first_rows(support: Batch, queries: Batch) -> Tensor:
 
 
 def _write_balls(out: Tensor, hits: Tensor) -> None:
-    """Spare slots repeat the first hit. An empty ball gets -1 in its first slot, and nothing in the others."""
+    """Spare slots repeat the first hit. An empty ball gets -1 in its first slot, and keeps the others."""
     first = hits[:, :1]
     out.copy_(torch.where(hits >= 0, hits, torch.where(first >= 0, first, out)))
     out[:, :1] = first
