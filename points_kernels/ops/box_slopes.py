@@ -22,6 +22,11 @@ def _share_inside(depth: Tensor) -> Tensor:
     return (depth.detach().sign() + 1) / 2
 
 
+def _clamped(value: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    """torch's `clamp` loses the bounds' gradient where they are equal, as they are for a side that misses."""
+    return torch.where(value < low, low, torch.where(value > high, high, value))
+
+
 def _sides_within(a: Tensor, b: Tensor) -> _Sides:
     x, y, _, length, width, _, heading = a.unbind(-1)
     other_x, other_y, _, other_length, other_width, _, other_heading = b.unbind(-1)
@@ -44,8 +49,8 @@ def _sides_within(a: Tensor, b: Tensor) -> _Sides:
         share = share * torch.where(parallel, _share_inside(limit - middle.abs()), 1)
         step = torch.where(parallel, 1, step)
         enters, leaves = (-limit * step.sign() - middle) / step, (limit * step.sign() - middle) / step
-        begin = torch.where(parallel, begin, enters.clamp(begin, end))
-        end = torch.where(parallel, end, leaves.clamp(begin, end))
+        begin = torch.where(parallel, begin, _clamped(enters, begin, end))
+        end = torch.where(parallel, end, _clamped(leaves, begin, end))
     return _Sides(share * (end - begin), (begin + end) / 2)
 
 

@@ -83,6 +83,7 @@ def test_gradients_match_finite_differences(device, iou):
     a, b = (random_boxes(count).to(device).requires_grad_() for count in (5, 40))
     assert (iou(a, b) > 0).sum() > 20
     assert torch.autograd.gradcheck(iou, (a, b), fast_mode=True, check_forward_ad=True)
+    assert torch.autograd.gradgradcheck(iou, (a, b), fast_mode=True, check_fwd_over_rev=True)
 
 
 @both_measures
