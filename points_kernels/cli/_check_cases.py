@@ -14,6 +14,7 @@ from ..ops.conv import Fusion
 from ..ops.grouped import group_linear
 from ..ops.norm import NOT_TRACKED, Epilogue, Running, batch_norm, batch_statistics, normalise
 from ..ops.norm_max import normalise_max, normalise_max_grad
+from ..ops.spaced_neighbours import spaced_neighbours
 from ..sparse import AvgPool3d, MaxPool3d, SparseTensor, conv3d, conv_transpose3d, devoxelize, global_pool
 from ..sparse._conv import convolve
 from . import _check_boxes
@@ -82,6 +83,10 @@ def _searches(dtype: torch.dtype, multiprocessors: int) -> Iterator[Case]:
             x, y, 0.7, inclusive=False
         )
 
+    def spaced_balls(x: Tensor) -> pk.Neighbours:
+        return spaced_neighbours(pk.radius_search(x, x[:20], 0.7), 9)
+
+    yield Case("evenly spaced neighbours", spaced_balls, (_lattice(200, dtype=dtype),), exact=True)
     clouds = _lattice(2, 70, dtype=dtype), _lattice(2, 150, dtype=dtype)
     yield Case("the few nearest to many centres", few_nearest, clouds, exact=True)
     clouds = _lattice(8400, dtype=dtype).view(-1, 6), _lattice(128 * multiprocessors, dtype=dtype).view(-1, 6)

@@ -7,6 +7,7 @@ from torch.testing import assert_close
 
 from compat.point_oracles import cells, either_path, nearest, padded, per_cloud, sample  # noqa: F401
 from points_kernels.compat import pointops
+from points_kernels.compat.pointops import _shells
 from support.clouds import assert_equal
 from support.oracles import squared_distances
 
@@ -83,6 +84,30 @@ def test_ball_queries(device, outer, inner):
     torch.manual_seed(1)
     idx, dist = pointops.random_ball_query(4, outer, inner, *on(device, arguments))
     assert_close([idx.cpu(), dist.cpu()], [expected, distances(xyz, new_xyz, expected)])
+
+
+@pytest.mark.parametrize("inner", [0, 0.25])
+@pytest.mark.parametrize("query", [pointops.ball_query, pointops.random_ball_query])
+def test_crowded_balls_are_searched_in_parts_with_the_same_result(monkeypatch, query, inner):
+    xyz, offset = torch.rand(1000, 3), ends([600, 0, 400])
+    torch.manual_seed(1)
+    whole = query(2, 0.9, inner, xyz, offset)
+
+    hits, radius_search = [], _shells.radius_search
+
+    def counting_search(*arguments, **options):
+        found = radius_search(*arguments, **options)
+        hits.append(len(found.idx))
+        return found
+
+    monkeypatch.setattr(_shells, "radius_search", counting_search)
+    monkeypatch.setattr(_shells, "_MIN_HITS_AT_ONCE", 50_000)
+    torch.manual_seed(1)
+    assert_close(query(2, 0.9, inner, xyz, offset), whole, rtol=0, atol=0)
+    if query is pointops.random_ball_query and inner == 0:  # which never lists whole balls
+        assert not hits
+    else:
+        assert sum(hits) > 300_000 and max(hits) < 75_000
 
 
 def test_grouping_puts_offsets_first_and_zeros_in_spare_slots(device):

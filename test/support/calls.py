@@ -20,6 +20,7 @@ from points_kernels.compat.torch_points_kernels.chamfer_dist import ChamferFunct
 from points_kernels.compat.torch_points_kernels.cubic_feature_sampling import CubicFeatureSamplingFunction
 from points_kernels.compat.torch_points_kernels.gridding import GriddingFunction
 from points_kernels.models import PointNet2Segmenter, SparseUNet
+from points_kernels.ops.spaced_neighbours import spaced_neighbours
 from points_kernels.sparse import SparseTensor, conv3d, conv_transpose3d
 from points_kernels.sparse._fusion import Shortcut, run_layers
 from support import box_calls
@@ -270,6 +271,14 @@ TABLE = {
         lambda: (lambda x, b: pk.radius_search(x, x, 0.5, batch_x=b, batch_y=b), rand(12, 3), TWELVE_IDS),
         differentiable=False,
         syncs=True,
+    ),
+    "spaced_neighbours": search(
+        lambda: (
+            lambda *lists: spaced_neighbours(pk.NeighbourLists(*lists), 3),
+            torch.tensor([0, 2, 2, 9]),
+            torch.randperm(9),
+            rand(9),
+        )
     ),
     "voxelize": search(
         lambda: (partial(pk.voxelize, voxel_size=0.5), rand(9, 3)),
