@@ -9,7 +9,7 @@ import torch
 
 from points_kernels import _C
 
-from . import layer_costs, minkowski_jobs, model_jobs, point_jobs, robustness, sparse_jobs
+from . import layer_costs, minkowski_jobs, model_jobs, onnx_jobs, point_jobs, robustness, sparse_jobs
 from .comparison import Limits, Outcome, columns, compare
 from .harness import Job
 from .scenes import Scenes
@@ -22,7 +22,7 @@ class Suite:
         self._beside_peers = {name: partial(self._compare, make) for name, make in jobs}
         self._against_ourselves = {
             name: partial(self._ratio, measure)
-            for module in (robustness, layer_costs, minkowski_jobs)
+            for module in (robustness, layer_costs, minkowski_jobs, onnx_jobs)
             for name, measure in module.ratios(self._scenes, limits.rounds)
         }
 

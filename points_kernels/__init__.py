@@ -1,6 +1,7 @@
 """Fast, exact point-cloud ops and sparse 3D convolution for PyTorch.
 
-The public API is what `__all__` lists here and in `sparse`, `nn`, `boxes`, `models`, `io` and `compat`.
+The public API is what `__all__` lists here and in `sparse`, `nn`, `boxes`, `models`, `io`, `compat`
+and `onnx`.
 """
 
 from importlib import import_module
@@ -22,6 +23,7 @@ from .ops.voxelize import Voxels, voxelize
 
 if TYPE_CHECKING:
     from . import compat as compat
+    from . import onnx as onnx
 
 __version__ = "0.1.0"
 
@@ -57,6 +59,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name == "compat":  # loaded on first use, to keep the import quick
-        return import_module(f"{__name__}.compat")
+    if name in ("compat", "onnx"):  # loaded on first use, to keep the import quick
+        return import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

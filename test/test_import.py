@@ -12,5 +12,6 @@ def test_importing_loads_no_extra_no_compiler_and_no_compatibility_layer():
     loaded = subprocess.check_output(
         [sys.executable, "-c", script], cwd=Path(pk.__file__).parents[1], text=True
     ).split()
-    unwanted = ("laspy", "plyfile", "pypcd4", "matplotlib", "sympy", "torch._dynamo", "points_kernels.compat")
+    extras = "laspy", "plyfile", "pypcd4", "matplotlib", "onnx"
+    unwanted = (*extras, "sympy", "torch._dynamo", "points_kernels.compat", "points_kernels.onnx")
     assert "points_kernels._C" in loaded and [name for name in loaded if name.startswith(unwanted)] == []

@@ -5,7 +5,9 @@ from importlib import import_module
 from pathlib import Path
 
 PINNED = Path(__file__).with_name("public_api.txt")
-MODULES = [f"points_kernels{suffix}" for suffix in ("", ".sparse", ".nn", ".models", ".io", ".compat")]
+MODULES = [
+    f"points_kernels{suffix}" for suffix in ("", ".sparse", ".nn", ".models", ".io", ".compat", ".onnx")
+]
 
 
 def signature(function):

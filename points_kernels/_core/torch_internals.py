@@ -20,6 +20,9 @@ below_autograd = torch._C._AutoDispatchBelowAutograd
 
 any_requires_grad = torch._C._any_requires_grad
 
+# What `assert_all` calls, and what that becomes in an exported program.
+ASSERTS = torch._assert_async, torch.ops.aten._assert_async.msg
+
 _PROXY_MODE = torch._C._TorchDispatchModeKey.PROXY  # that of make_fx
 _FAKE_MODE = torch._C._TorchDispatchModeKey.FAKE
 
@@ -155,6 +158,14 @@ def assert_all(valid: Tensor, message: str) -> None:
     if is_transformed():
         verdict = torch.func.debug_unwrap(verdict).all()
     torch._assert_async(verdict, message)
+
+
+def add_to_onnx_graph(nodes: list[Any]) -> None:
+    """From within a translation. The public way cannot make a node with any number of outputs."""
+    from torch.onnx._internal.exporter import _core  # needs the `onnx` extra
+
+    assert _core.current_tracer is not None
+    _core.current_tracer.nodes.extend(nodes)
 
 
 def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:

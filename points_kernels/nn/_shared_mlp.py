@@ -22,7 +22,7 @@ def _may_be_one(rows: Tensor) -> bool:
         return len(rows) == 1
     from torch.fx.experimental.symbolic_shapes import guard_or_true  # slow to import
 
-    return guard_or_true(rows.shape[0] == 1)
+    return guard_or_true(rows.shape[0] <= 1)
 
 
 class SharedMLP(nn.Module):

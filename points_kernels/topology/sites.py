@@ -111,8 +111,8 @@ class Sites:
         numbers = torch.arange(pairs.sources.shape[0], device=self.coords.device)
         taps = torch.searchsorted(pairs.tap_starts, numbers, right=True) - 1
         table = taps.new_full((target.coords.shape[0], kernel.taps()), -1)
-        places = pairs.target_rows[pairs.targets].long(), taps
-        return table.index_put_(places, pairs.source_rows[pairs.sources].long())
+        places = pairs.target_rows.index_select(0, pairs.targets).long(), taps
+        return table.index_put_(places, pairs.source_rows.index_select(0, pairs.sources).long())
 
     def first_occurrences(self) -> tuple[Tensor, Tensor]:
         """The first row at each site, ascending, and each row's place among those. Both are int64."""
@@ -203,12 +203,12 @@ class Sites:
         return Order(sites, rows)
 
     def _run_starts(self) -> Tensor:
-        sites, ranks = self.order().sites, self._row_numbers()
+        sites, ranks = self.order().sites, self._row_numbers().long()
         # Slicing or rolling would branch on a row count that tracing may not know.
         return (sites != sites[ranks - 1]).any(1) | (ranks == 0)
 
     def _by_row(self, by_rank: Tensor) -> Tensor:
-        return torch.empty_like(by_rank).index_put_((self.order().rows,), by_rank)
+        return torch.empty_like(by_rank).index_put_((self.order().rows.long(),), by_rank)
 
     def _row_numbers(self) -> Tensor:
         return torch.arange(self.coords.shape[0], dtype=torch.int32, device=self.coords.device)
@@ -233,7 +233,8 @@ class Sites:
             for corner, compare in ((low, torch.ge), (end, torch.lt)):
                 if corner is not None:
                     coords = coords[compare(coords[:, 1:], coords.new_tensor(corner)).all(1)]
-            return None if len(coords) == len(self.coords) else self._derive(coords)
+            all_stay = not torch.compiler.is_exporting() and len(coords) == len(self.coords)
+            return None if all_stay else self._derive(coords)
 
     def _build_map(self, target: "Sites", kernel: Kernel, transposed: bool, planned: bool) -> KernelMap:
         with reusable():

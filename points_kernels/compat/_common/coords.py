@@ -77,6 +77,8 @@ class CoordsBinding:
     def matches(self, coords: Tensor, coords_format: CoordsFormat) -> bool:
         if coords_format != self._format or coords.device != self._copy.device:
             return False
+        if torch.compiler.is_exporting():  # there are no values to compare
+            return self._is_untouched(coords)
         # Comparing would stall an accelerator at every layer. On the host it is cheap, and it also catches
         # edits through NumPy, which torch does not count.
         if not coords.is_cpu and self._is_untouched(coords):

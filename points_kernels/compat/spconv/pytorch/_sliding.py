@@ -121,7 +121,7 @@ class Window(SparseModule):
         if min(shape) < 1:
             raise check.error(f"spatial_shape {x.spatial_shape} is too small; the output's would be {shape}")
         sites = binding.sites.expanded(kernel, transposed=transposed).cropped((0, 0, 0), _in_3d(shape, 1))
-        if self.record_voxel_count:
+        if self.record_voxel_count and not torch.compiler.is_exporting():
             self.max_num_voxels_during_training.clamp_(min=len(sites.coords))
         keys = self._with_entry(x, IndiceData(binding, list(x.spatial_shape), kernel, transposed=transposed))
         pairs = binding.sites.kernel_map(sites, kernel, transposed=transposed)

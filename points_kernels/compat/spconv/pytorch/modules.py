@@ -3,6 +3,7 @@
 from collections import OrderedDict, deque
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ...._core.torch_internals import can_bypass
@@ -94,7 +95,7 @@ class SparseSequential(SparseModule):
             module = pending.popleft()
             if is_spconv_module(module) or not isinstance(input, SparseConvTensor):
                 input = module(input)
-            elif len(input.indices) or _runs_on_no_rows(module):
+            elif torch.compiler.is_exporting() or len(input.indices) or _runs_on_no_rows(module):
                 input = input.replace_feature(_run_on_features(module, input.features, pending))
         return input
 
