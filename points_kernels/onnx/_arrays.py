@@ -5,7 +5,7 @@ from typing import Any
 
 from onnxscript import ir
 
-from ._graph import DOUBLE, FLOAT, INT64, Value, constant, loop, op, vector
+from ._graph import DOUBLE, FLOAT, INT64, Value, loop, op, vector
 
 
 def full(value: Any, dtype: ir.DataType, *shape: int | Value) -> Value:
@@ -95,9 +95,9 @@ def greatest(counts: Value) -> Value:
     return op.ReduceMax(append(counts, 0), keepdims=0)
 
 
-def search_sorted(keys: Value, wanted: Value, *, right: bool = False) -> Value:
-    """As `torch.searchsorted`, of two vectors."""
-    count, padded = keys.size(), append(keys, 0)
+def bisect(keys: Value, wanted: Value, first: Value, count: Value, *, right: bool = False) -> Value:
+    """Where each of `wanted` belongs among the `count` sorted keys from its `first` on."""
+    padded = append(keys, 0)
 
     def halve(_: Value, place: Value, span: Value) -> list[Value]:
         half = span / 2
@@ -106,5 +106,10 @@ def search_sorted(keys: Value, wanted: Value, *, right: bool = False) -> Value:
         return [place + is_before.to(INT64) * half, span - half]
 
     # The answer is one of `span` places from `place` on. A spare step has a half of 0, and changes nothing.
-    steps = (op.Log((count + 1).to(DOUBLE)) / math.log(2)).to(INT64) + 1
-    return loop(steps, halve, op.Expand(constant(0), op.Shape(wanted)), count + 1)[0]
+    steps = (op.Log((keys.size() + 1).to(DOUBLE)) / math.log(2)).to(INT64) + 1
+    return loop(steps, halve, first, count + 1)[0]
+
+
+def search_sorted(keys: Value, wanted: Value, *, right: bool = False) -> Value:
+    """As `torch.searchsorted`, of two vectors."""
+    return bisect(keys, wanted, full(0, INT64, wanted.size()), keys.size(), right=right)

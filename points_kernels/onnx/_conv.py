@@ -2,18 +2,26 @@
 
 from typing import Any
 
-from onnxscript import ir
-
-from ._arrays import counts_of, widened
-from ._graph import INT32, INT64, Value, op, vector
+from ._arrays import arange, bisect, counts_of, full, widened
+from ._graph import INT32, INT64, Value, loop, op, vector
 from ._guards import NotExportableError
 from ._rows import reduce_rows
 
-MAX_TAPS = 1000  # each takes three nodes
+MAX_TAPS = 1000  # each takes five nodes
+_TILE_VALUES = 2**16
+_MIN_TILE_ROWS = 1024  # or reading the weights would cost more than multiplying by them
 
 
 def _rows_of(ranks: Value, rows: Value) -> Value:
     return rows.to(INT64).at(ranks)
+
+
+def _first_pairs(targets: Value, tap_starts: Value, ranks: Value) -> Value:
+    """`[ranks, taps]`: each tap's first pair whose target has at least that rank."""
+    shape = vector(ranks.size(), tap_starts.size() - 1)
+    parts = ranks.unsqueeze(1), tap_starts.slice(0, -1), counts_of(tap_starts)
+    wanted, first, count = (op.Expand(part, shape).reshape(-1) for part in parts)
+    return op.Reshape(bisect(targets, wanted, first, count), shape)
 
 
 def sparse_conv(
@@ -30,10 +38,10 @@ def sparse_conv(
     groups: int,
     tf32: bool,
 ) -> Value:
-    """Gathers, multiplies and scatters, tap by tap.
+    """A loop over tiles of outputs, which gathers, multiplies and scatters tap by tap.
 
     A tap meets each output once, which matters: onnxruntime's `ScatterND` races when an index repeats.
-    The taps are written out, since a `Loop` would copy the whole output at each one.
+    That operator also copies its whole output, so a tile is small enough to stay in cache.
     """
     taps, group_in, channels = weight.shape
     if taps > MAX_TAPS:
@@ -46,18 +54,26 @@ def sparse_conv(
         x, row_shape = x.reshape(-1, groups, group_in), [groups, channels // groups]
         weight = weight.reshape(taps, group_in, *row_shape)
 
-    counts = counts_of(tap_starts)
-    reads = op.Split(_rows_of(sources, source_rows), counts, outputs=taps)
-    writes = op.Split(_rows_of(targets, target_rows).unsqueeze(1), counts, outputs=taps)
+    outputs, tile_rows = target_rows.size(), max(_MIN_TILE_ROWS, _TILE_VALUES // channels)
+    tiles = (outputs + (tile_rows - 1)) / tile_rows
+    ranks = targets.to(INT64)
+    reads, writes = _rows_of(sources, source_rows), (ranks % tile_rows).unsqueeze(1)
+    bounds = _first_pairs(ranks, tap_starts, arange(tiles + 1) * tile_rows)
     start = x.like(0) if bias is None else bias.reshape(*row_shape)
-    out = op.Expand(start, vector(target_rows.size(), *row_shape))
-    for tap, (read, write) in enumerate(zip(reads, writes, strict=True)):
-        # The runtime adds in place only where it knows that the shapes match.
-        out.raw.dtype, out.raw.shape = out.dtype, ir.Shape([target_rows.shape[0], *row_shape])
-        operands = x.rows(read), weight.rows(tap)
-        products = op.MatMul(*operands) if groups == 1 else op.Einsum(*operands, equation="pgi,igo->pgo")
-        out = op.ScatterND(out, write, products, reduction="add")
-    return (out if groups == 1 else out.reshape(-1, channels)).to(features.dtype)
+    blank, matrices = op.Expand(start, [tile_rows, *row_shape]), [weight.rows(tap) for tap in range(taps)]
+
+    def convolve_tile(tile: Value) -> list[Value]:
+        begins, ends = (op.Split(bounds.rows(at), num_outputs=taps, outputs=taps) for at in (tile, tile + 1))
+        out = blank
+        for begin, end, matrix in zip(begins, ends, matrices, strict=True):
+            rows = x.rows(op.Slice(reads, begin, end))
+            products = op.MatMul(rows, matrix) if groups == 1 else op.Einsum(rows, matrix, equation="pgi,igo->pgo")
+            out = op.ScatterND(out, op.Slice(writes, begin, end), products, reduction="add")
+        return [out]
+
+    [by_rank] = loop(tiles, convolve_tile)
+    rank_of_row = op.ScatterElements(full(0, INT64, outputs), target_rows, arange(outputs))
+    return by_rank.reshape(tiles * tile_rows, channels).rows(rank_of_row).to(features.dtype)
 
 
 def pool(features: Value, *arguments: Any) -> tuple[Value, Value]:
