@@ -41,6 +41,16 @@ jobs:
       - name: Build for every default architecture
         run: FORCE_CUDA=1 pip wheel --no-deps --wheel-dir dist .
 
+  # clang builds the CPU kernels. The emulator needs g++ all the same.
+  clang:
+    runs-on: ubuntu-24.04
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: env -u CI CC=clang CXX=clang++ make test
+
   # One CPU-only wheel for each Python, under each torch.
   matrix:
     runs-on: ubuntu-24.04

@@ -10,12 +10,17 @@ permissions:
 
 jobs:
   wheels:
-    runs-on: ubuntu-24.04
+    strategy:
+      fail-fast: false
+      matrix:
+        runner: [ubuntu-24.04, ubuntu-24.04-arm]
+    runs-on: ${{ matrix.runner }}
     steps:
       - uses: actions/checkout@v4
       - run: pipx run cibuildwheel --output-dir dist
       - run: pipx run build --sdist
+        if: runner.arch == 'X64'
       - uses: actions/upload-artifact@v4
         with:
-          name: dist
+          name: dist-${{ runner.arch }}
           path: dist
