@@ -9,7 +9,16 @@ import torch
 
 from points_kernels import _C
 
-from . import box_jobs, layer_costs, minkowski_jobs, model_jobs, onnx_jobs, point_jobs, robustness, sparse_jobs
+from . import (
+    box_jobs,
+    layer_costs,
+    minkowski_jobs,
+    model_jobs,
+    onnx_jobs,
+    point_jobs,
+    robustness,
+    sparse_jobs,
+)
 from .comparison import Limits, Outcome, columns, compare
 from .harness import Job
 from .scenes import Scenes

@@ -89,7 +89,8 @@ class Ranking {
       const float bucket = dist2[place] * scale;
       // NaN, from an infinite distance or scale, goes to the end that its distance is at.
       const float at_an_end = dist2[place] > 0 ? last : 0;
-      buckets_[place] = static_cast<int32_t>((bucket >= 0) & (bucket <= last) ? bucket : at_an_end);
+      const bool in_range = (bucket >= 0) & (bucket <= last);
+      buckets_[place] = static_cast<int32_t>(in_range ? bucket : at_an_end);
     }
   }
 

@@ -49,5 +49,5 @@ def test_links_lead_to_files():
 
 def test_the_reference_names_everything_public():
     words = set(re.findall(r"\w+", PAGES["docs/api.md"]))
-    for module in (pk, pk.sparse, pk.nn, pk.models, pk.io, pk.compat, pk.onnx):
+    for module in (pk, pk.sparse, pk.nn, pk.boxes, pk.models, pk.io, pk.compat, pk.onnx):
         assert set(module.__all__) - words == set()

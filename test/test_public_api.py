@@ -6,7 +6,8 @@ from pathlib import Path
 
 PINNED = Path(__file__).with_name("public_api.txt")
 MODULES = [
-    f"points_kernels{suffix}" for suffix in ("", ".sparse", ".nn", ".boxes", ".models", ".io", ".compat", ".onnx")
+    f"points_kernels{suffix}"
+    for suffix in ("", ".sparse", ".nn", ".boxes", ".models", ".io", ".compat", ".onnx")
 ]
 
 

@@ -67,7 +67,9 @@ def sparse_conv(
         out = blank
         for begin, end, matrix in zip(begins, ends, matrices, strict=True):
             rows = x.rows(op.Slice(reads, begin, end))
-            products = op.MatMul(rows, matrix) if groups == 1 else op.Einsum(rows, matrix, equation="pgi,igo->pgo")
+            products = (
+                op.MatMul(rows, matrix) if groups == 1 else op.Einsum(rows, matrix, equation="pgi,igo->pgo")
+            )
             out = op.ScatterND(out, op.Slice(writes, begin, end), products, reduction="add")
         return [out]
 

@@ -5,9 +5,9 @@ from functools import partial
 
 import torch
 
+# Only compatibility layers call these, but an exported program that names one must load without its layer.
+from . import spaced_neighbours, voxel_query  # noqa: F401
+
 # A forked child hangs on the thread pool that it inherits. Our kernels avoid the pool there, but the ops also
 # call torch's, so the child must give it up altogether, as a DataLoader's worker does.
 os.register_at_fork(after_in_child=partial(torch.set_num_threads, 1))
-
-# Only a compatibility layer calls it, but an exported program that names it must load without that layer.
-from . import voxel_query  # noqa: F401

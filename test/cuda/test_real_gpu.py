@@ -27,7 +27,9 @@ def test_check_passes_on_every_gpu_while_the_first_is_current():
 
 
 def test_the_sanitizers_cases_launch_every_kernel_that_this_gpu_uses():
-    symbols = subprocess.check_output(["nm", "--demangle", "--format=just-symbols", KERNEL_LIBRARY], text=True)
+    symbols = subprocess.check_output(
+        ["nm", "--demangle", "--format=just-symbols", KERNEL_LIBRARY], text=True
+    )
     built = set(
         short_names(
             "\n".join(re.findall(r"^(?:void )?pk::gpu::(?:\(anon.*?::)?\w+_kernel[<(].*", symbols, re.M))
