@@ -58,9 +58,10 @@ def for_exporter(name: str, translation: Callable[..., Any]) -> Callable[..., An
             results = translation(*map(wrapped, args), **{key: wrapped(item) for key, item in kwargs.items()})
         add_to_onnx_graph(nodes)
         # The exporter renames each result, so that must be a new value of its own.
+        identity: Any = opset18.Identity
         if isinstance(results, Value):
-            return opset18.Identity(results.raw)
-        return [opset18.Identity(result.raw) for result in results]
+            return identity(results.raw)
+        return [identity(result.raw) for result in results]
 
     return translate
 
