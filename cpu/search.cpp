@@ -177,7 +177,7 @@ void search_tree(const CloudSearch<T>& cloud) {
   const KdTree<T> tree(cloud.x, cloud.support);
   const bool on_itself = cloud.on_itself();
   Curve<T> own_curve(cloud.y, on_itself ? 0 : cloud.centres);
-  own_curve.sort(kLanes<T>);
+  own_curve.sort(2 * kLanes<T>);
   const Curve<T>& curve = on_itself ? tree.curve() : own_curve;
   const Point<T>* centres = curve.points();
 

@@ -55,11 +55,15 @@ __global__ void __launch_bounds__(kStagingThreads)
 // Returns whether staging suited the call.
 bool gather_staged(const Device& device, const GatherArgs& args) {
   return dispatch_width(args.op, args.features.tensor(), [&]<class T>() {
-    const Staging staging(device, args, kStagedValues<T>);
-    if (staging.pays()) {
-      staging.launch(device, gather_staged_kernel<T>, args.features, args.idx, args.out);
+    // Bytes are seldom grouped, and the race checker cannot tell adjacent ones apart in shared memory.
+    if constexpr (sizeof(T) > 1) {
+      const Staging staging(device, args, kStagedValues<T>);
+      if (staging.pays()) {
+        staging.launch(device, gather_staged_kernel<T>, args.features, args.idx, args.out);
+        return true;
+      }
     }
-    return staging.pays();
+    return false;
   });
 }
 

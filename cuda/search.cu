@@ -22,6 +22,7 @@ constexpr int kMaxTreeDims = 8;  // with more, boxes around three of them rule o
 
 constexpr int kMaxFewSlots = 4;
 constexpr int kFewThreads = 64;  // small blocks, so that a few thousand centres reach many multiprocessors
+constexpr int kFewBlocks = 8;    // to a multiprocessor, at least; left to choose, ptxas spills to fit more
 constexpr int kFewTile = 256;    // points in shared memory at a time
 // A thread's scan lasts as long as its cloud is large, so it takes this many centres a point to beat the
 // warps.
@@ -162,7 +163,7 @@ struct FewNearest {
 };
 
 template <class T, int Slots>
-__global__ void __launch_bounds__(kFewThreads) search_few_kernel(const Search<T> search) {
+__global__ void __launch_bounds__(kFewThreads, kFewBlocks) search_few_kernel(const Search<T> search) {
   PK_SHARED(tile, Point<T>[kFewTile]);
   const auto cloud_of = [&](int64_t centre) {
     return search.support.rows_of(search.centres.id_of(min(centre, search.centres.rows - 1)));

@@ -1,6 +1,6 @@
 // Exact farthest point sampling in three dimensions.
 //
-// Points lie in curve order, in leaves of 32, under a tree with a few vectors of children to a node. Each
+// Points lie in curve order, in leaves of 64, under a tree with a few vectors of children to a node. Each
 // child records its box and its farthest point: the one at the greatest distance from all picks, the lowest
 // id among equals. A pick can only change children whose box is nearer to it than that distance, so it visits
 // those alone. Even then a leaf's points are left unread until a pick changes its farthest one; the others
@@ -17,7 +17,7 @@ template <class T>
 class Sampler {
  public:
   Sampler(const T* xyz, int64_t rows) : curve_(xyz, rows) {
-    curve_.sort(kLeafSize);
+    curve_.sort(2 * kLeafSize);  // a finer order costs more than it saves
     const int64_t leaf_count = ceil_divide(curve_.size(), kLeafSize);
     leaves_ = Buffer<Leaf>(leaf_count);
     waiting_.resize(leaf_count);
@@ -62,7 +62,7 @@ class Sampler {
   }
 
  private:
-  static constexpr int kLeafSize = 32;
+  static constexpr int kLeafSize = 64;
   // Each level costs a chain of dependent steps, so a wide node is cheaper than two narrow ones.
   static constexpr int kFanOut = std::min(32, 4 * kLanes<T>);
   static constexpr T kSpent = -1;  // the distance of a picked point, and of padding

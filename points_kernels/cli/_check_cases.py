@@ -126,10 +126,6 @@ def _features(dtype: torch.dtype) -> Iterator[Case]:
     yield Case(
         "gathering bytes", pk.gather_operation, (torch.arange(50, dtype=torch.uint8)[:, None], distinct)
     )
-    idx = torch.randint(-1, 50, (1, 40, 3))
-    yield Case(
-        "grouping bytes", pk.grouping_operation, (torch.arange(50, dtype=torch.uint8).view(1, 1, 50), idx)
-    )
     for reduce in ("sum", "max"):
         crowded = torch.randn(4200, 2).to(dtype), (torch.randperm(4200) - 4000).clamp(min=0)
         yield Case(

@@ -21,11 +21,11 @@ from ._shared_mlp import SharedMLP, pool_over_balls
 _SharedMLP = SharedMLP  # the name that released pickles know it by
 
 
-def _as_rows(check: Checker, name: str, features: Tensor, xyz: Tensor) -> Tensor:
-    """Checks the features of `xyz`, and gives a row for each point."""
+def _channels_last(check: Checker, name: str, features: Tensor, xyz: Tensor) -> Tensor:
+    """Checks the features of `xyz`, and lays them out as `xyz` is."""
     if xyz.dim() == 2:
         return check.tensor(name, features, FLOATS, (xyz.shape[0], "C"))
-    return check.tensor(name, features, FLOATS, (xyz.shape[0], "C", xyz.shape[1])).mT.flatten(0, 1)
+    return check.tensor(name, features, FLOATS, (xyz.shape[0], "C", xyz.shape[1])).mT
 
 
 def _channels_first(features: Tensor, contiguous: bool) -> Tensor:
@@ -97,7 +97,7 @@ class SetAbstraction(nn.Module):
         """`contiguous=False` keeps a dense result's channels adjacent, as both layers read them best."""
         check = Checker("SetAbstraction")
         check.tensor("xyz", xyz, POSITIONS, ("B", "N", 3), ("N", 3))
-        rows = None if features is None else _as_rows(check, "features", features, xyz)
+        rows = None if features is None else _channels_last(check, "features", features, xyz).flatten(0, -2)
         if (channels := 0 if rows is None else rows.shape[1]) != self.in_channels:
             raise check.error(f"features must have {self.in_channels} channels, got {channels}")
         clouds = check_batch(check, "batch", batch, xyz)
@@ -199,9 +199,9 @@ class FeaturePropagation(nn.Module):
         batches = check.batch("coarse_batch", coarse_batch, coarse_xyz), check.batch("batch", batch, xyz)
         if (batch is None) != (coarse_batch is None):
             raise check.error("give both batch and coarse_batch or neither, got one")
-        coarse_rows = _as_rows(check, "coarse_features", coarse_features, coarse_xyz)
-        skips = [] if skip is None else [_as_rows(check, "skip", skip, xyz)]
-        fine, coarse = sum(rows.shape[1] for rows in skips), coarse_rows.shape[1]
+        coarse_rows = _channels_last(check, "coarse_features", coarse_features, coarse_xyz).flatten(0, -2)
+        skips = [] if skip is None else [_channels_last(check, "skip", skip, xyz)]
+        fine, coarse = sum(part.shape[-1] for part in skips), coarse_rows.shape[1]
         if fine + coarse != self.in_channels:
             raise check.error(
                 f"skip and coarse_features must total {self.in_channels} channels, got {fine} and {coarse}"
@@ -210,5 +210,5 @@ class FeaturePropagation(nn.Module):
         clouds = SearchInput(support, queries, *batches)
         idx, weight = nearest_with_weights(check, clouds, 3, coarse_rows.dtype)
         carried = weighted_sum(coarse_rows, packed_rows(idx, coarse_xyz, check.op), weight.flatten(0, -2))
-        out = self.mlp(*(rows.view(*xyz.shape[:-1], rows.shape[1]) for rows in (carried, *skips)))
+        out = self.mlp(carried.view(*xyz.shape[:-1], coarse), *skips)
         return _channels_first(out, contiguous) if xyz.dim() == 3 else out

@@ -61,15 +61,20 @@ def own_scans(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("model", "flags"), [("sparse_unet", ["--amp"]), ("pointnet2", ["--workers", "1", "--vary-size", "0.5"])]
+    ("model", "steps", "flags"),
+    [
+        ("sparse_unet", 30, ["--amp"]),
+        # After 30 steps its accuracy still moves by 30 points from seed to seed.
+        ("pointnet2", 80, ["--workers", "1", "--vary-size", "0.5"]),
+    ],
 )
-def test_beats_the_majority_class_on_generated_scenes(tmp_path, model, flags):
-    result = run(tmp_path, "--model", model, "--steps", "30", *flags)
+def test_beats_the_majority_class_on_generated_scenes(tmp_path, model, steps, flags):
+    result = run(tmp_path, "--model", model, "--steps", str(steps), *flags)
     scores = json.loads((tmp_path / "scores.json").read_text())
     assert scores[model]["accuracy"] > scores["majority class"]["accuracy"] + 10
     assert scores[model]["mIoU"] > 2 * scores["majority class"]["mIoU"]
     assert "IoU of road" in result.stdout
-    assert "30/30" in result.stderr
+    assert f"{steps}/{steps}" in result.stderr
     assert (tmp_path / "prediction.png").read_bytes().startswith(b"\x89PNG")
 
 
