@@ -77,8 +77,8 @@ class Curve {
     Point<T>* points = &points_[begin];
     uint64_t* keys = &keys_[begin];
     const int64_t count = end - begin;
-    // A surface fills about 4^levels cells.
-    const int levels = std::min(10, static_cast<int>(std::bit_width(uint64_t(count))) / 2 + 1);
+    // A surface fills about 4^levels cells, and four points to a cell will do.
+    const int levels = std::min(10, static_cast<int>(std::bit_width(uint64_t(count / 4))) / 2 + 1);
     if (!encode(points, count, levels, keys)) {
       return false;
     }

@@ -64,7 +64,7 @@ class Sampler {
  private:
   static constexpr int kLeafSize = 64;
   // Each level costs a chain of dependent steps, so a wide node is cheaper than two narrow ones.
-  static constexpr int kFanOut = std::min(32, 4 * kLanes<T>);
+  static constexpr int kFanOut = std::min(16, 4 * kLanes<T>);
   static constexpr T kSpent = -1;  // the distance of a picked point, and of padding
   using Position = IntLike<T>;
 

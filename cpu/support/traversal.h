@@ -76,7 +76,7 @@ class KdTree {
   }
 
  private:
-  static constexpr int kLeafSize = 16;
+  static constexpr int kLeafSize = 32;
 
   void build(int64_t index, int64_t begin, int64_t end) {
     Node node;

@@ -117,7 +117,7 @@ def _features(dtype: torch.dtype) -> Iterator[Case]:
     for layout, shape, clouds in (("dense", (2, 12, 50), (2,)), ("packed", (50, 12), ())):
         features, idx = torch.randn(shape).to(dtype), torch.randint(-1, 50, (*clouds, 40, 3))
         distinct, weight = torch.randperm(50)[:30].expand(*clouds, 30), torch.rand(idx.shape).to(dtype)
-        x, y = _lattice(*clouds, 50, dtype=torch.int32), _lattice(*clouds, 40, dtype=torch.int32)
+        x, y = _lattice(*clouds, 50, dtype=dtype), _lattice(*clouds, 40, dtype=dtype)
         yield Case(f"gathering, {layout}", pk.gather_operation, (features, distinct), exact=True)
         yield Case(f"grouping, {layout}", pk.grouping_operation, (features, idx))
         yield Case(f"grouping, {layout}, ordered", pk.grouping_operation, (features, idx), deterministic=True)
