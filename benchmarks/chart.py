@@ -11,7 +11,7 @@ def draw(ratios: dict[str, float], hardware: str, path: Path) -> None:
     axes.set_xscale("log")  # the box rows would dwarf the rest
     axes.xaxis.set_major_formatter("{x:g}x")
     bars = axes.barh(list(ratios), [ratio - 1 for ratio in ratios.values()], left=1, color="#2f81f7")
-    axes.bar_label(bars, [f"{ratio:.1f}x" for ratio in ratios.values()], padding=3)
+    axes.bar_label(bars, [f"{ratio:.3g}x" for ratio in ratios.values()], padding=3)
     axes.axvline(1, color="#24292f", linewidth=1)
     axes.invert_yaxis()
     axes.margins(x=0.1, y=0.01)
