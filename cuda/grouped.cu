@@ -1,5 +1,5 @@
 // The first layer of a set abstraction, which writes each neighbour's row once and never groups its input.
-// A thread keeps to one chunk of channels, so its share of the weights stays in registers.
+// A block's weights are in shared memory: in half precision, a thread's share would not fit its registers.
 #include "args/grouped.h"
 #include "support/indices.cuh"
 #include "support/slab_columns.cuh"
@@ -46,22 +46,23 @@ __global__ void __launch_bounds__(kSlabThreads, 1)
     group_linear_kernel(Slabs<T> slabs, GroupLinear<T, P> job) {
   using Acc = acc_t<T>;
   PK_SHARED(affine, BlockTerms<T>);
-  const auto own = load_columns(slabs, affine, job.epilogue);
-  Acc weight[kPerChunk<T>][3];
-#pragma unroll
-  for (int i = 0; i < kPerChunk<T>; ++i) {
+  PK_SHARED(weight, Acc[3][kSlabChannels]);
+  if (threadIdx.x < kSlabChannels) {
+    const int channel = slabs.led_channel();
 #pragma unroll
     for (int axis = 0; axis < 3; ++axis) {
-      weight[i][axis] = i < own.count ? Acc(job.weight[(own.first + i) * job.weight_pitch + axis]) : 0;
+      weight[axis][threadIdx.x] = channel >= 0 ? Acc(job.weight[channel * job.weight_pitch + axis]) : 0;
     }
   }
+  const auto own = load_columns(slabs, affine, job.epilogue);  // whose barrier serves the weights too
+  const int column = slabs.part().channel_in_block();
   const auto load = [&](int64_t row) { return job.load(row, own.first, own.count); };
   slabs.part().template for_each_row<kRowsInFlight>(load, [&](int64_t row, const auto& neighbour) {
     const auto value_of = [&](int i) {
       Acc sum = neighbour.projected.at[i];
 #pragma unroll
       for (int axis = 0; axis < 3; ++axis) {
-        sum = fma(Acc(neighbour.offset[axis]), weight[i][axis], sum);
+        sum = fma(Acc(neighbour.offset[axis]), weight[axis][column + i], sum);
       }
       return sum;
     };
