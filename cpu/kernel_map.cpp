@@ -123,7 +123,7 @@ class Merger {
       const int64_t foot = site.at[3] * stride.at[2] + column.offset[2];
       const int64_t low = max<int64_t>(foot, box.lo.at[3]);
       const int64_t high = min<int64_t>(foot + column.height - 1, box.hi.at[3]);
-      if (!(box.spans(0, site.at[0]) & box.spans(1, x) & box.spans(2, y) & (low <= high))) {
+      if (!(int{box.spans(0, site.at[0])} & box.spans(1, x) & box.spans(2, y) & (low <= high))) {
         continue;
       }
 

@@ -262,7 +262,7 @@ class Selection {
   PK_INLINE void offer(Vec<T> dist2, Id id) {
     for (uint32_t lanes = wants(dist2, id); lanes; lanes &= lanes - 1) {
       const int lane = std::countr_zero(lanes);
-      piles_[lane].push_back({dist2[lane], id});
+      piles_[lane].push_back({T{dist2[lane]}, id});  // clang binds no reference to a lane
       if (piles_[lane].size() == 2 * slots_) {
         prune(lane);
       }
