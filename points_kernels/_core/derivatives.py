@@ -8,11 +8,11 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
 from .torch_internals import (
+    SingleLevelFunction,
     apply_at_this_level,
     default_arguments,
     forward_mode_on,
@@ -70,7 +70,7 @@ def _output_tangents(name: str, call: _Call, tangents: Sequence[Tensor | None]) 
         return FORMULAS[name].tangent(inputs, cast, call.output)
 
 
-def _attaching_function(name: str) -> type[torch.autograd.Function]:
+def _attaching_function(name: str) -> type[SingleLevelFunction]:
     """Takes the op's inputs and then a `_Call`, and gives a derivative to the output that exists already."""
 
     def forward(ctx: Any, *arguments: Any) -> Any:
@@ -94,7 +94,7 @@ def _attaching_function(name: str) -> type[torch.autograd.Function]:
         return _output_tangents(name, ctx.call, tangents[:-1])
 
     methods = {method.__name__: staticmethod(method) for method in (forward, backward, jvp)}
-    return type(f"PointsKernels{name.title().replace('_', '')}", (torch.autograd.Function,), methods)
+    return type(f"PointsKernels{name.title().replace('_', '')}", (SingleLevelFunction,), methods)
 
 
 def autograd_kernel(name: str, op: Any) -> Callable[..., Any]:

@@ -111,12 +111,17 @@ def redispatch(op: Any, keys: Any, arguments: tuple[Any, ...]) -> Any:
         return op.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
 
 
-def apply_at_this_level(function: type[torch.autograd.Function], *arguments: Any) -> Any:
-    """`function.apply`, for the innermost transform alone. The dispatcher takes care of the others."""
+class SingleLevelFunction(torch.autograd.function._SingleLevelFunction):
+    """An autograd `Function` for the innermost transform alone. The dispatcher takes care of the others."""
+
+    _compiled_autograd_key = staticmethod(torch.autograd.Function._compiled_autograd_key)
+
+
+def apply_at_this_level(function: type[SingleLevelFunction], *arguments: Any) -> Any:
     allowed = torch._C._functorch.get_single_level_autograd_function_allowed()
     torch._C._functorch.set_single_level_autograd_function_allowed(True)
     try:
-        return super(torch.autograd.Function, function).apply(*arguments)  # type: ignore[misc]
+        return function.apply(*arguments)  # type: ignore[attr-defined]
     finally:
         torch._C._functorch.set_single_level_autograd_function_allowed(allowed)
 

@@ -12,7 +12,7 @@ Ancestors = dict[Triple, Sites]  # the latest set at each finer stride
 
 def joined(first: Ancestors, second: Ancestors) -> Ancestors:
     """Those of a tensor that is made from two. Sets that differ give their union, sorted."""
-    if first is second or not second:
+    if not second:
         return first
     both = {stride: _union(sites, second[stride]) for stride, sites in first.items() if stride in second}
     return {**first, **second, **both}
