@@ -19,7 +19,7 @@ Tensor site_box(Tensor coords) {
 
 // The sorted sites, the row that each came from, and how many repeat an earlier one. A known box would only
 // spare a GPU its sync, so here and below it goes unread.
-std::tuple<Tensor, Tensor, Tensor> sort_sites(Tensor coords, std::vector<int64_t> /*box*/) {
+std::tuple<Tensor, Tensor, Tensor> sort_sites(Tensor coords, Corners /*box*/) {
   const Call call("SparseTensor", coords);
   const auto sites = input_sites(call, "coords", coords);
   const int64_t count = sites.size(0);
@@ -43,7 +43,7 @@ std::tuple<Tensor, Tensor, Tensor> sort_sites(Tensor coords, std::vector<int64_t
 }
 
 Tensor reach_sites(Tensor coords, Tensor offsets, std::vector<int64_t> up, std::vector<int64_t> down,
-                   bool exact, std::vector<int64_t> /*box*/) {
+                   bool exact, Corners /*box*/) {
   const ReachArgs args(coords, offsets, up, down, exact);
   const Buffer<Site> reached(args.rows * args.taps);
   const Reach reach = args.reach;

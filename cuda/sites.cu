@@ -30,7 +30,7 @@ __global__ void list_sorted_kernel(Ptr<const Site> sites, Ptr<const int64_t> ord
 }
 
 // The sorted sites, the row that each came from, and how many repeat an earlier one.
-std::tuple<Tensor, Tensor, Tensor> sort_sites(Tensor coords, std::vector<int64_t> corners) {
+std::tuple<Tensor, Tensor, Tensor> sort_sites(Tensor coords, Corners corners) {
   const Call call("SparseTensor", coords);
   const auto sites = input_sites(call, "coords", coords);
   const Device device(call);
@@ -74,7 +74,7 @@ __global__ void list_distinct_kernel(Ptr<const Site> sites, Ptr<const int64_t> o
 
 // `corners`, if given, are those of the output.
 Tensor reach_sites(Tensor coords, Tensor offsets, std::vector<int64_t> up, std::vector<int64_t> down,
-                   bool exact, std::vector<int64_t> corners) {
+                   bool exact, Corners corners) {
   const ReachArgs args(coords, offsets, up, down, exact);
   const Device device(args);
   const int64_t count = args.rows * args.taps;

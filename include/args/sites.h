@@ -18,11 +18,14 @@ inline View<Site> output_sites(const Call& call, int64_t rows) {
 }
 
 // A box that the caller already knows, as its lowest site and then its highest. One that does not hold the
-// sites spoils their order, and nothing else.
-inline std::optional<SiteBox> input_box(const char* op, const std::vector<int64_t>& corners) {
-  if (corners.empty()) {
+// sites spoils their order, and nothing else. It is optional, not empty: AOTInductor turns [] into None.
+using Corners = std::optional<std::vector<int64_t>>;
+
+inline std::optional<SiteBox> input_box(const char* op, const Corners& given) {
+  if (!given) {
     return std::nullopt;
   }
+  const std::vector<int64_t>& corners = *given;
   require(corners.size() == 8, op, "box must have 8 values, got ", corners.size());
   SiteBox box;
   for (int column = 0; column < 4; ++column) {

@@ -57,7 +57,7 @@ def _exceeds_int32(values: Value) -> Value:
     return (values < -(2**31)) | (values > 2**31 - 1)
 
 
-def sort_sites(coords: Value, box: Sequence[int] = ()) -> tuple[Value, Value, Value]:
+def sort_sites(coords: Value, box: Sequence[int] | None = None) -> tuple[Value, Value, Value]:
     low, high = corners(coords)
     low = low + forbid(low.rows(0) < 0, "coords must have batch ids of at least 0")
     keys, order = sort(Box.between(low, high).keys(coords))
@@ -65,7 +65,12 @@ def sort_sites(coords: Value, box: Sequence[int] = ()) -> tuple[Value, Value, Va
 
 
 def reach_sites(
-    coords: Value, offsets: Value, up: list[int], down: list[int], exact: bool, box: Sequence[int] = ()
+    coords: Value,
+    offsets: Value,
+    up: list[int],
+    down: list[int],
+    exact: bool,
+    box: Sequence[int] | None = None,
 ) -> Value:
     # Offset by offset, which leaves long sorted runs for the sort.
     sites = (coords.to(INT64) * [1, *up] + as_moves(offsets).unsqueeze(1)).reshape(-1, 4)

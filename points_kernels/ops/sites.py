@@ -15,8 +15,8 @@ def site_box(coords: Tensor) -> Tensor:
     return coords.new_empty(8)
 
 
-@define("sort_sites(Tensor coords, int[] box=[]) -> (Tensor, Tensor, Tensor)")
-def sort_sites(coords: Tensor, box: Sequence[int] = ()) -> tuple[Tensor, Tensor, Tensor]:
+@define("sort_sites(Tensor coords, int[]? box=None) -> (Tensor, Tensor, Tensor)")
+def sort_sites(coords: Tensor, box: Sequence[int] | None = None) -> tuple[Tensor, Tensor, Tensor]:
     """Validates a set. Gives its sites in stable order, the row of each, and how many are repeats.
 
     Knowing their `box` spares a sync.
@@ -29,7 +29,7 @@ def sort_sites(coords: Tensor, box: Sequence[int] = ()) -> tuple[Tensor, Tensor,
 
 
 @define(
-    "reach_sites(Tensor coords, Tensor offsets, int[] up, int[] down, bool exact, int[] box=[]) -> Tensor"
+    "reach_sites(Tensor coords, Tensor offsets, int[] up, int[] down, bool exact, int[]? box=None) -> Tensor"
 )
 def reach_sites(coords: Tensor, offsets: Tensor, *options: Any) -> Tensor:
     """Every distinct `floor((site * up + offset) / down)`, sorted; if `exact`, only those that divide.

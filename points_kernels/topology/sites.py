@@ -199,7 +199,7 @@ class Sites:
         with reusable():
             if self._sorted_and_distinct:
                 return Order(self.coords, self._row_numbers())
-            sites, rows, self._unreported_duplicates = sort_sites(self.coords, self._known_bounds())
+            sites, rows, self._unreported_duplicates = sort_sites(self.coords, self._known_bounds() or None)
         return Order(sites, rows)
 
     def _run_starts(self) -> Tensor:
@@ -218,7 +218,7 @@ class Sites:
         bounds = tuple(edge // step for edge, step in zip(self._known_bounds(), steps, strict=False))
         with reusable():
             no_offset = self.coords.new_zeros(1, 3)
-            coords = reach_sites(self.order().sites, no_offset, ONES, stride, False, bounds)
+            coords = reach_sites(self.order().sites, no_offset, ONES, stride, False, bounds or None)
             return self._derive(coords, bounds)
 
     def _scale(self, factor: Triple) -> "Sites":
