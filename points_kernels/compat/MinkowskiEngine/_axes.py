@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..._core.checks import Checker, Triple
+from .._common.axes import axis_values
 
 PerAxis = int | Sequence[int] | Tensor
 
@@ -27,10 +28,7 @@ def check_dimension(check: Checker, name: str, value: Any) -> int:
 
 def per_axis(check: Checker, name: str, value: Any, ndim: int, least: int = 1) -> list[int]:
     """One integer or `ndim` of them, as a list. A whole float counts as an integer."""
-    values = value.tolist() if hasattr(value, "tolist") else value
-    values = values if isinstance(values, Sequence) else [values] * ndim
-    if len(values) != ndim:
-        raise check.error(f"{name} must be one value or {ndim}, got {len(values)}")
+    values = axis_values(check, name, value, ndim)
     values = [int(item) if isinstance(item, float) and item.is_integer() else item for item in values]
     return [check.integer(name, item, least) for item in values]
 

@@ -12,15 +12,13 @@ from ..._core.torch_internals import can_bypass
 from ...ops.norm import add_relu
 from ._base import MinkowskiModuleBase
 from ._fusion import recall, remember
-from ._tensor import TensorBase, check_tensor, map_features
+from ._tensor import TensorBase, check_tensor
 
 
 def _with_weights(layer: nn.Module, x: TensorBase, function: Callable[[Tensor], Tensor]) -> TensorBase:
     """As in a convolution, the features keep their dtype whatever the weights have."""
-    features, weight = (
-        check_tensor(Checker(type(layer).__name__), "input", x).F,
-        next(layer.parameters(), None),
-    )
+    features = check_tensor(Checker(type(layer).__name__), "input", x).F
+    weight = next(layer.parameters(), None)
     if (
         weight is None
         or not features.is_floating_point()
@@ -67,7 +65,8 @@ class MinkowskiNonlinearityBase(MinkowskiModuleBase):
         self.module = self.MODULE(*args, **kwargs)
 
     def forward(self, input: TensorBase) -> TensorBase:
-        return map_features(type(self).__name__, input, self.module)
+        check_tensor(Checker(type(self).__name__), "input", input)
+        return input._like(self.module(input.F))
 
 
 class MinkowskiReLU(MinkowskiNonlinearityBase):

@@ -266,7 +266,3 @@ def check_same_rows(check: Checker, first: TensorBase, other: TensorBase) -> Non
         raise check.error(f"the tensors must have the same key, got {first._key} and {other._key}")
     if first._stored_coordinates() is not other._stored_coordinates():
         raise check.error("a SparseTensor and a TensorField cannot be mixed; use sparse() or slice() first")
-
-
-def map_features(caller: str, x: _Self, function: Callable[[Tensor], Tensor]) -> _Self:
-    return check_tensor(Checker(caller), "input", x)._like(function(x.F))

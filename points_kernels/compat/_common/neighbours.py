@@ -1,4 +1,4 @@
-"""Balls of unknown size as a list of hits, and the tables and edge lists that libraries make of it."""
+"""Ball queries that list every point in a ball, for callers that need all of them or a random subset."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -9,13 +9,14 @@ from torch import Tensor
 from ..._core.checks import Checker
 from ..._core.dtypes import POSITIONS
 from ...ops.search import radius_search
+from .runs import places_in_runs
 
-_MIN_HITS_AT_ONCE = 2**19
-_SAMPLED_BALLS = 64
+_MIN_HITS_AT_ONCE = 2**19  # each part builds a new tree, so it should not be smaller than this
+_SAMPLED_BALLS = 64  # the fullest of about this many balls decides how many queries a part takes
 
 
 class Hits(NamedTuple):
-    """Ball after ball."""
+    """The number of hits in each ball, and the hits of all balls in one flat list, ball after ball."""
 
     counts: Tensor
     idx: Tensor
@@ -26,20 +27,20 @@ class Hits(NamedTuple):
         return max(int(self.counts.max()), 1) if len(self.counts) else 1
 
     def balls(self) -> Tensor:
+        """The ball that each hit belongs to."""
         return torch.repeat_interleave(self.counts)
 
     def first(self, limit: int, keys: Tensor) -> "Hits":
         """Up to `limit` hits of each ball, by ascending key. It is quickest if keys spread evenly up to 1."""
-        # Only likely hits are sorted, unless they leave their ball short.
+        # Sorting is the main cost. Of evenly spread keys, about `2 * limit` in each ball are below this
+        # bound, so only those are sorted. A ball with fewer than `limit` below it has all its hits sorted.
         balls = self.balls()
         likely = keys <= (2 * limit / self.counts)[balls]
         short = balls[likely].bincount(minlength=len(self.counts)) < limit
         [candidates] = (likely | short[balls]).nonzero(as_tuple=True)
         order = candidates[keys[candidates].argsort(stable=True)]
         balls, places = balls[order].sort(stable=True)
-        kept = order[places][
-            torch.arange(len(balls), device=balls.device) - torch.searchsorted(balls, balls) < limit
-        ]
+        kept = order[places][places_in_runs(balls) < limit]
         return Hits(self.counts.clamp(max=limit), self.idx[kept], self.dist2[kept])
 
     def table(self, width: int) -> tuple[Tensor, Tensor]:
@@ -58,7 +59,7 @@ def find_hits(
     limit: int = 0,
     thin: Callable[[Hits], Hits] = lambda hits: hits,
 ) -> Hits:
-    """Dense clouds are searched one after another, with indices local to each.
+    """The points of `x` within `radius` of each point of `y`. In dense clouds, indices count within a cloud.
 
     If `thin` leaves each ball no more than `limit` hits, the queries go in parts, and memory stays in
     proportion to the result.
@@ -79,7 +80,7 @@ def find_hits(
 
     if limit <= 0 or len(support) * len(queries) <= _MIN_HITS_AT_ONCE:
         return thin(search(slice(None)))
-    if batch_y is not None:  # as a whole, since each part might be in order
+    if batch_y is not None:  # a search sees only its own part, and would miss a fall between two
         ids = check.indices("batch_y", batch_y, queries.shape[:1])
         check.contents(ids.diff() >= 0, "batch_y must ascend", lambda: "ids that fall")
     fullest = search(slice(None, None, 1 + len(queries) // _SAMPLED_BALLS)).width()

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ..._core.checks import Checker
 from ..._core.dtypes import INDICES
-from ._runs import places_in_runs
+from .._common.runs import places_in_runs
 
 
 def forward(groups: Tensor, out: Tensor) -> None:

@@ -10,8 +10,8 @@ from ..._core.dtypes import FLOATS, INDICES, POSITIONS
 from ...ops.box_points import box_members, lowest_boxes
 from ...ops.gather import take_rows
 from ...ops.scatter import scatter
+from .._common.runs import places_in_runs
 from ._margins import DATA_PREPARATION_MARGIN, MARGIN
-from ._runs import places_in_runs
 
 _MAX, _MEAN = 0, 1
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from ...._core.checks import Checker
 from ....ops.kernel_map import KernelMap
 from ....topology.kernel import ONES, BoxKernel, Size
+from ..._common.axes import axis_values
 from ..._common.coords import CoordsBinding, output_shape
 from .core import SparseConvTensor, bind, check_sparse, on_binding
 from .modules import SparseModule
@@ -39,11 +40,7 @@ class Route(NamedTuple):
 
 
 def per_axis(check: Checker, name: str, value: Any, ndim: int, least: int) -> list[int]:
-    values = value.tolist() if hasattr(value, "tolist") else value
-    values = values if isinstance(values, Sequence) else [values] * ndim
-    if len(values) != ndim:
-        raise check.error(f"{name} must be one value or {ndim}, got {len(values)}")
-    return [check.integer(name, item, least) for item in values]
+    return [check.integer(name, item, least) for item in axis_values(check, name, value, ndim)]
 
 
 def _in_3d(values: Sequence[int], neutral: int) -> tuple[int, ...]:
