@@ -43,7 +43,7 @@ class _Weighted(SlidingLayer):
     def _convolve(
         self, check: Checker, x: SparseTensor, taps: Tensor, route: Route, groups: int
     ) -> SparseTensor:
-        """With `[volume, Cin / groups, Cout]` weights."""
+        """Convolves along `route`. `taps` is `[volume, Cin / groups, Cout]`."""
         check_in_channels(check, "the layer", taps.shape[1] * groups, "the input", x.shape[1])
         bias: Tensor | None = self.bias
         if bias is not None:
@@ -86,10 +86,8 @@ class MinkowskiConvolutionBase(_Weighted):
         check, generator = Checker(type(self).__name__), self.kernel_generator
         self._input_features(check, input)
         if self.use_mm:
-            taps, sites = (
-                check.tensor("kernel", self.kernel, FLOATS, ("Cin", "Cout"))[None],
-                input._set().sites,
-            )
+            taps = check.tensor("kernel", self.kernel, FLOATS, ("Cin", "Cout"))[None]
+            sites = input._set().sites
             route = Route(input._key, sites.kernel_map(sites, _POINTWISE))
         else:
             taps = check.tensor("kernel", self.kernel, FLOATS, (generator.kernel_volume, "Cin", "Cout"))

@@ -30,7 +30,8 @@ class MinkowskiUnion(MinkowskiModuleBase):
         for x in check.sequence("inputs", inputs):
             check_same_manager(check, inputs[0], check_sparse(check, "each input", x))
         features, manager = [x._checked(check) for x in inputs], inputs[0]._manager
-        if len(widths := {part.shape[1] for part in features}) > 1:
+        widths = {part.shape[1] for part in features}
+        if len(widths) > 1:
             raise check.error(f"the inputs must have the same channels, got {sorted(widths)}")
         key, places = manager._union(check, [x._key for x in inputs])
         return assemble(scatter(torch.cat(features), places, manager.size(key), "sum"), key, manager)

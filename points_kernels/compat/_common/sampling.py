@@ -1,7 +1,8 @@
 """Farthest point sampling as other libraries do it: once distinct points run out, one row repeats.
 
-The native op goes on to points that lie on earlier picks, so those picks are found and replaced. The gaps
-between picks never grow, so a cloud has none of them unless its last pick is one, which is quick to see.
+The native op instead goes on to points that coincide with earlier picks, so such picks are found and
+replaced. A pick's distance from the earlier ones never grows, so if a cloud's last pick is at a new position,
+then all its picks are. That is quick to test, and usually spares the search.
 """
 
 from typing import Literal
@@ -34,9 +35,11 @@ def sample_dense(check: Checker, points: Tensor, npoint: int, start: Tensor | in
         raise check.error(f"cannot take {npoint} picks from clouds with no points")
     picks = furthest_point_sample(points, min(npoint, rows), start=start)
     picked = points.gather(1, picks.clamp(min=0)[..., None].expand(-1, -1, dims))
-    if not surely(
-        picks, lambda picks: (picks.amin() >= 0) & (_coincidences(picked, picked[:, -1:]) == clouds)
-    ):
+
+    def all_are_new(picks: Tensor) -> Tensor:
+        return (picks.amin() >= 0) & (_coincidences(picked, picked[:, -1:]) == clouds)
+
+    if not surely(picks, all_are_new):
         picks = picks.masked_fill(_lie_on_earlier_ones(picked), -1)
     return picks if npoint <= rows else torch.nn.functional.pad(picks, (0, npoint - rows), value=-1)
 

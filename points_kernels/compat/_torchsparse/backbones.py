@@ -17,7 +17,7 @@ Part = Callable[..., nn.Module]
 
 
 def _run(layers: Iterable[nn.Module], x: Any, shortcut: Callable[[], Any] | None = None) -> Any:
-    """Runs layers in turn, each norm as one with the ReLU after it. `shortcut` is added before the last."""
+    """Runs layers in turn, fusing each norm with its ReLU. `shortcut` is added before the last layer."""
     pending = deque(layers)
     while pending:
         layer = pending.popleft()
@@ -40,6 +40,15 @@ def _fuses(norm: nn.Module, relu: nn.Module, x: Any, residual: Any) -> bool:
     ):
         return False
     return can_fuse(norm, x.feats) and can_bypass(norm) and can_bypass(relu)
+
+
+def _outputs_of(stages: Iterable[nn.Module], x: SparseBase) -> list[SparseBase]:
+    """Runs the stages in turn, and lists the output of each."""
+    outputs = []
+    for stage in stages:
+        x = stage(x)
+        outputs.append(x)
+    return outputs
 
 
 class SparseConvBlock(nn.Sequential):
@@ -105,7 +114,7 @@ class SparseResNet(nn.ModuleList):
             in_channels = width
 
     def forward(self, x: SparseBase) -> list[SparseBase]:
-        return [x := stage(x) for stage in self]
+        return _outputs_of(self, x)
 
 
 class SparseResNet21D(SparseResNet):
@@ -140,11 +149,8 @@ class SparseResUNet(nn.Module):
                 "SparseResUNet: encoder_channels and decoder_channels must be equally long, got"
                 f" {len(encoder_channels)} and {len(decoder_channels)}"
             )
-        self.stem_channels, self.in_channels, self.width_multiplier = (
-            stem_channels,
-            in_channels,
-            width_multiplier,
-        )
+        self.stem_channels, self.in_channels = stem_channels, in_channels
+        self.width_multiplier = width_multiplier
         self.encoder_channels, self.decoder_channels = encoder_channels, decoder_channels
         conv_block, transpose_block, res_block = self._blocks
         down = [int(channels * width_multiplier) for channels in (stem_channels, *encoder_channels)]
@@ -170,7 +176,7 @@ class SparseResUNet(nn.Module):
         )
 
     def forward(self, x: SparseBase) -> list[SparseBase]:
-        outputs = [x := stage(x) for stage in (self.stem, *self.encoders)]
+        outputs = _outputs_of([self.stem, *self.encoders], x)
         decoder: Any
         for decoder, skip in zip(self.decoders, outputs[-2::-1], strict=True):
             outputs.append(decoder.fuse(cat([decoder.upsample(outputs[-1]), skip])))

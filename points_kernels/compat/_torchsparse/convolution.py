@@ -94,11 +94,8 @@ def convolve(
     pairs = source.binding.sites.kernel_map(target.binding.sites, kernel, transposed=transposed)
     out = with_feats(x, sparse_conv(x.feats, torchsparse_taps(weight, size).flatten(0, 2), bias, pairs, 1))
     if target is not source:
-        out.coords, out.stride, out.spatial_range = (
-            target.binding.coords(),
-            target.stride,
-            target.spatial_range,
-        )
+        out.coords = target.binding.coords()
+        out.stride, out.spatial_range = target.stride, target.spatial_range
     caches.store_grid(source, x.coords)
     caches.store_grid(target, out.coords)
     return out

@@ -51,7 +51,6 @@ def attention_fusion_step(weight: Tensor, value: Tensor, index_target: Tensor, i
     rows, heads, _ = check.tensor("value", value, FLOATS, ("N", "G", "C")).shape
     edges = check.tensor("weight", weight, FLOATS, ("E", heads)).shape[0]
     target = check.indices("index_target", index_target, (edges,))
-    messages = weight[..., None] * _take_heads(
-        check, value, check.indices("index_refer", index_refer, (edges,))
-    )
+    refer = check.indices("index_refer", index_refer, (edges,))
+    messages = weight[..., None] * _take_heads(check, value, refer)
     return scatter(messages.flatten(1), target, rows, "sum").reshape(value.shape)

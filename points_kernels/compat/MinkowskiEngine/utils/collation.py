@@ -27,7 +27,8 @@ def _batched(check: Checker, coords: Sequence[Array], dtype: torch.dtype, device
         cloud = as_tensor(check, "coords", cloud).to(device)
         cloud = floored(check, cloud) if dtype == torch.int32 else cloud.float()
         clouds.append(pad(cloud, (1, 0), value=batch_id))
-    if len(widths := {cloud.shape[1] - 1 for cloud in clouds}) > 1:
+    widths = {cloud.shape[1] - 1 for cloud in clouds}
+    if len(widths) > 1:
         raise check.error(f"coords must all have the same number of columns, got {sorted(widths)}")
     return torch.cat(clouds)
 

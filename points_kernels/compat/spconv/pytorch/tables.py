@@ -18,7 +18,8 @@ __all__ = ["AddTable", "AddTableMisaligned", "ConcatTable", "JoinTable"]
 def _row_by_row(check: Checker, tensors: Sequence[SparseConvTensor], *, widths: bool) -> list[Tensor]:
     """Like spconv, it trusts that equally many rows are the same rows, which spares a sync."""
     check_alike(check, tensors, widths=widths)
-    if len(rows := {len(x.features) for x in tensors}) > 1:
+    rows = {len(x.features) for x in tensors}
+    if len(rows) > 1:
         raise check.error(f"the inputs must have the same rows, got {sorted(rows)}; see AddTableMisaligned")
     return [x.features for x in tensors]
 

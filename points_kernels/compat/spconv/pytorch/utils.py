@@ -101,10 +101,7 @@ def gather_features_by_pc_voxel_id(
     """Each point's row of `[V, ...]` results, or `invalid_value` where its id is -1."""
     check = Checker("gather_features_by_pc_voxel_id")
     ids = check.indices("pc_voxel_id", pc_voxel_id, ("N",)).to(seg_res_features.device)
-    valid, rule = (
-        (ids >= -1) & (ids < len(seg_res_features)),
-        "pc_voxel_id must be -1 or a row of the features",
-    )
-    check.contents(valid, rule, lambda: int(ids[~valid][0]))
+    valid = (ids >= -1) & (ids < len(seg_res_features))
+    check.contents(valid, "pc_voxel_id must be -1 or a row of the features", lambda: int(ids[~valid][0]))
     invalid = seg_res_features.new_full((1, *seg_res_features.shape[1:]), invalid_value)
     return torch.cat([invalid, seg_res_features]).index_select(0, ids + 1)
