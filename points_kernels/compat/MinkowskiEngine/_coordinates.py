@@ -22,7 +22,7 @@ _INT32 = torch.iinfo(torch.int32)
 
 
 def floored(check: Checker, coordinates: Tensor) -> Tensor:
-    """As int32, which they must fit."""
+    """Rounds the coordinates down to int32, which they must fit."""
     if coordinates.dtype == torch.int32:
         return coordinates
     cells = coordinates.detach().double().floor()
@@ -49,7 +49,7 @@ class CoordinateSet:
 
     @staticmethod
     def of(check: Checker, coordinates: Tensor, tensor_stride: Sequence[int]) -> "Merge":
-        """From a caller's int32 `[N, 1 + D]`."""
+        """The distinct rows of a caller's int32 `[N, 1 + D]` coordinates."""
         coords, stride = native_columns(coordinates), native_axes(tensor_stride)
         unit = ONES
         if stride != ONES and 0 not in stride:
@@ -66,7 +66,7 @@ class CoordinateSet:
 
     @staticmethod
     def union(check: Checker, parts: Sequence["CoordinateSet"]) -> "Merge":
-        """Of the rows of all `parts`, one after another."""
+        """The distinct coordinates among the rows of all `parts`, taken one after another."""
         unit = reduce(lambda a, b: each_axis(gcd, a, b), (part.unit for part in parts))
         stride = reduce(lambda a, b: each_axis(min, a, b), (part.stride for part in parts))
         coords = torch.cat([part.sites_in(unit).coords for part in parts])
@@ -187,7 +187,7 @@ def _restored(coords: Tensor, unit: Triple, stride: Triple, ndim: int) -> Coordi
 def _kernel(
     check: Checker, window: Window, unit: Triple, stride: Triple, coarse_unit: Triple, coarse_stride: Triple
 ) -> Kernel:
-    """From fine sites of that `unit` and tensor `stride`, to coarse ones."""
+    """The native kernel that leads from fine sites of that `unit` and tensor `stride` to coarse ones."""
     spacing = each_axis(floordiv, coarse_unit, unit)
     if window.whole_cell:
         return BoxKernel.checked(check, each_axis(floordiv, coarse_stride, unit), spacing, (0, 0, 0), ONES)

@@ -165,11 +165,14 @@ class CoordinateManager:
         return _look_up(self._fields, key)
 
     def _fresh_id(self) -> str:
-        """One that no stride has, since a strided layer passes its input's id on. The tables only grow."""
+        """An id that is unused at every stride, since a strided layer passes its input's id on.
+
+        The tables only grow, so their total size never repeats.
+        """
         return f"#{len(self._sets) + len(self._fields)}"
 
     def _add(self, found: CoordinateSet, string_id: str | None = None) -> Key:
-        """Under `string_id`, if there is one and it is free."""
+        """Stores a set under `string_id`, or under a fresh id if that is None or taken."""
         stride = found.tensor_stride()
         if string_id is None or (stride, string_id) in self._sets:
             string_id = self._fresh_id()
@@ -193,7 +196,7 @@ class CoordinateManager:
         return self._add(coarse.generated(check, window, stride), "")
 
     def _union(self, check: Checker, keys: Sequence[Key]) -> tuple[Key, Tensor]:
-        """Its key, and the place in it of every row of the first set, then of the second, and so on."""
+        """The union's key, and the place in it of each row of the first set, then the second, and so on."""
         found, _, places = CoordinateSet.union(check, [self._set(key) for key in keys])
         return self._add(found), places
 
@@ -215,7 +218,7 @@ class CoordinateManager:
         return ids, list(batch.argsort(stable=True).split(counts.tolist()))
 
     def _key_of(self, value: Key | PerAxis, table: dict[Name, Any]) -> Key:
-        """A tensor stride stands for the first set that has it."""
+        """A tensor stride stands for the set that has it, or of several the one whose id sorts first."""
         if isinstance(value, Key):
             return value
         stride = tuple(per_axis(Checker("CoordinateManager"), "tensor_stride", value, self.D, 0))

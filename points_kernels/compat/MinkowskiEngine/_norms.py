@@ -99,7 +99,7 @@ class MinkowskiInstanceNorm(MinkowskiModuleBase):
         check = Checker(type(self).__name__)
         features = check_tensor(check, "input", input)._checked(check)
         check_channels(check, features, self.num_features, self.weight)
-        # Not a child, where a model's initialisation would take it for a norm with weights.
+        # Not kept as a submodule, which a model's initialisation would take for a norm with weights.
         standardise = sparse.InstanceNorm(self.num_features, self.eps).forward
         normalised = standardise(as_native(input, features.to(acc_dtype(features.dtype)))).feats
         return input._like((normalised * self.weight + self.bias).to(features.dtype))

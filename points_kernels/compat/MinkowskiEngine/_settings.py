@@ -44,7 +44,7 @@ def clear_global_coordinate_manager() -> None:
 
 
 def default_manager(ndim: int) -> CoordinateManager:
-    """For a tensor that was given none."""
+    """The manager for a tensor that was given none: a new one, or the shared one."""
     if _SHARING.mode == SparseTensorOperationMode.SEPARATE_COORDINATE_MANAGER:
         return CoordinateManager(ndim)
     if _SHARING.manager is None:

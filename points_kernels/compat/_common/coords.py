@@ -45,7 +45,7 @@ def times(first: Triple, second: Triple) -> Triple:
 
 
 def output_shape(shape: Sequence[int], kernel: BoxKernel) -> tuple[int, ...]:
-    """That of a dense convolution."""
+    """The spatial shape that a dense convolution with this kernel gives."""
     return tuple(
         (length + 2 * padding - dilation * (size - 1) - 1) // stride + 1
         for length, size, stride, padding, dilation in zip(shape, *kernel, strict=True)
@@ -53,7 +53,7 @@ def output_shape(shape: Sequence[int], kernel: BoxKernel) -> tuple[int, ...]:
 
 
 class CoordsBinding:
-    """Native `sites`, with a copy of the coordinates as the library writes them, to notice any edit by."""
+    """Native `sites`, and a copy of the library's coordinates, against which later edits are detected."""
 
     def __init__(self, coords: Tensor, coords_format: CoordsFormat, sites: Sites | None = None) -> None:
         if sites is None:
@@ -106,6 +106,7 @@ class CoordsBinding:
         return CoordsBinding(coords_format.from_native(sites.coords), coords_format, sites)
 
     def _vouch_for(self, coords: Tensor) -> None:
+        """Notes that `coords` equals the copy, which holds until its count of edits changes."""
         self._vouched, self._edits = coords, edit_count(coords)
 
     def _is_untouched(self, coords: Tensor) -> bool:

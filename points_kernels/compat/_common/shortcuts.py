@@ -1,4 +1,7 @@
-"""Skips the passes that only rare input needs, where looking for such input costs little."""
+"""Skips the passes that only rare input needs, where looking for such input costs little.
+
+That is so only in eager mode on the CPU. Elsewhere the passes always run, and give the same results.
+"""
 
 from collections.abc import Callable
 
@@ -8,7 +11,7 @@ from ..._core.torch_internals import is_eager
 
 
 def can_look_at(tensor: Tensor) -> bool:
-    """Reading a value would make the host wait for a GPU, and would stop a trace."""
+    """Whether it has values to read cheaply. A read makes the host wait for a GPU, and stops a trace."""
     return tensor.is_cpu and is_eager() and tensor.numel() > 0
 
 

@@ -51,7 +51,7 @@ class Caches:
         self._kmaps[grid.stride] = grid.binding
 
     def grid_at(self, check: Checker, stride: Triple, device: torch.device) -> Grid:
-        """From `cmaps`, which the caller may have filled."""
+        """The grid at that stride in `cmaps`, which the caller may have filled."""
         if stride not in self._cmaps:
             raise check.error(
                 f"a transposed layer needs the coordinates at stride {stride}, but the input's cmaps hold"
@@ -59,6 +59,7 @@ class Caches:
             )
         entry = self._cmaps[stride]
         coords, spatial_range = entry if isinstance(entry, tuple) else (entry, None)
+        # A new checker, since the cached coordinates may be on another device than the features.
         coords = Checker(check.op).tensor(f"cmaps[{stride}]", coords, INTEGERS, ("N", 4))
         return Grid(self.bind(coords.to(device), stride), stride, spatial_range)
 

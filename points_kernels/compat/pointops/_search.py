@@ -106,5 +106,5 @@ def random_ball_query(
         order = order[clouds.batch.ids()[order].argsort(stable=True)]
     shuffled = xyz.detach().index_select(0, order)
     idx, dist2 = shell.lowest(clouds._replace(xyz=shuffled).checked(check))
-    rows = torch.nn.functional.pad(order.int(), (0, 1), value=-1)  # which index -1 reads
+    rows = torch.nn.functional.pad(order.int(), (0, 1), value=-1)  # index -1 reads the padding, and stays -1
     return rows.take(idx), _distances(dist2)

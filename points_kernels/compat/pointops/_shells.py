@@ -12,7 +12,7 @@ from ..._core.checks import Checker
 from ...ops.search import NeighbourLists, Neighbours, SearchInput, ball_query, radius_search
 from ...ops.spaced_neighbours import spaced_neighbours
 
-_COINCIDENT_DIST2 = 1e-5  # so near a point is in the shell, whatever the two radii
+_COINCIDENT_DIST2 = 1e-5  # a point this near the centre is in the shell, whatever the two radii
 
 # The centres go in parts, so that memory stays in proportion to the result. Each part costs a new tree.
 _MIN_HITS_AT_ONCE = 2**20
@@ -29,7 +29,7 @@ def _search(clouds: SearchInput, radius: float, points: slice, centres: slice) -
 
 
 def _parts(clouds: SearchInput, radius: float, slots: int) -> list[slice]:
-    """Runs of centres whose hits fit in memory together, going by a search among a sample of both sides."""
+    """Runs of centres whose hits fit in memory, as estimated by searching samples of points and centres."""
     centres = len(clouds.y)
     room = min(max(_MIN_HITS_AT_ONCE, _HITS_AT_ONCE_PER_SLOT * slots * centres), _MAX_HITS_AT_ONCE)
     if len(clouds.x) * centres <= room:

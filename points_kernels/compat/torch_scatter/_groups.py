@@ -11,7 +11,7 @@ from ..._core.dtypes import INDICES, POSITIONS
 from ...ops.gather import take_rows
 from .utils import broadcast
 
-# Its sums are torch's own, so the original takes more than numbers.
+# The original sums with torch's own ops, so it also takes bool and complex values.
 DTYPES = (*POSITIONS, torch.bool, torch.complex64, torch.complex128)
 
 

@@ -15,7 +15,7 @@ SEGMENT_REDUCTIONS = ("sum", "add", "mean", "min", "max")
 
 
 def _reduce_in_torch(groups: Groups, rows: Tensor, reduce: str, start: int | float) -> Tensor:
-    """For what the native op lacks. Members of no group meet in a first row, which is dropped."""
+    """For dtypes and reductions that the native op lacks. Id -1 goes to an extra row, which is dropped."""
     ids = (groups.ids + 1)[:, None].expand_as(rows)
     result = rows.new_full((groups.count + 1, rows.shape[1]), start)
     if reduce == "sum":

@@ -85,9 +85,9 @@ def sparse_quantize(
     """The first point of each cell `floor(coordinates / quantization_size)`, in their order.
 
     Returns:
-        Those of (cells, features, labels, index, inverse) that were asked for, and a lone one bare. A cell
-        whose labels disagree gets `ignore_label`. Without labels, the cells and maps are always tensors, on
-        `device`, and `return_maps_only` leaves out all but the maps.
+        Those of (cells, features, labels, index, inverse) that were asked for, in a tuple unless there is
+        only one. A cell whose labels disagree gets `ignore_label`. Without labels, the cells and maps are
+        always tensors, on `device`, and `return_maps_only` leaves out all but the maps.
     """
     check = Checker("sparse_quantize")
     cells = _cells(check, coordinates, quantization_size)
@@ -133,7 +133,7 @@ def quantize_label(coords: Array, labels: Array, ignore_label: int) -> tuple[Arr
 
 
 def fnv_hash_vec(arr: np.ndarray) -> np.ndarray:
-    """Each row's 64-bit FNV-1 hash, with a column for each byte of the usual form."""
+    """Each row's 64-bit FNV-1 hash, which takes in a whole column where the usual form takes a byte."""
     check_matrix(Checker("fnv_hash_vec"), "arr", arr)
     hashes = np.full(len(arr), _FNV_OFFSET_BASIS)
     for column in np.asarray(arr).astype(np.int64).view(np.uint64).T:

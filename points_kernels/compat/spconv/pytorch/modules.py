@@ -1,4 +1,4 @@
-"""Containers."""
+"""Containers, and the layers that need no coordinates."""
 
 from collections import OrderedDict, deque
 from typing import Any
@@ -45,7 +45,7 @@ def assign_name_for_sparse_modules(module: nn.Module) -> None:
 
 
 def _runs_on_no_rows(module: nn.Module) -> bool:
-    """Skipped, a linear layer would leave the wrong width, and a pooled norm the other ranks waiting."""
+    """Skipping a linear layer leaves the wrong width, and skipping a synchronised norm hangs other ranks."""
     return any(isinstance(part, nn.Linear | nn.SyncBatchNorm | SyncBatchNorm) for part in module.modules())
 
 

@@ -110,6 +110,6 @@ class SparseGlobalMaxPool(_GlobalPool):
 
 
 class SparseGlobalAvgPool(_GlobalPool):
-    """Likewise, the mean."""
+    """Each cloud's mean, as a plain `[B, C]`, with zeros for an empty cloud."""
 
     _reduce = "mean"

@@ -23,6 +23,7 @@ class _Rule(NamedTuple):
     declared: BoxKernel
     """With the caller's padding, which sets the sites and the range even where it is not the anchor."""
     floors: bool
+    """Whether the output sites are the input's divided by the stride, rather than all that a tap reaches."""
 
     @staticmethod
     def of(declared: BoxKernel, modes: Modes) -> "_Rule":

@@ -21,7 +21,8 @@ class _Rule(NamedTuple):
         size, stride, sites = self.kernel.size, self.kernel.stride, source.sites
         if steps_by_size(self.kernel) or not len(sites.coords):
             return source.after_stride(stride, sites.downsampled(stride)), None
-        # Candidates are site + offset, which mirrors an even kernel, and none lies below the whole batch.
+        # The original takes each site plus each offset as a candidate, which mirrors an even kernel. It then
+        # drops those below the lowest coordinate of the whole batch.
         mirrored = self.kernel._replace(padding=(size[0] // 2, size[1] // 2, size[2] // 2))
         lowest = sites.coords[:, 1:].amin(0).tolist()
         low = tuple(-(-least // step) for least, step in zip(lowest, stride, strict=True))
