@@ -85,7 +85,7 @@ def define(schema: str) -> Callable[[Callable[..., Any]], Any]:
 
 
 def derivative_of(op: Any) -> Callable[[type[torch.autograd.Function]], type[torch.autograd.Function]]:
-    """Decorates a Function, whose formulas then also serve calls of the op.
+    """Decorates a Function, whose formulas then serve calls of the op. It needs no `forward`.
 
     `setup_context` and `backward` give reverse mode. `tangent(inputs, tangents, output)` gives forward mode,
     which raises without it. In both modes None stands for zeros, and at least one value is not None.

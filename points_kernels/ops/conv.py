@@ -236,10 +236,6 @@ class SparseConv(torch.autograd.Function):
 @derivative_of(_weight_grad)
 class SparseConvWeightGrad(torch.autograd.Function):
     @staticmethod
-    def forward(features: Tensor, grad: Tensor, *wiring: Any) -> Tensor:
-        return _weight_grad(features, grad, *wiring)
-
-    @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         features, grad, *wiring = inputs
         _Wiring.of(*wiring).save(ctx, features, grad)

@@ -24,10 +24,6 @@ def gather(features: Tensor, idx: Tensor, caller: str, low_precision_atomics: bo
 @derivative_of(gather)
 class Gather(torch.autograd.Function):
     @staticmethod
-    def forward(features: Tensor, idx: Tensor, caller: str, low_precision_atomics: bool) -> Tensor:
-        return gather(features, idx, caller, low_precision_atomics)
-
-    @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         features, idx, _, ctx.low_precision_atomics = inputs
         ctx.save_for_backward(idx)

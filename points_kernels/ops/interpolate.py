@@ -56,7 +56,7 @@ def neighbour_dot(features: Tensor, idx: Tensor, values: Tensor) -> Tensor:
 class _SavesInputs(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        # Each operand serves only the other's gradient, so one that is not needed can be freed.
+        # `first` serves only the gradient of `second`, so it is not kept unless that is wanted.
         first, idx, second = inputs[:3]
         ctx.save_for_backward(first if second is not None and second.requires_grad else None, idx, second)
         ctx.rows = feature_rows(first)
@@ -64,10 +64,6 @@ class _SavesInputs(torch.autograd.Function):
 
 @derivative_of(interpolate)
 class Interpolate(_SavesInputs):
-    @staticmethod
-    def forward(features: Tensor, idx: Tensor, weight: Tensor) -> Tensor:
-        return interpolate(features, idx, weight)
-
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         features, idx, weight = ctx.saved_tensors
@@ -85,10 +81,6 @@ class Interpolate(_SavesInputs):
 @derivative_of(_spread)
 class Spread(_SavesInputs):
     @staticmethod
-    def forward(values: Tensor, idx: Tensor, weight: Tensor | None, size: int, *modes: bool) -> Tensor:
-        return _spread(values, idx, weight, size, *modes)
-
-    @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         values, idx, weight = ctx.saved_tensors
         if weight is None:
@@ -104,10 +96,6 @@ class Spread(_SavesInputs):
 
 @derivative_of(neighbour_dot)
 class NeighbourDot(_SavesInputs):
-    @staticmethod
-    def forward(features: Tensor, idx: Tensor, values: Tensor) -> Tensor:
-        return neighbour_dot(features, idx, values)
-
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         features, idx, values = ctx.saved_tensors

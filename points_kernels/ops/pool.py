@@ -39,10 +39,6 @@ def _backward(ctx: Any, grad: Tensor, *_: None) -> tuple[Tensor | None, ...]:
 @derivative_of(_pool)
 class Pool(torch.autograd.Function):
     @staticmethod
-    def forward(*args: Any) -> tuple[Tensor, Tensor]:
-        return _pool(*args)
-
-    @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
         _, *pairs, ctx.maximum = inputs
         ctx.adjoint = False
@@ -57,10 +53,6 @@ class Pool(torch.autograd.Function):
 
 @derivative_of(_pool_by_trace)
 class PoolByTrace(torch.autograd.Function):
-    @staticmethod
-    def forward(*args: Any) -> Tensor:
-        return _pool_by_trace(*args)
-
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         _, trace, *pairs, ctx.maximum, ctx.adjoint = inputs

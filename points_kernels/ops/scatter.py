@@ -25,10 +25,6 @@ def _scatter(features: Tensor, index: Tensor, size: int, reduce: str) -> tuple[T
 @derivative_of(_scatter)
 class Scatter(torch.autograd.Function):
     @staticmethod
-    def forward(features: Tensor, index: Tensor, size: int, reduce: str) -> tuple[Tensor, Tensor]:
-        return _scatter(features, index, size, reduce)
-
-    @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
         _, index, _, ctx.reduce = inputs
         ctx.save_for_backward(index, output[1])
