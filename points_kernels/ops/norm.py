@@ -130,16 +130,18 @@ def batch_norm_grad(grad: Tensor, x: Tensor, mean: Tensor, *rest: Any) -> tuple[
     return tuple(like.new_empty(shape) for like, shape in shapes)
 
 
-def _standardise(x: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    """In torch's ops: `x` normalised by its own statistics, and the factor that took."""
-    deviation = x - x.mean(0)
-    scale = torch.rsqrt(deviation.square().mean(0) + eps)
+def _standardise(x: Tensor, eps: float, axes: tuple[int, ...] = (0,)) -> tuple[Tensor, Tensor]:
+    """In torch's ops: `x` normalised by its own statistics over `axes`, and the scale that was applied."""
+    deviation = x - x.mean(axes, keepdim=True)
+    scale = torch.rsqrt(deviation.square().mean(axes, keepdim=True) + eps)
     return deviation * scale, scale
 
 
-def composed_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
-    """`batch_norm` alone, in torch's ops, which any transform can differentiate."""
-    result, _ = _standardise(x.to(acc_dtype(x.dtype)), eps)
+def composed_norm(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, axes: tuple[int, ...] = (0,)
+) -> Tensor:
+    """A norm over `axes`, with no residual or ReLU, in torch's ops, which any transform can differentiate."""
+    result, _ = _standardise(x.to(acc_dtype(x.dtype)), eps, axes)
     result = result if weight is None else result * weight
     return (result if bias is None else result + bias).to(x.dtype)
 

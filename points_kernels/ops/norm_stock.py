@@ -12,24 +12,14 @@ from torch.autograd import forward_ad
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from .._core.dtypes import acc_dtype
 from .._core.torch_internals import in_forward_mode, is_transformed
+from .norm import composed_norm
 
 
 def _is_affected(*tensors: Tensor | None) -> bool:
     if torch.compiler.is_compiling() or is_transformed():  # either can hide a tangent
         return True
     return any(t is not None and forward_ad.unpack_dual(t).tangent is not None for t in tensors)
-
-
-def _normalised(
-    x: Tensor, axes: tuple[int, ...], weight: Tensor | None, bias: Tensor | None, eps: float
-) -> Tensor:
-    wide = x.to(acc_dtype(x.dtype))
-    centred = wide - wide.mean(axes, keepdim=True)
-    result = centred * torch.rsqrt(centred.square().mean(axes, keepdim=True) + eps)
-    result = result if weight is None else result * weight
-    return (result if bias is None else result + bias).to(x.dtype)
 
 
 def _batch_norm(
@@ -46,7 +36,7 @@ def _batch_norm(
     stock = functional.batch_norm(x, running_mean, running_var, weight, bias, training, momentum, eps)
     if not training or not _is_affected(x, weight, bias):
         return stock
-    return _normalised(x.movedim(1, -1), tuple(range(x.dim() - 1)), weight, bias, eps).movedim(-1, 1)
+    return composed_norm(x.movedim(1, -1), weight, bias, eps, tuple(range(x.dim() - 1))).movedim(-1, 1)
 
 
 def _layer_norm(
@@ -54,7 +44,7 @@ def _layer_norm(
 ) -> Tensor:
     if not _is_affected(x, weight, bias):
         return functional.layer_norm(x, normalized_shape, weight, bias, eps)
-    return _normalised(x, tuple(range(-len(normalized_shape), 0)), weight, bias, eps)
+    return composed_norm(x, weight, bias, eps, tuple(range(-len(normalized_shape), 0)))
 
 
 class _ComposedNorms(TorchFunctionMode):
