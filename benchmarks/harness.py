@@ -98,14 +98,19 @@ def best_times(
     return best
 
 
-def kernel_seconds(run: Run, calls: int = 3) -> float:
-    """How long a call keeps the GPU busy. What remains of its wall time is the host's."""
+def profiled(run: Run, calls: int = 1) -> tuple[list[Any], list[Any]]:
+    """The profiler's totals over some calls on a GPU: those of all events, and those of the GPU's alone."""
     with profile(activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA], acc_events=True) as profiler:
         for _ in range(calls):
             run()
         torch.cuda.synchronize()
     events = [event for event in profiler.key_averages() if not event.is_user_annotation]
-    kernels = [event for event in events if event.device_type == DeviceType.CUDA]
+    return events, [event for event in events if event.device_type == DeviceType.CUDA]
+
+
+def kernel_seconds(run: Run, calls: int = 3) -> float:
+    """How long a call keeps the GPU busy. What remains of its wall time is the host's."""
+    _, kernels = profiled(run, calls)
     return sum(event.self_device_time_total for event in kernels) / calls / 1e6
 
 

@@ -126,7 +126,8 @@ def _pointnet(scenes: Scenes, precision: str) -> Job:
         peers["plain torch with torch-fps"] = deferred("torch_fps", with_torch_fps)
     if installed("torch_points_kernels"):
         peers["torch-points-kernels"] = deferred("torch_points_kernels", step_on)
-    agree = partial(torch.testing.assert_close, rtol=0.02, atol=0)  # the last samples at random
+    # Loosely, since torch-points-kernels samples at random.
+    agree = partial(torch.testing.assert_close, rtol=0.02, atol=0)
     return Job(step_on(pk), peers, agree, tf32=precision == "TF32")
 
 

@@ -4,10 +4,8 @@ import argparse
 from pathlib import Path
 
 import torch
-from torch.autograd import DeviceType
-from torch.profiler import ProfilerActivity, profile
 
-from .harness import Run, best_times
+from .harness import Run, best_times, profiled
 from .model_jobs import segmenter, unet
 from .scenes import Scenes
 
@@ -16,11 +14,7 @@ ROWS = 30
 
 def _show(name: str, step: Run, device: torch.device) -> None:
     wall = best_times({name: step}, 10, device)[name]
-    with profile(activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA], acc_events=True) as profiler:
-        step()
-        torch.cuda.synchronize()
-    events = [event for event in profiler.key_averages() if not event.is_user_annotation]
-    kernels = [event for event in events if event.device_type == DeviceType.CUDA]
+    events, kernels = profiled(step)
     busy = sum(event.self_device_time_total for event in kernels) / 1e3
     launches = sum(event.count for event in kernels)
     print(f"{name}: {1e3 * wall:.3g} ms, with {busy:.3g} ms of kernels in {launches} launches and copies")

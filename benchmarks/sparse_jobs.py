@@ -48,11 +48,10 @@ def _first_convolution(scenes: Scenes, scene: str) -> Job:
     def plain() -> Tensor:
         return plain_torch.convolve(feats, weight, plain_torch.submanifold_pairs(coords), len(coords))
 
-    agree = partial(agree_within_rounding, rounded_to=torch.float32)
     return Job(
         lambda: (conv3d(SparseTensor(feats, coords), weight).feats,),
         {"plain torch": lambda: (plain(),)},
-        agree,
+        agree_within_rounding,
     )
 
 
