@@ -59,7 +59,8 @@ def follows_traced_inputs(tensor: Tensor) -> bool:
         if value.unique() in seen:
             continue
         seen.add(value.unique())
-        if value.node().kind() == "prim::Param" and value.type().kind() != "ClassType":  # which is the module
+        # The traced module is a parameter of the graph too, and the one of a class type.
+        if value.node().kind() == "prim::Param" and value.type().kind() != "ClassType":
             return True
         pending += value.node().inputs()
     return False

@@ -106,7 +106,8 @@ def split_extra_bytes(extra: np.ndarray, descriptions: list[bytes]) -> Columns:
             )
         stored, extra = extra[:, : dtype.itemsize], extra[:, dtype.itemsize :]
         values = stored.copy().view(dtype.base).reshape(len(extra), *dtype.shape)
-        if field.data_type and (field.scale or field.offset):  # type 0 keeps its size in their flags
+        # Untyped bytes, of type 0, store their size in the bits that would announce a scale or an offset.
+        if field.data_type and (field.scale or field.offset):
             values = values * np.array(field.scale or [1.0]) + np.array(field.offset or [0.0])
         columns.append((name, values))
     if extra.shape[1]:

@@ -41,10 +41,8 @@ def read_pcd(path: Path) -> Columns:
     data_line = DATA_LINE.search(content)
     if data_line is None:
         raise ValueError("not a whole PCD file: the header has no DATA line")
-    header, body = (
-        re.split(r"\r\n|\r|\n", decode_header(content[: data_line.start()])),
-        content[data_line.end() :],
-    )
+    header = re.split(r"\r\n|\r|\n", decode_header(content[: data_line.start()]))
+    body = content[data_line.end() :]
     entries = {words[0]: words[1:] for words in map(str.split, header) if words}
     fields, points = parse_fields(entries), parse_count(entries)
     check_count(points, len(body) * LZF_BEST_RATIO // sum(field.length for field in fields))

@@ -121,6 +121,6 @@ def text_style(values: np.ndarray) -> str:
         return "%d"
     if values.dtype == np.float32:
         sizes = np.abs(values[np.isfinite(values) & (values != 0)])
-        # The point that "#" keeps marks whole numbers as floats.
+        # "#" keeps the decimal point, so that whole numbers are read back as floats.
         return "%#.9g" if ((sizes > SMALLEST_SHORT) & (sizes < MAP_SCALE)).all() else "%r"
     return "%.16e" if beyond_float32(values).any() and fits_float32(values) else "%r"

@@ -47,10 +47,8 @@ class PointNet2Segmenter(nn.Module):
         super().__init__()
         check = Checker("PointNet2Segmenter")
         widths = check.widths("channels", channels)
-        npoints, radii = (
-            check.widths("npoints", npoints, len(widths)),
-            check.sequence("radii", radii, len(widths)),
-        )
+        npoints = check.widths("npoints", npoints, len(widths))
+        radii = check.sequence("radii", radii, len(widths))
         self.encoders, self.decoders = nn.ModuleList(), nn.ModuleList()
         fine = check.integer("in_channels", in_channels, 0)
         for level, (npoint, radius, coarse) in enumerate(zip(npoints, radii, widths, strict=True)):

@@ -44,7 +44,7 @@ class SyncBatchNorm(nn.BatchNorm1d, Synchronised):
         self.process_group = process_group
 
     def _check_input_dim(self, input: Tensor) -> None:
-        """`forward` allows more ranks, so that this layer can also stand in for `BatchNorm2d` and `3d`."""
+        """`forward` checks instead, and allows more axes, so as to stand in for `BatchNorm2d` and `3d`."""
 
     def forward(self, input: Tensor) -> Tensor:
         check = Checker("SyncBatchNorm")

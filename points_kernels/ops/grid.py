@@ -76,7 +76,7 @@ def gridding(ptcloud: Tensor, scale: int) -> Tensor:
 
 
 def check_cubes(check: Checker, points: Tensor, cubes: Tensor, reach: int) -> int:
-    """Checks the arguments of `cubic_feature_sampling`, and returns the last."""
+    """Checks the arguments of `cubic_feature_sampling`, and returns `reach` as an int."""
     check.tensor("ptcloud", points, POSITIONS, ("B", "N", 3))
     check.tensor("cubic_features", cubes, FLOATS, (points.shape[0], "C", "m", "m", "m"))
     check.tensor("cubic_features", cubes, FLOATS, (*cubes.shape[:3], cubes.shape[2], cubes.shape[2]))

@@ -102,7 +102,7 @@ def check_channels(check: Checker, x: Tensor, channels: int, state: Tensor | Non
 
 
 def _would_drift(norm: AnyBatchNorm, x: Tensor, stock: Callable[[Tensor], Tensor]) -> bool:
-    """A child that has hooks or a class of its own is called all the same."""
+    """Whether to avoid `stock` because of its sum. A norm with hooks or a class of its own must still run."""
     if not (x.is_cpu and x.dim() == 2 and x.shape[0] > _MAX_STOCK_ROWS):
         return False
     plain = stock is not norm or (type(norm) is nn.BatchNorm1d and can_bypass(norm))
@@ -114,7 +114,7 @@ def batch_norm(check: Checker, norm: AnyBatchNorm, x: Tensor, stock: Callable[[T
     state = norm.weight if norm.weight is not None else norm.running_mean
     check_channels(check, x, norm.num_features, state)
     pooling = _spans_processes(norm)
-    # cuDNN leaves these to a kernel of torch's whose backward rounds each product to bfloat16.
+    # cuDNN leaves bfloat16 of over two axes to torch's kernel, whose backward rounds each product to it.
     widen = x.is_cuda and x.dtype == torch.bfloat16 and x.dim() > 2
     dtype = torch.float32 if widen else x.dtype
     dtypes_suit = state is None or state.dtype in (dtype, acc_dtype(dtype))

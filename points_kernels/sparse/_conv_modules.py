@@ -13,6 +13,8 @@ from ._tensor import SparseTensor
 
 
 class _Convolution(nn.Module):
+    bias: nn.Parameter | None
+
     def __init__(
         self,
         in_channels: int,
@@ -38,8 +40,6 @@ class _Convolution(nn.Module):
         self.weight = nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
         self.register_parameter("bias", nn.Parameter(self.weight.new_empty(out_channels)) if bias else None)
         self.reset_parameters()
-
-    bias: nn.Parameter | None
 
     def reset_parameters(self) -> None:
         """Uniform within `1 / sqrt(fan_in)`, as `torch.nn.Conv3d` starts."""

@@ -70,9 +70,8 @@ class SparseTensor:
         check.tensor("points", points, POSITIONS, ("N", 3))
         check.tensor("feats", feats, FLOATS, (points.shape[0], "C"))
         voxels = voxelize(points, voxel_size, batch=batch, origin=origin)
-        return SparseTensor(
-            scatter(feats, voxels.inverse, voxels.coords.shape[0]), voxels.coords
-        ), voxels.inverse
+        means = scatter(feats, voxels.inverse, voxels.coords.shape[0])
+        return SparseTensor(means, voxels.coords), voxels.inverse
 
     @property
     def feats(self) -> Tensor:
