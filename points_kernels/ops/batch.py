@@ -80,19 +80,6 @@ class Batch:
         check.contents(offsets[-1] == rows, rule, lambda: f"{int(offsets[-1])} for {rows}")
         return Batch(check.op, rows, offsets.shape[0] - 1, offsets=offsets)
 
-    @staticmethod
-    def from_lengths(check: Checker, name: str, lengths: object, clouds: int, width: int) -> "Batch":
-        """For padded `[clouds, width, ...]` points, once flattened, from how many of each cloud's are real.
-
-        Cloud `2 * b` holds the real points of `b`, and cloud `2 * b + 1` its padding. Dropping the padding
-        instead would take a copy and a host sync.
-        """
-        checked = check.indices(name, lengths, (clouds,))
-        valid = (checked >= 0) & (checked <= width)
-        check.contents(valid, f"{name} must be from 0 to the padded length", lambda: int(checked[~valid][0]))
-        counts = torch.stack([checked, width - checked], dim=1).flatten()
-        return Batch(check.op, clouds * width, 2 * clouds, offsets=pad(counts.cumsum(0), (1, 0)))
-
     def ids(self) -> Tensor:
         """`[rows]`: each row's cloud."""
         if self._ids is None:

@@ -29,12 +29,6 @@ def test_without_a_batch_size_the_last_id_counts_the_clouds(device):
     assert Batch.from_ids(Checker("op"), "b", batch_of(SIZES).to(device), ROWS).size() == 5
 
 
-def test_padding_forms_the_odd_clouds(device):
-    batch = Batch.from_lengths(Checker("op"), "b", torch.tensor([1, 0, 3], device=device), 3, 3)
-    assert batch.ids().tolist() == [0, 1, 1, 3, 3, 3, 4, 4, 4]
-    assert batch.size() == 6
-
-
 def test_no_clouds(device):
     none = torch.empty(0, dtype=torch.int64, device=device)
     batch = Batch.from_counts(Checker("op"), "b", none, 0)
@@ -61,8 +55,6 @@ def test_a_search_takes_any_form(device, form):
         (Batch.from_offsets, [0, 2], (3,), "ascend from 0 to the number of rows"),
         (Batch.from_counts, [4, -1], (3,), "hold counts .* got -1"),
         (Batch.from_counts, [1, 1], (3,), "add up .* got 2 for 3"),
-        (Batch.from_lengths, [1, 4], (2, 3), "be from 0 to the padded length, got 4"),
-        (Batch.from_lengths, [1], (2, 3), r"have shape \[2\]"),
     ],
 )
 def test_bad_input(make, values, sizes, message):
