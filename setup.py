@@ -34,12 +34,6 @@ ALL_ARCHITECTURES = "7.5 8.0 8.6 8.9 9.0+PTX 10.0 12.0"
 OLDEST_ARCHITECTURE = 75
 
 
-def compiled_for(isa: str, source: str) -> str:
-    """Writes the two-line file that compiles `source` for one instruction set (see cpu/support/isa.h)."""
-    path = f"build/isa/{Path(source).stem}_{isa}.cpp"
-    return driver.write_if_changed(path, f'#define PK_ISA_{isa.upper()}\n#include "../../{source}"\n')
-
-
 def write_schemas() -> str:
     """Writes the list that library/define_ops.cpp includes."""
     lines = [f"{json.dumps(schema)},\n" for schema in read_schemas(driver.ROOT / "points_kernels" / "ops")]
@@ -114,7 +108,7 @@ class Cuda:
 
     def __init__(self, nvcc: str) -> None:
         self.nvcc = nvcc
-        self.objects = {source: f"build/{source}.o" for source in driver.files("cuda/**/*.cu")}
+        self.objects = {source: f"build/cuda/{Path(source).name}.o" for source in driver.cuda_files()}
         self.architectures = choose_architectures(self._ask("--list-gpu-code").split())
 
     def library_dirs(self) -> list[str]:
@@ -181,7 +175,7 @@ def shared_object(name: str, sources: list[str], library: str, link_flag: str) -
 def kernel_library() -> Extension:
     sources = [source for source in driver.files("cpu/support/*.cpp") if source != MODULE_SOURCE]
     sources += driver.files("library/*.cpp")
-    sources += [compiled_for(isa, source) for source in driver.files("cpu/*.cpp") for isa in ISAS]
+    sources += [source for isa in ISAS for source in driver.cpu_kernel_files(isa)]
     # The stable ABI lives in libtorch_cpu. torch's other libraries would tie us to one release.
     target = shared_object(f"points_kernels.lib.{LIBRARY}", sources, "torch_cpu", f"-Wl,-soname,{LIBRARY}.so")
     target.depends.append(write_schemas())

@@ -1,6 +1,4 @@
 // Gathering and grouping: plain copies, so one kernel serves every dtype of a width.
-#include <cstring>
-
 #include "args/gather.h"
 #include "support/indices.h"
 #include "support/simd.h"

@@ -244,7 +244,7 @@ PlannedMap window_map(Tensor fine, Tensor fine_rows, Tensor coarse, Tensor coars
                       std::vector<int64_t> size, std::vector<int64_t> stride, std::vector<int64_t> padding,
                       std::vector<int64_t> dilation) {
   const Window window("kernel_map", size, stride, padding, dilation);
-  const WindowMapArgs args(fine, fine_rows, coarse, coarse_rows, window);
+  const WindowMapArgs args(fine, fine_rows, coarse, coarse_rows);
   const auto offsets = args.output<int32_t>({window.taps, 3});
   for (int tap = 0; tap < window.taps; ++tap) {
     int rest = tap;

@@ -1,9 +1,9 @@
 // kNN, ball query and radius search.
 //
-// Centres are searched in packets, one per lane. Up to eight dimensions they are put in a spatial order, and
-// walk a tree together. Beyond that a matrix product filters the points, and a few centres meet every point.
-// Lowest-index ball queries on small 3-D clouds turn this around, and scan the points a vector at a time
-// until the slots are full.
+// Centres are searched in packets, one per lane. In three to eight dimensions they are put in a spatial
+// order, and walk a tree together. Otherwise a matrix product filters the points, and a few centres meet
+// every point. Lowest-index ball queries on small 3-D clouds turn this around, and scan the points a vector
+// at a time until the slots are full.
 #include "args/search.h"
 
 #include <atomic>

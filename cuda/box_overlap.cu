@@ -9,7 +9,7 @@
 namespace pk::gpu {
 namespace {
 
-struct Pairing {
+struct PairGrid {
   BoxTable a;
   BoxTable b;
   int64_t all_rows;  // of `a`, through all scenes
@@ -22,7 +22,7 @@ struct Pairing {
 };
 
 template <class T>
-__global__ void box_overlap_kernel(Pairing pairs, Ptr<T> out) {
+__global__ void box_overlap_kernel(PairGrid pairs, Ptr<T> out) {
   const int64_t pair = thread_number();
   if (pair >= pairs.all_rows * pairs.columns) {
     return;
@@ -35,7 +35,7 @@ __global__ void box_overlap_kernel(Pairing pairs, Ptr<T> out) {
 
 // `width` lanes, a power of two, share a row.
 template <class T>
-__global__ void box_overlap_grad_kernel(Pairing pairs, int width, Ptr<const T> grad, Ptr<T> grad_a) {
+__global__ void box_overlap_grad_kernel(PairGrid pairs, int width, Ptr<const T> grad, Ptr<T> grad_a) {
   const int64_t row = thread_number() / width;
   const int first_column = lane() % width;
   BoxSlopes sum;
@@ -59,7 +59,7 @@ __global__ void box_overlap_grad_kernel(Pairing pairs, int width, Ptr<const T> g
 }
 
 template <class T>
-Pairing pair_up(const BoxPairs<T>& args, const PreparedBoxes& a, const PreparedBoxes& b) {
+PairGrid pair_up(const BoxPairs<T>& args, const PreparedBoxes& a, const PreparedBoxes& b) {
   return {a.table(), b.table(), args.scenes * args.rows, args.rows, args.columns, args.measure};
 }
 
@@ -80,7 +80,7 @@ Tensor box_overlap_grad(Tensor grad, Tensor a, Tensor b, std::string measure) {
     const Device device(args);
     const PreparedBoxes own(device, args.a);
     const PreparedBoxes others(device, args.b);
-    const Pairing pairs = pair_up(args, own, others);
+    const PairGrid pairs = pair_up(args, own, others);
     const int width = std::bit_ceil<uint32_t>(min<int64_t>(args.columns, kWarpSize));
     device.launch_threads(box_overlap_grad_kernel<T>, pairs.all_rows * width, pairs, width, args.grad,
                           args.grad_a);

@@ -308,7 +308,7 @@ void convolve_in_tiles(const Device& device, const ConvArgs<T>& args, const Plan
   const Channels& channels = args.channels;
   const KernelMapView& map = args.map;
   const PackedShape shape(args, channels, Columns, kBlockK<T>);
-  const int64_t chunks = map.taps * shape.stages_per_tap * Columns * 4;
+  const int64_t chunks = map.taps * shape.stages_per_tap * Columns * kChunksPerStage;
   const auto packed = device.scratch<Chunk<T>>(chunks);
   device.launch_threads(pack_weights_kernel<T>, chunks, Weights<T>(args), shape, chunks, packed);
 
@@ -344,7 +344,7 @@ __global__ void depthwise_conv_kernel(ThreadMap thread_map, Plan plan, int64_t c
     return;
   }
   acc_t<T> sums[ThreadTile::kChannels] = {};
-  const int64_t row = checked_below(plan.output_row(tile.item), plan.table.outputs);
+  const int64_t row = plan.output_row(tile.item);
   plan.for_each_input(tile.item, [&](int64_t tap, int64_t source_row) {
     tile.for_each_channel([&](int i, int64_t c) {
       sums[i] = fma(acc_t<T>(features[source_row * channels + c]), weights.at(tap, c, 0, 0), sums[i]);
@@ -420,7 +420,7 @@ Tensor convolve(Tensor features, Tensor weight, OptionalTensor bias, Tensor sour
     const ConvArgs<T> args(features, weight, bias, map, groups, options, epilogue);
     const Device device(args);
     if (args.out.numel() > 0) {
-      const auto words = plan_for(device, args, plan, args.map);
+      const auto words = plan_for(device, plan, args.map);
       launch_convolution(device, args, Plan(args.map, words), tf32);
     }
     return args.out.tensor();

@@ -1,7 +1,8 @@
 // The weight gradient of sparse convolution: per tap, the sum over its pairs of input x output gradient.
 //
 // The pairs are the K axis of a matrix product, so there is no padding to multiply. They are cut into slabs,
-// one per block, and a second kernel adds each tap's slabs in order: results repeat bit for bit.
+// with a block for each tile of each slab. A second kernel adds each tap's slabs in order, so results
+// repeat bit for bit.
 #include "args/conv.h"
 #include "support/mma.cuh"
 #include "support/pairs.cuh"
@@ -9,8 +10,8 @@
 namespace pk::gpu {
 namespace {
 
-constexpr int kBlocksToFill = 4;  // for each multiprocessor
-constexpr int kMinSlab = 256;     // pairs; fewer would not pay for writing the slab's sums
+constexpr int kSlabBlocksToFill = 4;  // for each multiprocessor
+constexpr int kMinSlab = 256;         // pairs; fewer would not pay for writing the slab's sums
 constexpr int kTabledPairs = 512;
 
 // A slab ends at each multiple of length() and at the end of each tap, so pair p of tap t is in slab
@@ -154,7 +155,7 @@ template <class T, class Launch>
 void sum_in_slabs(const Device& device, const WeightGradArgs<T>& args, int64_t blocks_per_slab,
                   const Launch& launch) {
   const Channels& channels = args.channels;
-  const int64_t wanted = ceil_divide(kBlocksToFill * device.multiprocessors(), blocks_per_slab);
+  const int64_t wanted = ceil_divide(kSlabBlocksToFill * device.multiprocessors(), blocks_per_slab);
   const PairSlabs slabs = {PairLists(args.map), static_cast<uint32_t>(wanted)};
   const int64_t tap_size = channels.group_in * channels.out;
   const auto partials = device.scratch<acc_t<T>>(slabs.count() * tap_size);

@@ -87,7 +87,6 @@ void gather_in_pieces(const Device& device, const GatherArgs& args) {
 Tensor gather(Tensor features, Tensor idx, std::string caller, bool /*low_precision_atomics*/) {
   const GatherArgs args(caller.c_str(), features, idx);
   const Device device(args);
-  require(features.element_size() <= 8, args.op, "dtype ", features.scalar_type(), " is not supported");
   if (!gather_staged(device, args)) {
     gather_in_pieces<Pack<uint32_t, 4>, uint64_t, uint32_t, uint16_t, uint8_t>(device, args);
   }

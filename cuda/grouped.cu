@@ -7,7 +7,7 @@
 namespace pk::gpu {
 namespace {
 
-constexpr int kRowsInFlight = 2;
+constexpr int kNeighboursInFlight = 2;
 
 template <class T, class P>
 struct GroupLinear {
@@ -57,7 +57,7 @@ __global__ void __launch_bounds__(kSlabThreads, 1)
   const auto own = load_columns(slabs, affine, job.epilogue);  // whose barrier serves the weights too
   const int column = slabs.part().channel_in_block();
   const auto load = [&](int64_t row) { return job.load(row, own.first, own.count); };
-  slabs.part().template for_each_row<kRowsInFlight>(load, [&](int64_t row, const auto& neighbour) {
+  slabs.part().template for_each_row<kNeighboursInFlight>(load, [&](int64_t row, const auto& neighbour) {
     const auto value_of = [&](int i) {
       Acc sum = neighbour.projected.at[i];
 #pragma unroll

@@ -1,8 +1,8 @@
 // Interpolation and its two adjoints, in both layouts. A thread takes one row and a few channels.
 //
 // Spreading, which is also the gradient of gathering, adds with atomics: in shared memory, where a dense
-// cloud's channels fit there. If the sums must be deterministic it
-// inverts the indices instead, and each output row walks its own contributions.
+// cloud's channels fit there. If the sums must be deterministic it inverts the indices instead, and each
+// output row walks its own contributions.
 #include "args/interpolate.h"
 #include "support/feature_layout.cuh"
 #include "support/indices.cuh"

@@ -9,7 +9,7 @@
 namespace pk::gpu {
 namespace {
 
-constexpr int kRowsInFlight = 4;
+constexpr int kSlotsInFlight = 4;
 
 template <class T>
 struct NeighbourRows {
@@ -22,7 +22,7 @@ struct NeighbourRows {
   template <class Use>
   PK_DEVICE void for_each_row(int64_t centre, int channel, int count, const Use& use) const {
     const typename Slabs<T>::Part rows = {centre * slots, (centre + 1) * slots, 1, channel, count};
-    rows.template for_each_row<kRowsInFlight>([&](int64_t row) { return x.load(row, channel, count); }, use);
+    rows.template for_each_row<kSlotsInFlight>([&](int64_t row) { return x.load(row, channel, count); }, use);
   }
 
   Matrix<const T> x;

@@ -15,7 +15,7 @@ __global__ void pool_maxima_kernel(ThreadMap thread_map, Plan plan, int64_t chan
   if (tile.count <= 0) {
     return;
   }
-  const int64_t window = checked_below(plan.output_row(tile.item), plan.table.outputs);
+  const int64_t window = plan.output_row(tile.item);
   acc_t<T> best[ThreadTile::kChannels] = {};
   int32_t rows[ThreadTile::kChannels];
   tile.for_each_channel([&](int i, int64_t) { rows[i] = -1; });
@@ -41,7 +41,7 @@ __global__ void pool_means_kernel(ThreadMap thread_map, Plan plan, int64_t chann
   if (tile.count <= 0) {
     return;
   }
-  const int64_t window = checked_below(plan.output_row(tile.item), plan.table.outputs);
+  const int64_t window = plan.output_row(tile.item);
   acc_t<T> sums[ThreadTile::kChannels] = {};
   int32_t count = 0;
   plan.for_each_input(tile.item, [&](int64_t, int64_t member) {
@@ -63,7 +63,7 @@ __global__ void pool_by_trace_kernel(ThreadMap thread_map, Plan plan, int64_t ch
   if (tile.count <= 0) {
     return;
   }
-  const int64_t output = checked_below(plan.output_row(tile.item), plan.table.outputs);
+  const int64_t output = plan.output_row(tile.item);
   Acc sums[ThreadTile::kChannels] = {};
   plan.for_each_input(tile.item, [&](int64_t, int64_t input) {
     const int64_t window = adjoint ? input : output;
@@ -91,7 +91,7 @@ std::tuple<Tensor, Tensor> pool(Tensor features, Tensor sources, Tensor targets,
     if (args.out.numel() == 0) {
       device.zero(args.trace);  // nothing will be divided by these counts
     } else {
-      const auto words = plan_for(device, args, plan, args.map);
+      const auto words = plan_for(device, plan, args.map);
       ThreadMap(args.map.outputs, args.channels, /*channels_adjacent=*/true)
           .launch(device, maximum ? pool_maxima_kernel<T> : pool_means_kernel<T>, Plan(args.map, words),
                   args.channels, args.features, args.out, args.trace);
@@ -108,7 +108,7 @@ Tensor pool_by_trace(Tensor values, Tensor trace, Tensor sources, Tensor targets
                                   maximum, adjoint);
     const Device device(args);
     if (args.out.numel() > 0) {
-      const auto words = plan_for(device, args, plan, args.map);
+      const auto words = plan_for(device, plan, args.map);
       ThreadMap(args.map.outputs, args.channels, /*channels_adjacent=*/true)
           .launch(device, pool_by_trace_kernel<T>, Plan(args.map, words), args.channels, maximum, adjoint,
                   args.values, args.trace, args.out);

@@ -363,8 +363,8 @@ Tensor furthest_point_sample(Tensor xyz, OptionalTensor offsets, Tensor start, i
     View<const int64_t> pick_ends;
     int64_t largest = args.rows;
     int64_t picks = args.clouds * npoint;
-    if (ratio ||
-        pick_offsets) {  // the result's size needs a sync, which can also tell whether any cloud is large
+    if (ratio || pick_offsets) {
+      // The result's size needs a sync, which can also tell whether any cloud is large.
       const auto counts = args.template output<int64_t>({args.clouds});
       const auto most = device.scratch<int32_t>(1);
       device.zero(most);

@@ -16,7 +16,7 @@ namespace {
 
 // The tree's sort costs about as much as scanning this many pairs on each multiprocessor.
 constexpr int64_t kPairsWorthATree = 1 << 18;
-constexpr int64_t kMaxScannedCloud = 2048;  // clouds up to this size are always scanned
+constexpr int64_t kMaxScannedCloud = 2048;  // always scanned; a packed batch counts as one cloud
 constexpr int kLongListPerLane = 4;
 constexpr int kMaxTreeDims = 8;  // with more, boxes around three of them rule out too little
 

@@ -150,7 +150,7 @@ PlannedMap window_map(Tensor fine, Tensor fine_rows, Tensor coarse, Tensor coars
                       std::vector<int64_t> dilation) {
   static_assert(Window::kMaxTaps <= TablePlan::kMaxTaps);
   const Window window("kernel_map", size, stride, padding, dilation);
-  const WindowMapArgs args(fine, fine_rows, coarse, coarse_rows, window);
+  const WindowMapArgs args(fine, fine_rows, coarse, coarse_rows);
   const Device device(args);
   const int64_t outputs = args.coarse.size(0);
   const int64_t planes = size[0];
@@ -167,6 +167,7 @@ PlannedMap window_map(Tensor fine, Tensor fine_rows, Tensor coarse, Tensor coars
   const auto ends = running_sums(device, counts.tensor());
 
   const int64_t room = table.numel() <= kMaxPairsUncounted ? table.numel() : read_total(device, ends);
+  require_pairs(room);
   const auto sources = args.output<int32_t>({room});
   const auto targets = args.output<int32_t>({room});
   const auto tap_starts = args.output<int64_t>({window.taps + 1});

@@ -30,4 +30,8 @@ inline void require_rows(int64_t rows, const char* op, const char* name) {
   require(0 <= rows && rows <= kMaxRows, op, name, " must have 0 to ", kMaxRows, " rows, got ", rows);
 }
 
+inline void require_channels(int64_t channels, const char* op) {
+  require(channels <= kMaxChannels, op, "there must be at most ", kMaxChannels, " channels, got ", channels);
+}
+
 }  // namespace pk

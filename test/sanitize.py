@@ -22,9 +22,9 @@ def sanitized_package():
     from points_kernels import _C
 
     built = _C.build_info()
-    flags = [*SANITIZERS, f"-DPK_ISA_{built['cpu_isa'].upper()}"]
     python = [f"-isystem{pybind11.get_include()}", f"-isystem{sysconfig.get_path('include')}"]
-    units = dict.fromkeys(driver.files("cpu/**/*.cpp"), flags)
+    sources = driver.cpu_kernel_files(built["cpu_isa"]) + driver.files("cpu/support/*.cpp")
+    units = dict.fromkeys(sources, SANITIZERS)
     units["cpu/support/module.cpp"] = ["-O0", *python]  # it has no kernel, and pybind11 is slow to optimise
     units[driver.architectures_source("build/sanitized", built["cuda_architectures"])] = []
     library = build_library("sanitized-extension", units, SANITIZERS)

@@ -24,6 +24,9 @@ CXX_FLAGS += ["-fno-trapping-math", "-Wall", "-Wno-psabi"]
 NVCC_FLAGS = ["-std=c++20", "-O3", "--fmad=false", "--expt-relaxed-constexpr", "-Xfatbin=-compress-all"]
 NVCC_FLAGS += ["-Werror=cross-execution-space-call", "-Xcompiler=-fPIC,-fvisibility=hidden"]
 
+# With fewer, an edit would recompile too much, and a large machine would have idle cores.
+UNITY_FILES = 4
+
 
 class BuildError(RuntimeError):
     """ninja is missing, or a step failed."""
@@ -50,6 +53,29 @@ def write_if_changed(name: str, text: str) -> str:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text)
     return name
+
+
+def _unity_files(pattern: str, stem: str, prelude: str = "") -> list[str]:
+    """Deals the sources into a few files that include them, and returns those.
+
+    Reading torch's headers takes longer than compiling most kernels. Any two sources may meet in one file, so
+    their private names must differ.
+    """
+    sources, written = files(pattern), []
+    for number in range(UNITY_FILES):
+        includes = "".join(f'#include "../../{source}"\n' for source in sources[number::UNITY_FILES])
+        path = f"build/unity/{stem}_{number}{Path(pattern).suffix}"
+        written.append(write_if_changed(path, prelude + includes))
+    return written
+
+
+def cpu_kernel_files(isa: str) -> list[str]:
+    """The CPU kernels, for one instruction set (see cpu/support/isa.h)."""
+    return _unity_files("cpu/*.cpp", isa, f"#define PK_ISA_{isa.upper()}\n")
+
+
+def cuda_files() -> list[str]:
+    return _unity_files("cuda/**/*.cu", "cuda")
 
 
 def architectures_source(folder: str, architectures: Sequence[str]) -> str:

@@ -1,6 +1,6 @@
 // Run-time choice of instruction set.
 //
-// setup.py compiles each cpu/*.cpp once per set. Code between PK_ISA_BEGIN and PK_ISA_END targets that set
+// The build compiles each cpu/*.cpp once per set. Code between PK_ISA_BEGIN and PK_ISA_END targets that set
 // and lives in a namespace of its name. Everything else, the standard library's templates included, stays
 // baseline code, so the linker cannot hand a wide instruction to a narrow machine. Only the chosen copy
 // registers its ops.

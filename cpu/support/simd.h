@@ -3,9 +3,6 @@
 // Vectors live only on the stack. Heap memory holds scalars and is reached by load and store.
 #pragma once
 
-#include <torch/headeronly/util/BFloat16.h>
-#include <torch/headeronly/util/Half.h>
-
 #include <cstdint>
 #include <cstring>
 #include <type_traits>

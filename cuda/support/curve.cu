@@ -33,7 +33,7 @@ PK_DEVICE T warp_median(T value) {
 }
 
 // The host does not know how many clouds there are, so frames are stored in one slot for every 32 rows, with
-// a warp for each. A cloud uses the slot of its first row. RaggedBatch of up to 32 rows need no order and no
+// a warp for each. A cloud uses the slot of its first row. Clouds of up to 32 rows need no order and no
 // frame, and a longer one covers the last row of its slot, so no two compete for a slot.
 template <class T>
 __global__ void frame_kernel(Ptr<const T> xyz, int dims, RaggedBatch clouds, Ptr<Frame<T>> frames) {

@@ -7,9 +7,10 @@ namespace pk::gpu {
 
 inline constexpr int kMmaThreads = 128;  // unless a tiling says otherwise
 
-// A stage of the pipeline holds four chunks along K, the axis that is summed over, in any dtype.
+// What a stage of the pipeline holds along K, the axis that is summed over, in any dtype.
+inline constexpr int kChunksPerStage = 4;
 template <class T>
-inline constexpr int kBlockK = 4 * kPerChunk<T>;
+inline constexpr int kBlockK = kChunksPerStage * kPerChunk<T>;
 
 // One stage of one operand: `Extent` values along M (for A) or N (for B), by kBlockK. It is stored as it lies
 // in global memory: `KMajor` if K runs along its rows, and otherwise with a row for each k.

@@ -60,14 +60,14 @@ __global__ void pack_weights_kernel(Weights<T> weights, PackedShape shape, int64
     return;
   }
   // Neighbouring threads read neighbouring weights, whichever way those lie.
-  const int64_t stage = index / (4 * shape.columns);
-  const int in_stage = index % (4 * shape.columns);
+  const int64_t stage = index / (kChunksPerStage * shape.columns);
+  const int in_stage = index % (kChunksPerStage * shape.columns);
   const bool along_columns = weights.layout.out_pitch == 1;
-  const int column = along_columns ? in_stage % shape.columns : in_stage / 4;
-  const int chunk = along_columns ? in_stage / shape.columns : in_stage % 4;
+  const int column = along_columns ? in_stage % shape.columns : in_stage / kChunksPerStage;
+  const int chunk = along_columns ? in_stage / shape.columns : in_stage % kChunksPerStage;
   const int64_t block = stage / shape.k_steps;
   const int64_t matrix = block / shape.column_blocks;
-  const int64_t in = (stage % shape.k_steps * 4 + chunk) * kPerChunk<T>;
+  const int64_t in = (stage % shape.k_steps * kChunksPerStage + chunk) * kPerChunk<T>;
   const int64_t out = block % shape.column_blocks * shape.columns + column;
   const int64_t tap = matrix / shape.groups;
   const int64_t group = matrix % shape.groups;
@@ -79,7 +79,7 @@ __global__ void pack_weights_kernel(Weights<T> weights, PackedShape shape, int64
     }
     values.at[i] = T(weights.at(tap, group, in + i, out));
   }
-  packed[stage * shape.columns * 4 + Operand<T, 32, true>::swizzled(column, chunk)] = values;
+  packed[stage * shape.columns * kChunksPerStage + Operand<T, 32, true>::swizzled(column, chunk)] = values;
 }
 
 }  // namespace pk::gpu

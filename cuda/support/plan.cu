@@ -75,8 +75,7 @@ View<int32_t> make_link_plan(const Device& device, const KernelMapView& map) {
 
   const auto starts = device.call.output<int32_t>({map.outputs + 1});
   const auto keys = device.call.output<int32_t>({map.outputs});
-  const LinkPlan plan = {
-      .words = words, .pairs = map.pairs, .taps = map.taps, .inputs = map.inputs, .outputs = map.outputs};
+  const LinkPlan plan(map, words);
   device.launch_threads(tap_mask_kernel, map.outputs + 1, lists, plan, by_target.keys, starts, keys);
   const auto by_mask = sort<int32_t>(device, keys.tensor()).origins;
   device.launch_threads(list_outputs_kernel, map.outputs, lists, by_mask, starts, words);
@@ -90,17 +89,16 @@ View<const int32_t> make_plan(const Device& device, const KernelMapView& map, bo
   return View<const int32_t>((tabled ? make_table_plan(device, map) : make_link_plan(device, map)).tensor());
 }
 
-View<const int32_t> plan_for(const Device& device, const Call& call, const OptionalTensor& plan,
-                             const KernelMapView& map) {
+View<const int32_t> plan_for(const Device& device, const OptionalTensor& plan, const KernelMapView& map) {
   if (!plan) {
     return make_plan(device, map, /*one_per_tap=*/false);
   }
-  const auto words = call.input<int32_t>("plan", plan, {kAny});
+  const auto words = device.call.input<int32_t>("plan", plan, {kAny});
   const int64_t length = words.numel();
   const bool identity = length == 0 && map.taps == 1 && map.inputs == map.outputs;
   const bool table =
       length == TablePlan::length_for(map.taps, map.outputs) && map.taps <= TablePlan::kMaxTaps;
-  require(identity || table || length == LinkPlan::length_for(map), call.op,
+  require(identity || table || length == LinkPlan::length_for(map), device.call.op,
           "plan is not that of this kernel map on this device");
   return words;
 }

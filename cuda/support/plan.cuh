@@ -86,6 +86,9 @@ struct LinkPlan {
     int32_t source_row;
   };
 
+  LinkPlan(const KernelMapView& map, Ptr<const int32_t> words)
+      : words(words), pairs(map.pairs), taps(map.taps), inputs(map.inputs), outputs(map.outputs) {}
+
   // A plan's length tells its form, so a link plan that would be as long as a table takes one more word.
   static int64_t length_for(const KernelMapView& map) {
     const int64_t length = 3 * map.outputs + 2 * map.pairs;
@@ -115,16 +118,10 @@ struct LinkPlan {
 
 struct Plan {
   Plan(const KernelMapView& map, const View<const int32_t>& words)
-      : links{.words = words,
-              .pairs = map.pairs,
-              .taps = map.taps,
-              .inputs = map.inputs,
-              .outputs = map.outputs},
-        table(map, words),
-        tabled(words.numel() != LinkPlan::length_for(map)) {}
+      : links(map, words), table(map, words), tabled(words.numel() != LinkPlan::length_for(map)) {}
 
   PK_DEVICE int32_t output_row(uint32_t position) const {
-    return tabled ? table.output_row(position) : links.output(position).row;
+    return checked_below(tabled ? table.output_row(position) : links.output(position).row, table.outputs);
   }
 
   // Calls `body(tap, input row)` for what one position reads, in ascending tap.
@@ -155,7 +152,6 @@ struct Plan {
 View<const int32_t> make_plan(const Device& device, const KernelMapView& map, bool one_per_tap);
 
 // The caller's plan, which must have a length that `map` gives it, or else a new one.
-View<const int32_t> plan_for(const Device& device, const Call& call, const OptionalTensor& plan,
-                             const KernelMapView& map);
+View<const int32_t> plan_for(const Device& device, const OptionalTensor& plan, const KernelMapView& map);
 
 }  // namespace pk::gpu

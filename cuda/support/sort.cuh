@@ -1,4 +1,5 @@
-// Sorting and running sums, which torch does well already, and searches in their results. None syncs.
+// Sorting and running sums, which torch does well already, and searches in their results.
+// Only read_total syncs.
 #pragma once
 
 #include "../device.cuh"

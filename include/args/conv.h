@@ -10,8 +10,7 @@ struct Channels {
   Channels(const char* op, int64_t in, int64_t out, int64_t groups) : in(in), out(out), groups(groups) {
     require(groups > 0 && in % groups == 0 && out % groups == 0, op, "groups must divide ", in, " and ", out,
             " channels, got ", groups);
-    require(std::max(in, out) <= kMaxChannels, op, "there must be at most ", kMaxChannels, " channels, got ",
-            std::max(in, out));
+    require_channels(std::max(in, out), op);
     group_in = in / groups;
     group_out = out / groups;
   }

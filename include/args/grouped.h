@@ -25,9 +25,9 @@ struct GroupLinearArgs : Call {
         projected(input<T>("projected", projected_in, {points, channels})),
         epilogue(*this, given, rows, channels) {
     require(weight.size(1) >= 3, op, "weight must have at least 3 columns, got ", weight.size(1));
+    require(channels > 0, op, "weight must have at least one row");
     require_rows(rows, op, "the result");
-    require(channels <= kMaxChannels, op, "there must be at most ", kMaxChannels, " channels, got ",
-            channels);
+    require_channels(channels, op);
     out = output<T>({rows, channels});
     offsets = output<T>({rows, 3});
   }

@@ -71,19 +71,17 @@ using PlannedMap = std::tuple<Tensor, Tensor, Tensor, Tensor>;  // sources, targ
 // As KernelMapArgs, from fine to coarse. The rows are for the plan.
 struct WindowMapArgs : Call {
   WindowMapArgs(const Tensor& fine_in, const Tensor& fine_rows_in, const Tensor& coarse_in,
-                const Tensor& coarse_rows_in, const Window& window)
+                const Tensor& coarse_rows_in)
       : Call("kernel_map", fine_in),
         fine(input_sites(*this, "fine", fine_in)),
         coarse(input_sites(*this, "coarse", coarse_in)),
         fine_rows(input<int32_t>("fine_rows", fine_rows_in, {fine.size(0)})),
-        coarse_rows(input<int32_t>("coarse_rows", coarse_rows_in, {coarse.size(0)})),
-        window(window) {}
+        coarse_rows(input<int32_t>("coarse_rows", coarse_rows_in, {coarse.size(0)})) {}
 
   View<const Site> fine;
   View<const Site> coarse;
   View<const int32_t> fine_rows;
   View<const int32_t> coarse_rows;
-  Window window;
 };
 
 }  // namespace pk

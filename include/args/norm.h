@@ -10,8 +10,7 @@ struct RowArgs : Call {
   RowArgs(const char* op, const Tensor& x_in)
       : Call(op, x_in), x(input<T>("x", x_in, {kAny, kAny})), rows(x.size(0)), channels(x.size(1)) {
     require_rows(rows, op, "x");
-    require(channels <= kMaxChannels, op, "there must be at most ", kMaxChannels, " channels, got ",
-            channels);
+    require_channels(channels, op);
   }
 
   View<const T> x;

@@ -16,8 +16,7 @@ struct NeighbourRowArgs : Call {
         channels(x.size(2)),
         epilogue(*this, given, centres, channels) {
     require(slots > 0, op, "x must have at least one row for each centre");
-    require(channels <= kMaxChannels, op, "there must be at most ", kMaxChannels, " channels, got ",
-            channels);
+    require_channels(channels, op);
     require_rows(centres * slots, op, "x");
   }
 

@@ -23,14 +23,12 @@ struct PoolArgs : Call {
         map(*this, map_in),
         features(input<T>("features", features_in, {map.inputs, kAny})),
         channels(features.size(1)),
-        maximum(maximum),
         out(output<T>({map.outputs, channels})),
         trace(output<int32_t>({map.outputs, maximum ? channels : 1})) {}
 
   KernelMapView map;
   View<const T> features;
   int64_t channels;
-  bool maximum;
   View<T> out;
   View<int32_t> trace;
 };
@@ -44,8 +42,6 @@ struct PoolByTraceArgs : Call {
         map(*this, map_in),
         values(input<T>("values", values_in, {map.inputs, kAny})),
         channels(values.size(1)),
-        maximum(maximum),
-        adjoint(adjoint),
         trace(
             input<int32_t>("trace", trace_in, {adjoint ? map.inputs : map.outputs, maximum ? channels : 1})),
         out(output<T>({map.outputs, channels})) {}
@@ -53,8 +49,6 @@ struct PoolByTraceArgs : Call {
   KernelMapView map;
   View<const T> values;
   int64_t channels;
-  bool maximum;
-  bool adjoint;
   View<const int32_t> trace;
   View<T> out;
 };

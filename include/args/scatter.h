@@ -29,7 +29,6 @@ struct ScatterArgs : Call {
         features(input<T>("features", features_in, {kAny, kAny})),
         rows(features.size(0)),
         channels(features.size(1)),
-        size(size),
         index(input<int64_t>("index", index_in, {rows})) {
     require_rows(rows, op, "features");
     require_rows(size, op, "the result");
@@ -43,7 +42,6 @@ struct ScatterArgs : Call {
   View<const T> features;
   int64_t rows;
   int64_t channels;
-  int64_t size;
   View<const int64_t> index;
   View<T> out;
   View<int64_t> arg_or_count;  // what backward needs: each extreme's row (-1 if none), or how many rows met

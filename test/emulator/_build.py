@@ -23,7 +23,7 @@ def build(sanitized=None):
     # With the runtime first, the linker keeps its unchecked copies of the standard library.
     runtime_flags = [*FLAGS, f"-DSIMT_SANITIZED={int(sanitized)}"]
     units = dict.fromkeys(driver.files(f"{HERE}/runtime/*.cpp"), runtime_flags)
-    kernels = driver.files(f"{HERE}/*.cu") + driver.files("cuda/**/*.cu")
+    kernels = driver.files(f"{HERE}/*.cu") + driver.cuda_files()
     kernel_flags = ["-x", "c++", *FLAGS, *(SANITIZERS if sanitized else ACCESS_HOOKS)]
     units |= dict.fromkeys(kernels, kernel_flags)
     link_flags = ["-ldl", "-Wl,--no-undefined", *(f"-Wl,--wrap={name}" for name in WRAPPED)]
