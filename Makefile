@@ -8,20 +8,27 @@ NATIVE_SOURCES = $(shell git ls-files '*.h' '*.cpp' '*.cuh' '*.cu')
 export TORCH_CUDA_ARCH_LIST ?= 7.5;9.0+PTX
 
 # Two test processes share the cores, so an idle thread must sleep rather than spin.
-PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -q
+NARROW_TESTS := test-baseline test-avx2
 
-.PHONY: build demo test test-slow sanitize lint format interop wheel matrix benchmark gpu-report clean
+.PHONY: build emulator demo test $(NARROW_TESTS) test-slow sanitize lint format interop wheel matrix benchmark gpu-report clean
 
 build: $(INSTALLED)
 	$(BIN)/python setup.py --quiet build_ext --inplace
 
+# The tests would build it themselves, but with a core left idle.
+emulator: $(INSTALLED)
+	PYTHONPATH=test $(BIN)/python test/emulator/_build.py
+
 demo: build
 	$(BIN)/python -m points_kernels demo $(SCAN)
 
-test: build
-	POINTS_KERNELS_CPU_ISA=baseline $(PYTEST) -m cpu_kernels
-	POINTS_KERNELS_CPU_ISA=avx2 $(PYTEST) -m cpu_kernels
-	$(PYTEST)
+test:
+	$(MAKE) --jobs=3 --no-print-directory emulator $(NARROW_TESTS)
+	$(PYTEST) -n 2
+
+$(NARROW_TESTS): test-%: build
+	POINTS_KERNELS_CPU_ISA=$* $(PYTEST) -m cpu_kernels
 
 test-slow: build
 	$(BIN)/pytest -q -m slow

@@ -1,3 +1,4 @@
+import gc
 import zlib
 
 import pytest
@@ -18,6 +19,11 @@ BACK_ENDS = [
 def pytest_ignore_collect(collection_path):
     """The helper modules have no doctests, and some need packages that their tests do not."""
     return (collection_path.suffix == ".py" and not collection_path.name.startswith("test_")) or None
+
+
+def pytest_collection_finish():
+    """What exists by now lives to the end, so the garbage collector need not walk it again."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -30,3 +30,7 @@ def build(sanitized=None):
     if sanitized:
         return build_library("sanitized-emulator", units, link_flags + SANITIZERS)
     return build_library("emulator", units, link_flags)
+
+
+if __name__ == "__main__":
+    build()
