@@ -1,8 +1,8 @@
 """Convolution and pooling over a kernel map."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
-from ._arrays import arange, bisect, counts_of, full, widened
+from ._arrays import arange, bisect, counts_of, full, running_total, widened
 from ._graph import INT32, INT64, Value, loop, op, vector
 from ._guards import NotExportableError
 from ._rows import reduce_rows
@@ -11,56 +11,78 @@ MAX_TAPS = 1000  # each takes five nodes
 _TILE_VALUES = 2**16
 _MIN_TILE_ROWS = 1024  # or reading the weights would cost more than multiplying by them
 
-
-def _rows_of(ranks: Value, rows: Value) -> Value:
-    return rows.to(INT64).at(ranks)
-
-
-def _first_pairs(targets: Value, tap_starts: Value, ranks: Value) -> Value:
-    """`[ranks, taps]`: each tap's first pair whose target has at least that rank."""
-    shape = vector(ranks.size(), tap_starts.size() - 1)
-    parts = ranks.unsqueeze(1), tap_starts.slice(0, -1), counts_of(tap_starts)
-    wanted, first, count = (op.Expand(part, shape).reshape(-1) for part in parts)
-    return op.Reshape(bisect(targets, wanted, first, count), shape)
+# Up to these sizes, multiplying the missing neighbours' zeros costs less than scattering the products.
+_MAX_TABLE_TAPS = 27
+_MAX_TABLE_WEIGHTS = 64 * 64  # of one tap
+_TABLE_TILE_VALUES = 2**19  # gathered, and produced
 
 
-def sparse_conv(
-    features: Value,
-    weight: Value,
-    bias: Value | None,
-    sources: Value,
-    targets: Value,
-    tap_starts: Value,
-    source_rows: Value,
-    target_rows: Value,
-    plan: Value | None,
-    reversed_plan: Value | None,
-    groups: int,
-    tf32: bool,
-) -> Value:
-    """A loop over tiles of outputs, which gathers, multiplies and scatters tap by tap.
+class _Pairs(NamedTuple):
+    """The lists of a `KernelMap`."""
+
+    sources: Value
+    targets: Value
+    tap_starts: Value
+    source_rows: Value
+    target_rows: Value
+
+    def reads(self) -> Value:
+        return self.source_rows.to(INT64).at(self.sources)
+
+    def writes(self) -> Value:
+        return self.target_rows.to(INT64).at(self.targets)
+
+    def taps(self) -> Value:
+        """Each pair's."""
+        ends = self.tap_starts.slice(1)
+        blank, ones = full(0, INT64, self.sources.size() + 1), full(1, INT64, ends.size())
+        return running_total(op.ScatterElements(blank, ends, ones, reduction="add")).slice(0, -1)
+
+    def firsts(self, ranks: Value) -> Value:
+        """`[ranks, taps]`: each tap's first pair whose target has at least that rank."""
+        shape = vector(ranks.size(), self.tap_starts.size() - 1)
+        parts = ranks.unsqueeze(1), self.tap_starts.slice(0, -1), counts_of(self.tap_starts)
+        wanted, first, count = (op.Expand(part, shape).reshape(-1) for part in parts)
+        return op.Reshape(bisect(self.targets.to(INT64), wanted, first, count), shape)
+
+
+def _convolve_by_table(x: Value, weight: Value, pairs: _Pairs) -> Value:
+    """Each tile of outputs gathers a row for every tap, and takes one matrix product."""
+    taps, in_channels, channels = weight.shape
+    outputs, tile_rows = pairs.target_rows.size(), _TABLE_TILE_VALUES // (taps * in_channels + channels)
+    tiles = (outputs + (tile_rows - 1)) / tile_rows
+
+    # Index -1 reads a last row of zeros. Layers on one map share the table, once the graph is optimised.
+    places = pairs.writes() * taps + pairs.taps()
+    table = op.ScatterElements(full(-1, INT32, outputs * taps), places, pairs.reads().to(INT32))
+    table = op.Pad(table, vector(0, (tiles * tile_rows - outputs) * taps), table.like(-1))
+    table, x = table.reshape(tiles, tile_rows * taps), op.Pad(x, [0, 0, 1, 0])
+    matrix = weight.reshape(taps * in_channels, channels)
+
+    def convolve_tile(tile: Value) -> list[Value]:
+        return [op.MatMul(x.rows(table.rows(tile)).reshape(tile_rows, taps * in_channels), matrix)]
+
+    [out] = loop(tiles, convolve_tile)
+    return out.reshape(tiles * tile_rows, channels).slice(0, outputs)
+
+
+def _convolve_by_pairs(x: Value, weight: Value, pairs: _Pairs, groups: int) -> Value:
+    """Each tile of outputs gathers, multiplies and scatters tap by tap.
 
     A tap meets each output once, which matters: onnxruntime's `ScatterND` races when an index repeats.
     That operator also copies its whole output, so a tile is small enough to stay in cache.
     """
     taps, group_in, channels = weight.shape
-    if taps > MAX_TAPS:
-        raise NotExportableError(f"a sparse convolution with {taps} taps", f"the limit is {MAX_TAPS}")
-    x, row_shape = widened(features), [channels]
-    if groups == 1 and sources.raw is targets.raw is source_rows.raw is target_rows.raw:  # the identity map
-        out = op.MatMul(x, weight.rows(0))
-        return (out if bias is None else out + bias).to(features.dtype)
+    row_shape = [channels]
     if groups > 1:
         x, row_shape = x.reshape(-1, groups, group_in), [groups, channels // groups]
         weight = weight.reshape(taps, group_in, *row_shape)
 
-    outputs, tile_rows = target_rows.size(), max(_MIN_TILE_ROWS, _TILE_VALUES // channels)
+    outputs, tile_rows = pairs.target_rows.size(), max(_MIN_TILE_ROWS, _TILE_VALUES // channels)
     tiles = (outputs + (tile_rows - 1)) / tile_rows
-    ranks = targets.to(INT64)
-    reads, writes = _rows_of(sources, source_rows), (ranks % tile_rows).unsqueeze(1)
-    bounds = _first_pairs(ranks, tap_starts, arange(tiles + 1) * tile_rows)
-    start = x.like(0) if bias is None else bias.reshape(*row_shape)
-    blank, matrices = op.Expand(start, [tile_rows, *row_shape]), [weight.rows(tap) for tap in range(taps)]
+    reads, writes = pairs.reads(), (pairs.targets.to(INT64) % tile_rows).unsqueeze(1)
+    bounds = pairs.firsts(arange(tiles + 1) * tile_rows)
+    blank, matrices = op.Expand(x.like(0), [tile_rows, *row_shape]), [weight.rows(tap) for tap in range(taps)]
 
     def convolve_tile(tile: Value) -> list[Value]:
         begins, ends = (op.Split(bounds.rows(at), num_outputs=taps, outputs=taps) for at in (tile, tile + 1))
@@ -74,13 +96,30 @@ def sparse_conv(
         return [out]
 
     [by_rank] = loop(tiles, convolve_tile)
-    rank_of_row = op.ScatterElements(full(0, INT64, outputs), target_rows, arange(outputs))
-    return by_rank.reshape(tiles * tile_rows, channels).rows(rank_of_row).to(features.dtype)
+    rank_of_row = op.ScatterElements(full(0, INT64, outputs), pairs.target_rows, arange(outputs))
+    return by_rank.reshape(tiles * tile_rows, channels).rows(rank_of_row)
+
+
+def sparse_conv(features: Value, weight: Value, bias: Value | None, *arguments: Any) -> Value:
+    *lists, _plan, _reversed_plan, groups, _tf32 = arguments
+    x, pairs = widened(features), _Pairs(*lists)
+    taps, group_in, channels = weight.shape
+    if taps > MAX_TAPS:
+        raise NotExportableError(f"a sparse convolution with {taps} taps", f"the limit is {MAX_TAPS}")
+
+    is_identity = pairs.sources.raw is pairs.targets.raw is pairs.source_rows.raw is pairs.target_rows.raw
+    if groups == 1 and is_identity:
+        out = op.MatMul(x, weight.rows(0))
+    elif groups == 1 and taps <= _MAX_TABLE_TAPS and group_in * channels <= _MAX_TABLE_WEIGHTS:
+        out = _convolve_by_table(x, weight, pairs)
+    else:
+        out = _convolve_by_pairs(x, weight, pairs, groups)
+    return (out if bias is None else out + bias).to(features.dtype)
 
 
 def pool(features: Value, *arguments: Any) -> tuple[Value, Value]:
-    sources, targets, _, source_rows, target_rows, _, _, maximum = arguments
-    reads, writes = _rows_of(sources, source_rows), _rows_of(targets, target_rows)
-    reduce = "max" if maximum else "mean"
-    out, trace = reduce_rows(features.rows(reads), writes, target_rows.size(), reduce, reads)
+    *lists, _plan, _reversed_plan, maximum = arguments
+    pairs = _Pairs(*lists)
+    reads, reduce = pairs.reads(), "max" if maximum else "mean"
+    out, trace = reduce_rows(features.rows(reads), pairs.writes(), pairs.target_rows.size(), reduce, reads)
     return out, trace.to(INT32)

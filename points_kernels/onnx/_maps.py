@@ -11,9 +11,9 @@ _MAX_SLOTS = 2**30  # so that a sum of two fits int32
 
 
 def _find(keys: Value, bases: Value, shifts: Value) -> tuple[Value, Value, Value]:
-    """Every `keys[found] == shifts[tap] + bases[base]`, as (found, base, tap), sorted by tap and then base.
+    """Every `keys[found] == shifts[tap] + bases[base]`, as (found, base, where each tap starts).
 
-    Of equal keys it finds the first.
+    They are sorted by tap and then base. Of equal keys it finds the first.
     """
     # A slot holds the rank of its key plus one, or 0 if it has no key, or -1 if it has several.
     slots = (keys.size() * _SLOTS_PER_SITE).minimum(_MAX_SLOTS) + 1
@@ -25,16 +25,13 @@ def _find(keys: Value, bases: Value, shifts: Value) -> tuple[Value, Value, Value
     # The hash is linear, and a negative index wraps, so no probe needs a division of its own.
     probes = (shifts % slots).to(INT32).unsqueeze(1) + (bases % slots - slots).to(INT32)
     marks = table.at(probes.reshape(-1))
-    occupied = positions(marks.to(BOOL))
-    tap = occupied / bases.size().maximum(1)
-    base = occupied - tap * bases.size()
-    wanted = bases.at(base) + shifts.at(tap)
+    wanted = (shifts.unsqueeze(1) + bases).reshape(-1)
+    unsure = positions(marks < 0)
+    marks = op.ScatterElements(marks, unsure, (search_sorted(keys, wanted.at(unsure)) + 1).to(INT32))
 
-    found = marks.at(occupied).to(INT64) - 1
-    unsure = positions(found < 0)
-    found = op.ScatterElements(found, unsure, search_sorted(keys, wanted.at(unsure)))
-    hits = positions(append(keys, -1).at(found).equals(wanted))
-    return found.at(hits), base.at(hits), tap.at(hits)
+    hits = positions(op.Concat([-1], keys, [-1], axis=0).at(marks).equals(wanted))
+    tap_starts = search_sorted(hits, arange(shifts.size() + 1) * bases.size())
+    return marks.at(hits) - 1, (hits % bases.size().maximum(1)).to(INT32), tap_starts
 
 
 def kernel_map(
@@ -48,10 +45,10 @@ def kernel_map(
 
     fine_keys, anchor_keys, shifts = box.keys(fine), box.keys(anchors), box.shifts(moves)
     if transposed:
-        in_coarse, in_fine, tap = _find(anchor_keys, fine_keys, op.Neg(shifts))
+        in_coarse, in_fine, tap_starts = _find(anchor_keys, fine_keys, op.Neg(shifts))
     else:
-        in_fine, in_coarse, tap = _find(fine_keys, anchor_keys, shifts)
-    return in_fine.to(INT32), in_coarse.to(INT32), search_sorted(tap, arange(shifts.size() + 1))
+        in_fine, in_coarse, tap_starts = _find(fine_keys, anchor_keys, shifts)
+    return in_fine, in_coarse, tap_starts
 
 
 def window_map(

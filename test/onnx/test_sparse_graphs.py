@@ -13,6 +13,7 @@ from support.oracles import DenseGrid
 # Mode, size, stride, padding, dilation and groups.
 CONVOLUTIONS = [
     ("plain", (3, 3, 3), 1, 2, 2, 1),
+    ("plain", (5, 3, 2), 1, (2, 1, 0), 1, 1),  # too many taps for a table
     ("plain", (2, 2, 2), 2, 0, 1, 2),
     ("expand", (3, 1, 2), (2, 1, 3), (1, 0, 0), 1, 4),
     ("generative", (2, 3, 1), 2, (0, 1, 0), 1, 1),
