@@ -2,8 +2,8 @@
 
 from itertools import product
 
-from ._arrays import append, arange, full, positions, search_sorted
-from ._graph import BOOL, INT32, INT64, Value, constant, op
+from ._arrays import arange, full, positions, search_sorted
+from ._graph import INT32, INT64, Value, constant, op
 from ._sites import Box, as_moves, corners
 
 _SLOTS_PER_SITE = 16  # with fewer, more taps meet a stranger; with more, the table leaves the cache
