@@ -25,7 +25,7 @@ demo: build
 
 test:
 	$(MAKE) --jobs=3 --no-print-directory emulator $(NARROW_TESTS)
-	$(PYTEST) -n 2
+	$(PYTEST) -n 2 --dist worksteal
 
 $(NARROW_TESTS): test-%: build
 	POINTS_KERNELS_CPU_ISA=$* $(PYTEST) -m cpu_kernels

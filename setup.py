@@ -9,6 +9,7 @@ import json
 import os
 import platform
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -103,12 +104,25 @@ def choose_architectures(known: list[str]) -> list[str]:
     return list(dict.fromkeys(chosen))
 
 
+def compile_steps(compiler: list[str], sources: list[str], folder: str) -> list[driver.Step]:
+    return [driver.compile_step(compiler, source, f"{folder}/{Path(source).name}.o") for source in sources]
+
+
+def cpu_steps(python_flags: list[str]) -> list[driver.Step]:
+    """`python_flags` are those of every extension, with the user's CFLAGS."""
+    compiler = [*shlex.split(cpp_extension.get_cxx_compiler()), *python_flags]
+    compiler += [*driver.CXX_FLAGS, *driver.PREPROCESSOR_FLAGS]
+    compiler += [f"-isystem{folder}" for folder in cpp_extension.include_paths()]
+    sources = [source for isa in ISAS for source in driver.cpu_kernel_files(isa)]
+    sources += [source for source in driver.files("cpu/support/*.cpp") if source != MODULE_SOURCE]
+    return compile_steps(compiler, sources, "build/cpu")
+
+
 class Cuda:
-    """Compiles cuda/. torch's own rules would miss changes to headers, and tie nvcc's version to torch's."""
+    """Builds cuda/. torch's own rules would miss changes to headers, and tie nvcc's version to torch's."""
 
     def __init__(self, nvcc: str) -> None:
         self.nvcc = nvcc
-        self.objects = {source: f"build/cuda/{Path(source).name}.o" for source in driver.cuda_files()}
         self.architectures = choose_architectures(self._ask("--list-gpu-code").split())
 
     def library_dirs(self) -> list[str]:
@@ -117,22 +131,20 @@ class Cuda:
         top = re.findall(r"^#\$ TOP=(.*)", settings, re.MULTILINE)
         return re.findall(r'"-L([^"]+)"', settings) + [f"{folder}/lib" for folder in top]
 
-    def compile(self, include_dirs: list[str]) -> None:
+    def steps(self) -> list[driver.Step]:
         flags = [*driver.NVCC_FLAGS, *driver.PREPROCESSOR_FLAGS]
-        flags += [f"-isystem={folder}" for folder in include_dirs]
+        flags += [f"-isystem={folder}" for folder in cpp_extension.include_paths()]
         flags += [f"-gencode=arch=compute_{name.split('_')[1]},code={name}" for name in self.architectures]
         flags += ["-ccbin", os.environ["CXX"]] if "CXX" in os.environ else []
-        steps = [driver.compile_step([self.nvcc, *flags], *paths) for paths in self.objects.items()]
-        driver.build("build/cuda", steps)
+        return compile_steps([self.nvcc, *flags], driver.cuda_files(), "build/cuda")
 
     def _ask(self, *arguments: str) -> str:
         return subprocess.check_output([self.nvcc, *arguments], stderr=subprocess.STDOUT, text=True)
 
 
-class BuildWithCuda(cpp_extension.BuildExtension):
+class BuildKernels(cpp_extension.BuildExtension):
     def run(self) -> None:
         try:
-            driver.find_ninja()  # without it torch would compile one file at a time
             self._cuda = Cuda(nvcc) if (nvcc := find_nvcc()) else None
             super().run()
         except driver.BuildError as error:
@@ -146,23 +158,31 @@ class BuildWithCuda(cpp_extension.BuildExtension):
         cuda = self._cuda
         architectures = driver.architectures_source("build", cuda.architectures if cuda else [])
         target.depends.append(architectures)  # so that the library is linked again when CUDA comes or goes
-        if not target.name.endswith(LIBRARY):
+        if target.name.endswith(LIBRARY):
+            self._add_kernels(target)
+        else:
             target.sources.append(architectures)
             target.library_dirs.append(str(Path(self.get_ext_fullpath(target.name)).with_name("lib")))
-        elif cuda:
-            cuda.compile(cpp_extension.include_paths())
-            target.extra_objects = list(cuda.objects.values())
-            target.library_dirs += cuda.library_dirs()
+        super().build_extension(target)
+
+    def _add_kernels(self, target: Extension) -> None:
+        """Both devices' kernels compile in one run of ninja, so that neither waits for the other."""
+        steps = cpu_steps(self.compiler.compiler_so[1:])
+        if self._cuda:
+            steps = self._cuda.steps() + steps  # the longest first
+            target.library_dirs += self._cuda.library_dirs()
             target.libraries += ["cudart_static", "dl", "rt"]
             target.extra_link_args += ["-Wl,--exclude-libs,libcudart_static.a"]  # torch has its own copy
-        super().build_extension(target)
+        driver.build("build/kernels", steps)
+        target.extra_objects = [step.output for step in steps]
+        target.depends += target.extra_objects
 
 
 def shared_object(name: str, sources: list[str], library: str, link_flag: str) -> Extension:
     target = cpp_extension.CppExtension(
         name,
         sources=sources,
-        depends=driver.files("cpu/**/*.*") + driver.files("cuda/**/*.*") + driver.files("include/**/*.h"),
+        depends=driver.files("cpu/support/*.h") + driver.files("include/**/*.h"),
         include_dirs=[str(driver.ROOT / "include"), *pybind11_includes()],
         define_macros=[driver.STABLE_ABI],
         extra_compile_args={"cxx": driver.CXX_FLAGS},
@@ -173,9 +193,7 @@ def shared_object(name: str, sources: list[str], library: str, link_flag: str) -
 
 
 def kernel_library() -> Extension:
-    sources = [source for source in driver.files("cpu/support/*.cpp") if source != MODULE_SOURCE]
-    sources += driver.files("library/*.cpp")
-    sources += [source for isa in ISAS for source in driver.cpu_kernel_files(isa)]
+    sources = driver.files("library/*.cpp")
     # The stable ABI lives in libtorch_cpu. torch's other libraries would tie us to one release.
     target = shared_object(f"points_kernels.lib.{LIBRARY}", sources, "torch_cpu", f"-Wl,-soname,{LIBRARY}.so")
     target.depends.append(write_schemas())
@@ -187,5 +205,5 @@ def extension() -> Extension:
 
 
 if __name__ == "__main__":
-    os.environ["PATH"] = driver.search_path()  # torch, which compiles cpu/, looks for ninja there alone
-    setup(ext_modules=[kernel_library(), extension()], cmdclass={"build_ext": BuildWithCuda})
+    os.environ["PATH"] = driver.search_path()  # torch looks for ninja there alone
+    setup(ext_modules=[kernel_library(), extension()], cmdclass={"build_ext": BuildKernels})

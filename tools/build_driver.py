@@ -96,7 +96,7 @@ def search_path() -> str:
     return os.environ.get("PATH", os.defpath) + os.pathsep + str(Path(sys.executable).parent)
 
 
-def find_ninja() -> str:
+def _find_ninja() -> str:
     ninja = shutil.which("ninja", path=search_path())
     if ninja is None:
         raise BuildError(
@@ -128,7 +128,7 @@ def build(folder: str, steps: Iterable[Step], *, quiet: bool = False) -> None:
         folder: Where ninja keeps its script and its records.
         quiet: Prints nothing, and puts the compilers' output in the error if there is one.
     """
-    ninja, jobs = find_ninja(), int(os.environ.get("MAX_JOBS") or os.cpu_count() or 1)
+    ninja, jobs = _find_ninja(), int(os.environ.get("MAX_JOBS") or os.cpu_count() or 1)
     (ROOT / folder).mkdir(parents=True, exist_ok=True)
     with open(ROOT / folder / "lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
