@@ -7,6 +7,9 @@ NATIVE_SOURCES = $(shell git ls-files '*.h' '*.cpp' '*.cuh' '*.cu')
 # The oldest GPU and a recent one compile every path. An install builds for the GPUs present.
 export TORCH_CUDA_ARCH_LIST ?= 7.5;9.0+PTX
 
+# Python compiles the few modules that are used, once. pip would compile them all, on one core.
+unexport PYTHONDONTWRITEBYTECODE
+
 # Two test processes share the cores, so an idle thread must sleep rather than spin.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -q
 NARROW_TESTS := test-baseline test-avx2
@@ -75,5 +78,5 @@ clean:
 
 $(INSTALLED): requirements-dev.txt requirements-test.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -r requirements-dev.txt
+	$(BIN)/pip install --quiet --no-compile -r requirements-dev.txt
 	touch $@

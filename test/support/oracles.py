@@ -72,8 +72,8 @@ class DenseGrid:
         self.stride, self.padding, self.dilation = (
             torch.tensor(v).expand(3) for v in (stride, padding, dilation)
         )
-        self.span = self.dilation * (torch.tensor(size) - 1)
-        self.margin = self.span + self.dilation + self.padding + self.stride
+        self.reach = self.dilation * (torch.tensor(size) - 1) + self.stride
+        self.margin = self.reach + self.dilation + self.padding
         self.options = {"stride": self.stride.tolist(), "dilation": self.dilation.tolist()}
 
     @staticmethod
@@ -84,9 +84,9 @@ class DenseGrid:
 
     def conv(self, feats, coords, weight, groups=1):
         """The dense output, and the site of its first cell."""
-        first = (coords[:, 1:].amin(0) - self.span) // self.stride
+        first = (coords[:, 1:].amin(0) - self.reach) // self.stride
         grid = self._fill(
-            feats, coords, first * self.stride - self.padding, coords[:, 1:].amax(0) + self.span
+            feats, coords, first * self.stride - self.padding, coords[:, 1:].amax(0) + self.reach
         )
         return functional.conv3d(grid, weight.permute(4, 3, 0, 1, 2), groups=groups, **self.options), first
 
