@@ -8,13 +8,14 @@ from ._guards import NotExportableError
 from ._rows import reduce_rows
 
 MAX_TAPS = 1000  # each takes five nodes
-_TILE_VALUES = 2**16
-_MIN_TILE_ROWS = 1024  # or reading the weights would cost more than multiplying by them
+_TILE_VALUES = 2**18
+_MIN_TILE_ROWS = 2048  # or reading the weights would cost more than multiplying by them
 
-# Up to these sizes, multiplying the missing neighbours' zeros costs less than scattering the products.
+# Within these limits, multiplying the missing neighbours' zeros costs less than scattering the products.
 _MAX_TABLE_TAPS = 27
-_MAX_TABLE_WEIGHTS = 64 * 64  # of one tap
-_TABLE_TILE_VALUES = 2**19  # gathered, and produced
+_MAX_TABLE_CHANNELS = 64
+_MAX_TABLE_ENTRIES_PER_PAIR = 4
+_TABLE_TILE_ROWS = 512
 
 
 class _Pairs(NamedTuple):
@@ -25,6 +26,14 @@ class _Pairs(NamedTuple):
     tap_starts: Value
     source_rows: Value
     target_rows: Value
+
+    def only_if(self, condition: Value) -> "_Pairs":
+        """Otherwise, a map with no pairs and no outputs."""
+        kept = condition.to(INT64)
+        sources, targets, target_rows = (
+            part.slice(0, part.size() * kept) for part in (self.sources, self.targets, self.target_rows)
+        )
+        return _Pairs(sources, targets, self.tap_starts * kept, self.source_rows, target_rows)
 
     def reads(self) -> Value:
         return self.source_rows.to(INT64).at(self.sources)
@@ -49,28 +58,28 @@ class _Pairs(NamedTuple):
 def _convolve_by_table(x: Value, weight: Value, pairs: _Pairs) -> Value:
     """Each tile of outputs gathers a row for every tap, and takes one matrix product."""
     taps, in_channels, channels = weight.shape
-    outputs, tile_rows = pairs.target_rows.size(), _TABLE_TILE_VALUES // (taps * in_channels + channels)
-    tiles = (outputs + (tile_rows - 1)) / tile_rows
+    outputs = pairs.target_rows.size()
+    tiles = (outputs + (_TABLE_TILE_ROWS - 1)) / _TABLE_TILE_ROWS
 
     # Index -1 reads a last row of zeros. Layers on one map share the table, once the graph is optimised.
-    places = pairs.writes() * taps + pairs.taps()
-    table = op.ScatterElements(full(-1, INT32, outputs * taps), places, pairs.reads().to(INT32))
-    table = op.Pad(table, vector(0, (tiles * tile_rows - outputs) * taps), table.like(-1))
-    table, x = table.reshape(tiles, tile_rows * taps), op.Pad(x, [0, 0, 1, 0])
+    table = full(-1, INT32, tiles * (_TABLE_TILE_ROWS * taps))
+    table = op.ScatterElements(table, pairs.writes() * taps + pairs.taps(), pairs.reads().to(INT32))
+    table = table.reshape(tiles, _TABLE_TILE_ROWS * taps)
+    x = op.Concat(x, x.like([[0] * in_channels]), axis=0)
     matrix = weight.reshape(taps * in_channels, channels)
 
     def convolve_tile(tile: Value) -> list[Value]:
-        return [op.MatMul(x.rows(table.rows(tile)).reshape(tile_rows, taps * in_channels), matrix)]
+        return [op.MatMul(x.rows(table.rows(tile)).reshape(_TABLE_TILE_ROWS, taps * in_channels), matrix)]
 
     [out] = loop(tiles, convolve_tile)
-    return out.reshape(tiles * tile_rows, channels).slice(0, outputs)
+    return out.reshape(tiles * _TABLE_TILE_ROWS, channels).slice(0, outputs)
 
 
 def _convolve_by_pairs(x: Value, weight: Value, pairs: _Pairs, groups: int) -> Value:
     """Each tile of outputs gathers, multiplies and scatters tap by tap.
 
     A tap meets each output once, which matters: onnxruntime's `ScatterND` races when an index repeats.
-    That operator also copies its whole output, so a tile is small enough to stay in cache.
+    That operator also copies its whole output, so a tile is kept small.
     """
     taps, group_in, channels = weight.shape
     row_shape = [channels]
@@ -110,8 +119,11 @@ def sparse_conv(features: Value, weight: Value, bias: Value | None, *arguments: 
     is_identity = pairs.sources.raw is pairs.targets.raw is pairs.source_rows.raw is pairs.target_rows.raw
     if groups == 1 and is_identity:
         out = op.MatMul(x, weight.rows(0))
-    elif groups == 1 and taps <= _MAX_TABLE_TAPS and group_in * channels <= _MAX_TABLE_WEIGHTS:
-        out = _convolve_by_table(x, weight, pairs)
+    elif groups == 1 and taps <= _MAX_TABLE_TAPS and max(group_in, channels) <= _MAX_TABLE_CHANNELS:
+        # One of the two gets an empty map. Inside an `If`, layers could not share the work on their map.
+        is_full = pairs.target_rows.size() * taps <= pairs.sources.size() * _MAX_TABLE_ENTRIES_PER_PAIR
+        by_table = _convolve_by_table(x, weight, pairs.only_if(is_full))
+        out = op.Concat(by_table, _convolve_by_pairs(x, weight, pairs.only_if(~is_full), 1), axis=0)
     else:
         out = _convolve_by_pairs(x, weight, pairs, groups)
     return (out if bias is None else out + bias).to(features.dtype)

@@ -72,15 +72,21 @@ def reach_sites(
     exact: bool,
     box: Sequence[int] | None = None,
 ) -> Value:
-    # Offset by offset, which leaves long sorted runs for the sort.
-    sites = (coords.to(INT64) * [1, *up] + as_moves(offsets).unsqueeze(1)).reshape(-1, 4)
-    if max(down) > 1:
-        remainders = sites % [1, *down]
+    # Offset by offset, which leaves long sorted runs for the sort. Column by column, which is faster.
+    starts, moves = columns(coords.to(INT64), 4), columns(as_moves(offsets), 4)
+    planes = [
+        (start * factor + move.unsqueeze(1)).reshape(-1)
+        for start, factor, move in zip(starts, [1, *up], moves, strict=True)
+    ]
+    for axis, step in enumerate(down, 1):
+        if step == 1:
+            continue
+        remainders = planes[axis] % step
+        planes[axis] = (planes[axis] - remainders) / step
         if exact:
-            sites = sites.rows(positions(op.MatMul(remainders, [[1]] * 4).reshape(-1).equals(0)))
-        else:
-            sites = sites - remainders
-        sites = sites / [1, *down]
+            kept = positions(remainders.equals(0))
+            planes = [plane.at(kept) for plane in planes]
+    sites = op.Transpose(op.Concat(*(plane.unsqueeze(0) for plane in planes), axis=0))
     low, high = corners(sites)
     low = low + forbid(_exceeds_int32(low) | _exceeds_int32(high), "an output coordinate is beyond int32")
     keys, order = sort(Box.between(low, high).keys(sites))

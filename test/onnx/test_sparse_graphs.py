@@ -38,10 +38,11 @@ def convolutions():
     return exported(ops, (torch.randn(20, 4), voxel_coords(20).long()), ["n", "n"]), ops, weights, bias
 
 
-@pytest.mark.parametrize("corner", [0, -(10**9)])
-def test_convolutions_match_dense_ones(convolutions, corner):
+@pytest.mark.parametrize(("corner", "side"), [(0, 15), (0, 30), (-(10**9), 20)])
+def test_convolutions_match_dense_ones(convolutions, corner, side):
+    """The graph takes a table for the crowded sites, and pairs for the scattered ones."""
     run, _, weights, bias = convolutions
-    feats, coords, expected = torch.randn(5000, 4), voxel_coords(5000, 20), []
+    feats, coords, expected = torch.randn(5000, 4), voxel_coords(5000, side), []
     coords[:, 1:] += corner
     for weight, (mode, size, *geometry, groups) in zip(weights, CONVOLUTIONS, strict=True):
         grid = DenseGrid(size, *geometry)
