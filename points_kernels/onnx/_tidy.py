@@ -38,6 +38,7 @@ def tidy(model: ir.Model) -> None:
     optimizer.fold_constants(model, onnx_shape_inference=False)
     Sequential(
         rewriter.RewritePass([no_op_transpose_rule, _ScaleAndShift.rule()]),
+        common.IdentityEliminationPass(),  # the transposes left them between each norm and its `Gemm`
         rewriter.RewritePass([fuse_batchnorm_into_gemm_rule]),
         common.RemoveUnusedNodesPass(),
         common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0),

@@ -83,6 +83,13 @@ def test_packed_pointnet():
         assert_runs_as_eager(run, model, *inputs(*sizes))
 
 
+def test_norms_fold_into_products_when_the_rows_depend_on_the_data():
+    layer = trained(pk.nn.SetAbstraction(0, 4, [0.5], [3], [[4, 8]]))
+    program = pk.onnx.export(layer, (torch.rand(20, 3), None, batch_of([8, 12])))
+    operators = [node.op_type for node in program.model.graph]
+    assert operators.count("Gemm") == 2 and "BatchNormalization" not in operators
+
+
 def test_spconv_detector_on_raw_points():
     class Detector(nn.Module):
         def __init__(self):
