@@ -1,4 +1,4 @@
-"""Writes ONNX nodes, loops included, from ordinary Python."""
+"""Writes ONNX nodes, loops and branches included, from ordinary Python."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -46,6 +46,9 @@ class Value:
     __le__, __ge__ = _operator("LessOrEqual"), _operator("LessOrEqual", swapped=True)
     __and__, __or__ = _operator("And"), _operator("Or")
     equals, minimum, maximum = _operator("Equal"), _operator("Min"), _operator("Max")
+
+    def __neg__(self) -> "Value":
+        return op.Neg(self)
 
     def __invert__(self) -> "Value":
         return op.Not(self)
@@ -149,18 +152,38 @@ def _parameter(dtype: ir.DataType, shape: ir.Shape | None = None) -> Value:
     return Value(ir.Value(name=unique_name("parameter"), type=ir.TensorType(dtype), shape=shape))
 
 
+def _subgraph(body: Callable[[], Sequence[Value]], *inputs: Value) -> tuple[ir.Graph, Sequence[Value]]:
+    with recording() as nodes:
+        results = body()
+    for result in results:
+        result.raw.dtype = result.dtype
+    ends = ([value.raw for value in values] for values in (inputs, results))
+    return ir.Graph(*ends, nodes=nodes, name=unique_name("body")), results
+
+
+def _loop(steps: Value, body: Callable[..., Sequence[Value]], state: Sequence[Value]) -> list[Value]:
+    """`body` has the inputs and outputs of ONNX's: both hold the condition."""
+    inputs = [_parameter(INT64, ir.Shape([])), _parameter(BOOL, ir.Shape([]))]
+    inputs += [_parameter(value.dtype) for value in state]
+    graph, results = _subgraph(partial(body, *inputs), *inputs)
+    outputs = op.Loop(steps, constant(True, BOOL), *state, body=graph, outputs=len(results) - 1)
+    return [Value(output.raw, result.dtype) for output, result in zip(outputs, results[1:], strict=True)]
+
+
 def loop(steps: Value, body: Callable[..., Sequence[Value]], *state: Value) -> list[Value]:
     """Runs `body(step, *state)`, which gives the next state and then any results of that step.
 
     Returns the last state, and then each result stacked over the steps. Without a step, those have no shape.
     """
-    step, going = _parameter(INT64, ir.Shape([])), _parameter(BOOL, ir.Shape([]))
-    carried = [_parameter(value.dtype) for value in state]
-    with recording() as nodes:
-        results = [op.Identity(going), *body(step, *carried)]
-    for result in results:
-        result.raw.dtype = result.dtype
-    inputs = [value.raw for value in (step, going, *carried)]
-    graph = ir.Graph(inputs, [result.raw for result in results], nodes=nodes, name=unique_name("body"))
-    outputs = op.Loop(steps, constant(True, BOOL), *state, body=graph, outputs=len(results) - 1)
-    return [Value(output.raw, result.dtype) for output, result in zip(outputs, results[1:], strict=True)]
+    return _loop(steps, lambda step, going, *carried: [op.Identity(going), *body(step, *carried)], state)
+
+
+def loop_while(most: Value, body: Callable[..., Sequence[Value]], *state: Value) -> list[Value]:
+    """Runs `body(*state)` up to `most` times. It gives whether to go on, and then the next state."""
+    return _loop(most, lambda _step, _going, *carried: body(*carried), state)
+
+
+def branch(condition: Value, if_true: Callable[[], Value], if_false: Callable[[], Value]) -> Value:
+    then_branch, [result] = _subgraph(lambda: [if_true()])
+    else_branch, _ = _subgraph(lambda: [if_false()])
+    return Value(op.If(condition, then_branch=then_branch, else_branch=else_branch).raw, result.dtype)

@@ -1,4 +1,4 @@
-"""Farthest point sampling: one loop over the picks, for all the clouds at once."""
+"""Farthest point sampling, of all the clouds at once."""
 
 import math
 
@@ -14,30 +14,45 @@ from ._arrays import (
     squared_distance,
     where,
 )
-from ._graph import DOUBLE, INT64, Value, loop, op, scalar
+from ._graph import DOUBLE, INT64, Value, branch, loop, op, scalar
 from ._guards import forbid
+from ._sampling_rounds import sample_in_rounds
 from ._tiles import planes_of
 
 _OP = "furthest_point_sample"
 
+# With fewer picks or points, cutting tiles and testing them costs more than it saves.
+_ROUNDS_FROM_PICKS, _ROUNDS_FROM_POINTS = 512, 2048
 
-def _sample(planes: list[Value], start: Value, steps: Value) -> Value:
-    """`[B, steps]` picks among `[B, N]` points, with -1 once a cloud's finite ones run out."""
-    finite = is_finite(planes)
-    planes = [where(finite, plane, 0) for plane in planes]
-    dtype, clouds = planes[0].dtype, start.size()
-    # Each point's distance from the picks so far, or -1 if it cannot be picked.
-    gaps, taken = where(finite, planes[0].like(math.inf), -1), full(-1, dtype, clouds, 1)
-    start = start.unsqueeze(1)
-    first = where(op.GatherElements(finite, start, axis=1), start, op.ArgMax(gaps, axis=1))
+
+def _sample_in_turn(planes: list[Value], gaps: Value, first: Value, steps: Value) -> Value:
+    """One loop over the picks, each of which measures every point."""
+    clouds = first.size()
+    taken = full(-1, gaps.dtype, clouds, 1)
 
     def pick_next(_: Value, gaps: Value, pick: Value) -> list[Value]:
         picked = [op.GatherElements(plane, pick, axis=1) for plane in planes]
         gaps = op.ScatterElements(gaps.minimum(squared_distance(planes, picked)), pick, taken, axis=1)
         return [gaps, op.ArgMax(gaps, axis=1), op.Identity(pick)]
 
-    picks = op.Transpose(loop(steps, pick_next, gaps, first)[2].reshape(steps, clouds))
-    return where(arange(steps) < op.ReduceSum(finite.to(INT64), [1]), picks, -1)
+    return op.Transpose(loop(steps, pick_next, gaps, first)[2].reshape(steps, clouds))
+
+
+def _sample(planes: list[Value], start: Value, steps: Value) -> Value:
+    """`[B, steps]` picks among `[B, N]` points, with -1 once a cloud's finite ones run out."""
+    finite = is_finite(planes)
+    planes = [where(finite, plane, 0) for plane in planes]
+    counts = op.ReduceSum(finite.to(INT64), [1], keepdims=0)
+    # Each point's distance from the picks so far, or -1 if it cannot be picked.
+    gaps = where(finite, planes[0].like(math.inf), -1)
+    start = start.unsqueeze(1)
+    first = where(op.GatherElements(finite, start, axis=1), start, op.ArgMax(gaps, axis=1))
+    picks = branch(
+        (steps >= _ROUNDS_FROM_PICKS) & (greatest(counts) >= steps.maximum(_ROUNDS_FROM_POINTS)),
+        lambda: sample_in_rounds(planes, finite, counts, first, steps),
+        lambda: _sample_in_turn(planes, gaps, first, steps),
+    )
+    return where(arange(steps) < counts.unsqueeze(1), picks, -1)
 
 
 def furthest_point_sample(

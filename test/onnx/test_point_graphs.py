@@ -105,20 +105,33 @@ def sampling():
 
 
 @pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "georeferenced"])
-def test_packed_sampling_is_exact(sampling, kind):
+@pytest.mark.parametrize(
+    ("size", "picks", "share"),
+    [(700, 300, 49), (3000, 600, 210), (2100, 2100, 147)],
+    ids=["in turn", "in rounds", "every point"],
+)
+def test_packed_sampling_is_exact(sampling, kind, size, picks, share):
     sizes, counts, starts, at_ratio = (
-        [100, 0, 9, 700, 5],
-        [100, 2, 0, 300, 5],
-        [7, 0, 0, 699, 2],
-        [7, 0, 1, 49, 1],
+        [100, 0, 9, size, 5],
+        [100, 2, 0, picks, 5],
+        [7, 0, 0, size - 1, 2],
+        [7, 0, 1, share, 1],
     )
     xyz, by_count, by_ratio = KINDS[kind](sum(sizes)), [], []
     for at, cloud in enumerate(xyz.split(sizes)):
-        for picks, count, start in ((by_count, counts[at], starts[at]), (by_ratio, at_ratio[at], 0)):
+        for found, count, start in ((by_count, counts[at], starts[at]), (by_ratio, at_ratio[at], 0)):
             own = oracles.furthest_point_sample(cloud, count, start)
-            picks.append(torch.where(own < 0, -1, own + sum(sizes[:at])))
+            found.append(torch.where(own < 0, -1, own + sum(sizes[:at])))
     actual = sampling(xyz, batch_of(sizes), torch.tensor(counts), torch.tensor(starts))
     assert_agree(actual, [torch.cat(by_count), torch.cat(by_ratio)])
+
+
+@pytest.mark.parametrize("axes", ["", "bn"], ids=["fixed", "dynamic"])
+def test_dense_sampling_in_rounds_breaks_exact_ties(axes):
+    grid = torch.cartesian_prod(*[torch.arange(7.0, dtype=torch.float64)] * 4)
+    xyz = torch.stack([grid, grid[torch.randperm(len(grid))], grid / 0])
+    run = exported(lambda xyz: pk.furthest_point_sample(xyz, 520, start=3), (xyz,), [axes])
+    assert_agree(run(xyz), [torch.stack([oracles.furthest_point_sample(cloud, 520, 3) for cloud in xyz])])
 
 
 def test_sampling_takes_no_points(sampling):
