@@ -97,9 +97,8 @@ def sample_in_rounds(planes: list[Value], finite: Value, counts: Value, first: V
     *planes, tiled_gaps = (
         op.Reshape(op.GatherElements(values, order, axis=1), op.Shape(tiles)) for values in (*planes, gaps)
     )
-    gaps = op.ScatterElements(
-        gaps, order, _pick(planes, tiles, tiled_gaps, steps).reshape(clouds, -1), axis=1
-    )
+    tiled_gaps = _pick(planes, tiles, tiled_gaps, steps)
+    gaps = op.ScatterElements(gaps, order, tiled_gaps.reshape(clouds, -1), axis=1)
 
     # After the picks come the points that coincide with one, which have no gap.
     later = top(where(is_open, gaps, math.inf), steps - 1)[1]
