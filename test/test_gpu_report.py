@@ -177,6 +177,24 @@ def test_ending_the_command_ends_its_stage(python_with_a_gpu, tmp_path):
     assert "| build | unfinished |" in (tmp_path / "out/summary.md").read_text()
 
 
+def test_a_signal_just_as_a_stage_starts_ends_it_too(tmp_path, monkeypatch):
+    start, started = subprocess.Popen, []
+
+    def start_and_interrupt(*arguments, **options):
+        started.append(start(*arguments, **options))
+        signal.raise_signal(signal.SIGTERM)
+        return started[0]
+
+    monkeypatch.setattr(subprocess, "Popen", start_and_interrupt)
+    before = signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    try:
+        with pytest.raises(SystemExit):
+            run_stage(Stage("sleeps", 30, {"": ["sleep", "30"]}), 30, tmp_path / "log")
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    assert started[0].poll() == -signal.SIGKILL
+
+
 def test_without_a_gpu_it_says_so_in_one_line(tmp_path):
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "PYTHON": sys.executable}
     command = [ROOT / "test/gpu-report", tmp_path / "out"]

@@ -9,6 +9,7 @@ import signal
 import subprocess
 import threading
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO
@@ -73,6 +74,23 @@ def _kill_with_descendants(process: subprocess.Popen[bytes]) -> None:
     process.wait()
 
 
+@contextlib.contextmanager
+def _signals_postponed() -> Iterator[None]:
+    """Blocking them would not do, since a child inherits the mask."""
+    arrived: list[int] = []
+    handlers = {
+        number: signal.signal(number, lambda number, _: arrived.append(number))
+        for number in (signal.SIGINT, signal.SIGTERM)
+    }
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        if arrived:
+            signal.raise_signal(arrived[0])
+
+
 def _run_commands(stage: Stage, seconds: float, log: _Log) -> dict[str, int | None]:
     """Each command's exit status, or None if it ran out of time."""
     deadline = time.monotonic() + seconds
@@ -82,19 +100,20 @@ def _run_commands(stage: Stage, seconds: float, log: _Log) -> dict[str, int | No
     with contextlib.ExitStack() as cleanup:
         for label, command in stage.commands.items():
             log.write(f"$ {shlex.join(command)}")
-            processes[label] = process = subprocess.Popen(
-                command,
-                cwd=ROOT,
-                env=environment,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                start_new_session=True,
-            )
-            reader = threading.Thread(target=log.follow, args=(label, process.stdout), daemon=True)
-            reader.start()
-            cleanup.callback(reader.join, 2)  # a process that left its session may still hold the pipe
-            cleanup.callback(_kill_with_descendants, process)
+            with _signals_postponed():  # until the process is sure to be killed
+                processes[label] = process = subprocess.Popen(
+                    command,
+                    cwd=ROOT,
+                    env=environment,
+                    stdin=subprocess.DEVNULL,
+                    stdout=subprocess.PIPE,
+                    stderr=subprocess.STDOUT,
+                    start_new_session=True,
+                )
+                reader = threading.Thread(target=log.follow, args=(label, process.stdout), daemon=True)
+                reader.start()
+                cleanup.callback(reader.join, 2)  # a process that left its session may still hold the pipe
+                cleanup.callback(_kill_with_descendants, process)
         for label, process in processes.items():
             with contextlib.suppress(subprocess.TimeoutExpired):
                 statuses[label] = process.wait(max(0, deadline - time.monotonic()))
