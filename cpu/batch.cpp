@@ -8,7 +8,7 @@
 PK_ISA_BEGIN
 namespace {
 
-Tensor batch_offsets(Tensor batch, std::optional<int64_t> batch_size, std::string caller) {
+Tensor batch_offsets(Tensor batch, std::optional<int64_t> batch_size, StringArg caller) {
   const BatchOffsetsArgs args(caller.c_str(), batch, batch_size);
   const std::vector<CloudRows> present = split_batch(args.op, "batch", args.batch.cpu_data(), args.rows);
   const int64_t last_id = present.empty() ? -1 : present.back().id;
@@ -27,7 +27,7 @@ Tensor batch_offsets(Tensor batch, std::optional<int64_t> batch_size, std::strin
   return offsets.tensor();
 }
 
-Tensor packed_rows(Tensor idx, int64_t points, std::string caller) {
+Tensor packed_rows(Tensor idx, int64_t points, StringArg caller) {
   const PackedRowsArgs args(caller.c_str(), idx, points);
   const int64_t* from = args.idx.cpu_data();
   check_indices(args.op, "idx", from, args.idx.numel(), points);

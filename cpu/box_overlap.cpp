@@ -49,7 +49,7 @@ void for_each_row(const BoxPairs<T>& args, const Fill& fill) {
   }
 }
 
-Tensor box_overlap(Tensor a, Tensor b, std::string measure) {
+Tensor box_overlap(Tensor a, Tensor b, StringArg measure) {
   return dispatch_positions("box_overlap", a, [&]<class T>() {
     const BoxOverlapArgs<T> args(a, b, measure);
     T* out = writable(args.out);
@@ -64,7 +64,7 @@ Tensor box_overlap(Tensor a, Tensor b, std::string measure) {
   });
 }
 
-Tensor box_overlap_grad(Tensor grad, Tensor a, Tensor b, std::string measure) {
+Tensor box_overlap_grad(Tensor grad, Tensor a, Tensor b, StringArg measure) {
   return dispatch_positions("box_overlap_grad", a, [&]<class T>() {
     const BoxOverlapGradArgs<T> args(grad, a, b, measure);
     T* grad_a = writable(args.grad_a);

@@ -58,7 +58,7 @@ void gather_packed(const GatherArgs& args, const T* features, T* out) {
 }
 
 // Only the derivative reads the last argument.
-Tensor gather(Tensor features, Tensor idx, std::string caller, bool /*low_precision_atomics*/) {
+Tensor gather(Tensor features, Tensor idx, StringArg caller, bool /*low_precision_atomics*/) {
   const GatherArgs args(caller.c_str(), features, idx);
   check_indices(args.op, "idx", args.idx.cpu_data(), args.idx.numel(), args.points);
   dispatch_width(args.op, features, [&]<class T>() {

@@ -55,7 +55,7 @@ void pick_extremes(const ScatterArgs<T>& args, Members members, T* out, int64_t*
   }
 }
 
-std::tuple<Tensor, Tensor> scatter(Tensor features, Tensor index, int64_t size, std::string reduce) {
+std::tuple<Tensor, Tensor> scatter(Tensor features, Tensor index, int64_t size, StringArg reduce) {
   return dispatch_features("scatter", features, [&]<class T>() {
     const ScatterArgs<T> args(features, index, size, reduce);
     check_indices(args.op, "index", args.index.cpu_data(), args.rows, size);

@@ -408,7 +408,7 @@ std::tuple<Tensor, Tensor> search(const SearchRule& rule, const Tensor& x, const
 }
 
 std::tuple<Tensor, Tensor> knn(Tensor x, Tensor y, OptionalTensor batch_x, OptionalTensor batch_y, int64_t k,
-                               std::string caller) {
+                               StringArg caller) {
   return search(SearchRule::knn(caller.c_str(), k), x, y, batch_x, batch_y);
 }
 

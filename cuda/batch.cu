@@ -15,7 +15,7 @@ __global__ void batch_offsets_kernel(Ptr<const int64_t> batch, int64_t rows, int
   }
 }
 
-Tensor batch_offsets(Tensor batch, std::optional<int64_t> batch_size, std::string caller) {
+Tensor batch_offsets(Tensor batch, std::optional<int64_t> batch_size, StringArg caller) {
   const BatchOffsetsArgs args(caller.c_str(), batch, batch_size);
   const Device device(args);
   const int64_t clouds = args.count_clouds([&] { return device.read(args.batch, args.rows - 1); });
@@ -34,7 +34,7 @@ __global__ void packed_rows_kernel(Ptr<const int64_t> idx, int64_t count, int64_
   }
 }
 
-Tensor packed_rows(Tensor idx, int64_t points, std::string caller) {
+Tensor packed_rows(Tensor idx, int64_t points, StringArg caller) {
   const PackedRowsArgs args(caller.c_str(), idx, points);
   const int64_t count = args.idx.numel();
   Device(args).launch_threads(packed_rows_kernel, count, args.idx, count, args.per_cloud, points, args.out);

@@ -63,7 +63,7 @@ PairGrid pair_up(const BoxPairs<T>& args, const PreparedBoxes& a, const Prepared
   return {a.table(), b.table(), args.scenes * args.rows, args.rows, args.columns, args.measure};
 }
 
-Tensor box_overlap(Tensor a, Tensor b, std::string measure) {
+Tensor box_overlap(Tensor a, Tensor b, StringArg measure) {
   return dispatch_positions("box_overlap", a, [&]<class T>() {
     const BoxOverlapArgs<T> args(a, b, measure);
     const Device device(args);
@@ -74,7 +74,7 @@ Tensor box_overlap(Tensor a, Tensor b, std::string measure) {
   });
 }
 
-Tensor box_overlap_grad(Tensor grad, Tensor a, Tensor b, std::string measure) {
+Tensor box_overlap_grad(Tensor grad, Tensor a, Tensor b, StringArg measure) {
   return dispatch_positions("box_overlap_grad", a, [&]<class T>() {
     const BoxOverlapGradArgs<T> args(grad, a, b, measure);
     const Device device(args);

@@ -84,7 +84,7 @@ void gather_in_pieces(const Device& device, const GatherArgs& args) {
 }
 
 // Only the derivative reads the last argument.
-Tensor gather(Tensor features, Tensor idx, std::string caller, bool /*low_precision_atomics*/) {
+Tensor gather(Tensor features, Tensor idx, StringArg caller, bool /*low_precision_atomics*/) {
   const GatherArgs args(caller.c_str(), features, idx);
   const Device device(args);
   if (!gather_staged(device, args)) {

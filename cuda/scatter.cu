@@ -128,7 +128,7 @@ __global__ void scatter_kernel(ThreadMap thread_map, Scatter<T> job, int top) {
   });
 }
 
-std::tuple<Tensor, Tensor> scatter(Tensor features, Tensor index, int64_t size, std::string reduce) {
+std::tuple<Tensor, Tensor> scatter(Tensor features, Tensor index, int64_t size, StringArg reduce) {
   return dispatch_features("scatter", features, [&]<class T>() {
     const ScatterArgs<T> args(features, index, size, reduce);
     const Device device(args);

@@ -339,7 +339,7 @@ std::tuple<Tensor, Tensor> search_capped(const SearchRule& rule, const Tensor& x
 }
 
 std::tuple<Tensor, Tensor> knn(Tensor x, Tensor y, OptionalTensor batch_x, OptionalTensor batch_y, int64_t k,
-                               std::string caller) {
+                               StringArg caller) {
   return search_capped(SearchRule::knn(caller.c_str(), k), x, y, batch_x, batch_y);
 }
 

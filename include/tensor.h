@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "check.h"
+#include "string_arg.h"
 
 namespace pk {
 
