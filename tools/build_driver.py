@@ -55,27 +55,29 @@ def write_if_changed(name: str, text: str) -> str:
     return name
 
 
-def _unity_files(pattern: str, stem: str, prelude: str = "") -> list[str]:
+def _unity_files(sources: list[str], stem: str, prelude: str = "") -> list[str]:
     """Deals the sources into a few files that include them, and returns those.
 
     Reading torch's headers takes longer than compiling most kernels. Any two sources may meet in one file, so
     their private names must differ.
     """
-    sources, written = files(pattern), []
+    written = []
     for number in range(UNITY_FILES):
         includes = "".join(f'#include "../../{source}"\n' for source in sources[number::UNITY_FILES])
-        path = f"build/unity/{stem}_{number}{Path(pattern).suffix}"
+        path = f"build/unity/{stem}_{number}{Path(sources[0]).suffix}"
         written.append(write_if_changed(path, prelude + includes))
     return written
 
 
 def cpu_kernel_files(isa: str) -> list[str]:
     """The CPU kernels, for one instruction set (see cpu/support/isa.h)."""
-    return _unity_files("cpu/*.cpp", isa, f"#define PK_ISA_{isa.upper()}\n")
+    return _unity_files(files("cpu/*.cpp"), isa, f"#define PK_ISA_{isa.upper()}\n")
 
 
 def cuda_files() -> list[str]:
-    return _unity_files("cuda/**/*.cu", "cuda")
+    """The CUDA kernels. Convolution's take longest to compile, so they go first, and apart."""
+    apart = files("cuda/conv*.cu")
+    return apart + _unity_files([name for name in files("cuda/**/*.cu") if name not in apart], "cuda")
 
 
 def architectures_source(folder: str, architectures: Sequence[str]) -> str:
