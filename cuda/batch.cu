@@ -1,8 +1,8 @@
 // Turns a batch vector into the row at which each cloud starts, by one binary search for each; and dense
 // indices into packed ones.
 #include "args/batch.h"
-#include "support/batch.cuh"
-#include "support/indices.cuh"
+#include "runtime/batch.cuh"
+#include "runtime/indices.cuh"
 
 namespace pk::gpu {
 namespace {

@@ -3,8 +3,8 @@
 #include <bit>
 
 #include "args/box_overlap.h"
-#include "support/boxes.cuh"
-#include "support/warp.cuh"
+#include "runtime/warp.cuh"
+#include "spatial/boxes.cuh"
 
 namespace pk::gpu {
 namespace {

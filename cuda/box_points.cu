@@ -4,9 +4,9 @@
 // at once. For each box's points, a warp takes one stretch of the cloud: it counts its members first, and
 // once running sums have given it a place, lists them in order.
 #include "args/box_points.h"
-#include "support/batch.cuh"
-#include "support/boxes.cuh"
-#include "support/warp.cuh"
+#include "runtime/batch.cuh"
+#include "runtime/warp.cuh"
+#include "spatial/boxes.cuh"
 
 namespace pk::gpu {
 namespace {

@@ -5,11 +5,11 @@
 // that none of its outputs has. Each output goes through the epilogue and is written once, so there are no
 // atomics and results repeat. docs/cuda-convolution.md has the figures.
 #include "args/conv.h"
-#include "support/epilogue.cuh"
-#include "support/mma.cuh"
-#include "support/packed_weights.cuh"
-#include "support/thread_map.cuh"
-#include "support/tile_rows.cuh"
+#include "gemm/epilogue.cuh"
+#include "gemm/mma.cuh"
+#include "gemm/packed_weights.cuh"
+#include "runtime/thread_map.cuh"
+#include "sparse/tile_rows.cuh"
 
 namespace pk::gpu {
 namespace {

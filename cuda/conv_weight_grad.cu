@@ -4,8 +4,8 @@
 // with a block for each tile of each slab. A second kernel adds each tap's slabs in order, so results
 // repeat bit for bit.
 #include "args/conv.h"
-#include "support/mma.cuh"
-#include "support/pairs.cuh"
+#include "gemm/mma.cuh"
+#include "sparse/pairs.cuh"
 
 namespace pk::gpu {
 namespace {

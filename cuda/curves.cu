@@ -1,6 +1,6 @@
 // Morton and Hilbert codes of grid coordinates, a thread to a row.
 #include "args/curves.h"
-#include "device.cuh"
+#include "runtime/device.cuh"
 
 namespace pk::gpu {
 namespace {

@@ -1,6 +1,6 @@
 // Distances to known neighbours, a thread to a slot, and the weights that interpolation gives them.
 #include "args/distances.h"
-#include "support/indices.cuh"
+#include "runtime/indices.cuh"
 
 namespace pk::gpu {
 namespace {

@@ -1,11 +1,11 @@
 // Gathering and grouping: plain copies, so one kernel serves every dtype. Packed rows move in the widest
 // pieces that their size and address allow. Dense grouping goes through shared memory where it can.
 #include "args/gather.h"
-#include "support/feature_layout.cuh"
-#include "support/indices.cuh"
-#include "support/pack.cuh"
-#include "support/staging.cuh"
-#include "support/thread_map.cuh"
+#include "runtime/feature_layout.cuh"
+#include "runtime/indices.cuh"
+#include "runtime/pack.cuh"
+#include "runtime/staging.cuh"
+#include "runtime/thread_map.cuh"
 
 namespace pk::gpu {
 namespace {

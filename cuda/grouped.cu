@@ -1,8 +1,8 @@
 // The first layer of a set abstraction, which writes each neighbour's row once and never groups its input.
 // A block's weights are in shared memory: in half precision, a thread's share would not fit its registers.
 #include "args/grouped.h"
-#include "support/indices.cuh"
-#include "support/slab_columns.cuh"
+#include "gemm/slab_columns.cuh"
+#include "runtime/indices.cuh"
 
 namespace pk::gpu {
 namespace {

@@ -4,11 +4,11 @@
 // cloud's channels fit there. If the sums must be deterministic it inverts the indices instead, and each
 // output row walks its own contributions.
 #include "args/interpolate.h"
-#include "support/feature_layout.cuh"
-#include "support/indices.cuh"
-#include "support/staging.cuh"
-#include "support/thread_map.cuh"
-#include "support/warp.cuh"
+#include "runtime/feature_layout.cuh"
+#include "runtime/indices.cuh"
+#include "runtime/staging.cuh"
+#include "runtime/thread_map.cuh"
+#include "runtime/warp.cuh"
 
 namespace pk::gpu {
 namespace {

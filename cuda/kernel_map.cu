@@ -4,9 +4,9 @@
 // no search, so a 3x3x3 kernel takes nine. One pass counts each stretch's pairs per tap and a second writes
 // them, so there is never a table of rows by taps.
 #include "args/kernel_map.h"
-#include "support/sort.cuh"
-#include "support/warp.cuh"
-#include "support/wide_key.cuh"
+#include "runtime/sort.cuh"
+#include "runtime/warp.cuh"
+#include "sparse/wide_key.cuh"
 
 namespace pk::gpu {
 namespace {

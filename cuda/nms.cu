@@ -7,9 +7,9 @@
 // tile, one warp sweeps through the rivals to settle which boxes are kept, and those strike out boxes in all
 // later tiles. So across tiles a pair is measured only if one box is kept and the other still stands.
 #include "args/nms.h"
-#include "support/batch.cuh"
-#include "support/boxes.cuh"
-#include "support/warp.cuh"
+#include "runtime/batch.cuh"
+#include "runtime/warp.cuh"
+#include "spatial/boxes.cuh"
 
 namespace pk::gpu {
 namespace {

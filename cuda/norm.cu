@@ -3,7 +3,7 @@
 // Each direction takes two kernels over the same slabs: one sums each channel, and one applies those sums.
 // What depends on a channel alone is worked out once in a block, by the thread that leads it.
 #include "args/norm.h"
-#include "support/slab_columns.cuh"
+#include "gemm/slab_columns.cuh"
 
 namespace pk::gpu {
 namespace {

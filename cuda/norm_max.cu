@@ -4,7 +4,7 @@
 // Only it is normalised. The first of equals wins, and a NaN beats everything. The slabs are of centres, and
 // a thread walks down one chunk of channels of each one's rows.
 #include "args/norm_max.h"
-#include "support/slab_columns.cuh"
+#include "gemm/slab_columns.cuh"
 
 namespace pk::gpu {
 namespace {

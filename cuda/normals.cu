@@ -1,6 +1,6 @@
 // The normal of each neighbourhood, a thread to each.
 #include "args/normals.h"
-#include "support/indices.cuh"
+#include "runtime/indices.cuh"
 
 namespace pk::gpu {
 namespace {

@@ -2,8 +2,8 @@
 // it reads. The gradient walks the reversed plan, so there are no atomics, and nothing is stored for each
 // pair.
 #include "args/pool.h"
-#include "support/plan.cuh"
-#include "support/thread_map.cuh"
+#include "runtime/thread_map.cuh"
+#include "sparse/plan.cuh"
 
 namespace pk::gpu {
 namespace {

@@ -5,7 +5,7 @@
 // its own two-level tree of boxes, and visits only those that are nearer to the pick than their farthest
 // point is. In any dimension but three, each pick meets every point.
 #include "args/sampling.h"
-#include "support/curve.cuh"
+#include "spatial/curve.cuh"
 
 namespace pk::gpu {
 namespace {

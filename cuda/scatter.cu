@@ -4,9 +4,9 @@
 // those in runs of 32 again, and so on, wherever a run lies within one group. A group then takes the longest
 // runs that fit it, in order.
 #include "args/scatter.h"
-#include "support/indices.cuh"
-#include "support/thread_map.cuh"
-#include "support/warp.cuh"
+#include "runtime/indices.cuh"
+#include "runtime/thread_map.cuh"
+#include "runtime/warp.cuh"
 
 namespace pk::gpu {
 namespace {

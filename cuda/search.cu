@@ -8,8 +8,8 @@
 // For the few nearest points of a small cloud, a warp would spend its time on the list. There a thread takes
 // each centre instead, and the block shares the points through shared memory.
 #include "args/search.h"
-#include "support/collectors.cuh"
-#include "support/traversal.cuh"
+#include "spatial/collectors.cuh"
+#include "spatial/traversal.cuh"
 
 namespace pk::gpu {
 namespace {

@@ -1,6 +1,6 @@
 // Sorts a coordinate set, and derives the output sites of strided and expanding convolutions.
 #include "args/sites.h"
-#include "support/site_order.cuh"
+#include "sparse/site_order.cuh"
 
 namespace pk::gpu {
 namespace {

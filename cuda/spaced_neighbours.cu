@@ -1,7 +1,7 @@
 // The neighbours at evenly spaced ranks by distance, a thread to each slot. It finds its rank's distance by
 // bisection, so nothing is sorted or stored, and the threads of one list read the same entry together.
 #include "args/spaced_neighbours.h"
-#include "support/warp.cuh"
+#include "runtime/warp.cuh"
 
 namespace pk::gpu {
 namespace {

@@ -1,7 +1,7 @@
 // A ball query that looks only at the voxels around each centre's own. A warp takes each centre, and 32 cells
 // of its window at a time, so that a vote puts the hits in the order of the table.
 #include "args/voxel_query.h"
-#include "support/warp.cuh"
+#include "runtime/warp.cuh"
 
 namespace pk::gpu {
 namespace {

@@ -1,7 +1,7 @@
 // Voxelisation: find each point's cell, sort the cells, and number the runs.
 #include "args/voxelize.h"
-#include "support/batch.cuh"
-#include "support/site_order.cuh"
+#include "runtime/batch.cuh"
+#include "sparse/site_order.cuh"
 
 namespace pk::gpu {
 namespace {

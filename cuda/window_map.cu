@@ -4,8 +4,8 @@
 // bisects for the first and gallops on to the others. What it finds goes into a table of taps by outputs,
 // from which come both the lists of pairs and the plan.
 #include "args/kernel_map.h"
-#include "support/table_plan.cuh"
-#include "support/wide_key.cuh"
+#include "sparse/table_plan.cuh"
+#include "sparse/wide_key.cuh"
 
 namespace pk::gpu {
 namespace {

@@ -82,7 +82,9 @@ def test_host_code_cannot_read_device_memory(tmp_path):
     from torch.utils.cpp_extension import include_paths
 
     source = tmp_path / "peek.cu"
-    source.write_text('#include "device.cuh"\nint peek(pk::gpu::Ptr<int> values) { return values[0]; }\n')
+    source.write_text(
+        '#include "runtime/device.cuh"\nint peek(pk::gpu::Ptr<int> values) { return values[0]; }\n'
+    )
     folders = [f"-I{folder}" for folder in (ROOT / "cuda", ROOT / "include", *include_paths())]
     command = [program("nvcc"), "-std=c++20", "--expt-relaxed-constexpr", *folders, "-c", source]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)

@@ -1,6 +1,6 @@
 // Small kernels that are right unless told to make one mistake, for the emulator's own tests.
-#include "support/pack.cuh"
-#include "support/warp.cuh"
+#include "runtime/pack.cuh"
+#include "runtime/warp.cuh"
 
 namespace pk::gpu {
 namespace {

@@ -1,4 +1,4 @@
-// Stands in for the part of cuda/device.cuh that needs nvcc or torch's CUDA library.
+// Stands in for the part of cuda/runtime/device.cuh that needs nvcc or torch's CUDA library.
 #pragma once
 
 #include <cuda_runtime.h>

@@ -1,4 +1,4 @@
-// Warp intrinsics, and the PTX instructions of cuda/device.cuh.
+// Warp intrinsics, and the PTX instructions of cuda/runtime/device.cuh.
 #include <emulated_device.h>
 
 #include <algorithm>

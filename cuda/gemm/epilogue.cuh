@@ -1,8 +1,8 @@
 // The epilogue of include/epilogue.h, for a thread that keeps to the same few channels of many rows.
 #pragma once
 
+#include "../runtime/matrix.cuh"
 #include "args/epilogue.h"
-#include "matrix.cuh"
 
 namespace pk::gpu {
 

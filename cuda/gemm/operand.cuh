@@ -1,7 +1,7 @@
 // The shared-memory side of a matrix product: swizzled operand tiles, and the pipeline that fills them.
 #pragma once
 
-#include "matrix.cuh"
+#include "../runtime/matrix.cuh"
 
 namespace pk::gpu {
 

@@ -5,8 +5,8 @@
 //   for_each(visit)   calls visit(row, column, sum) on each of the thread's sums
 #pragma once
 
+#include "../runtime/warp.cuh"
 #include "operand.cuh"
-#include "warp.cuh"
 
 namespace pk::gpu {
 

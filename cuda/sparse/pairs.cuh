@@ -1,8 +1,8 @@
 // Reads a kernel map's pair lists on the GPU, tap by tap.
 #pragma once
 
+#include "../runtime/sort.cuh"
 #include "args/pairs.h"
-#include "sort.cuh"
 
 namespace pk::gpu {
 

@@ -1,7 +1,7 @@
 // Points, boxes, and the key by which sampling and searching rank them.
 #pragma once
 
-#include "warp.cuh"
+#include "../runtime/warp.cuh"
 
 namespace pk::gpu {
 

@@ -3,7 +3,7 @@
 
 #include <bit>
 
-#include "../device.cuh"
+#include "device.cuh"
 
 namespace pk::gpu {
 

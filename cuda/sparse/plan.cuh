@@ -4,8 +4,8 @@
 // reads. It is one int32 tensor, whose length tells which form it has.
 #pragma once
 
+#include "../runtime/warp.cuh"
 #include "pairs.cuh"
-#include "warp.cuh"
 
 namespace pk::gpu {
 

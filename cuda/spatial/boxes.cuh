@@ -2,7 +2,7 @@
 // rest, since most pairs need no more than those 16 bytes.
 #pragma once
 
-#include "../device.cuh"
+#include "../runtime/device.cuh"
 #include "box.h"
 
 namespace pk::gpu {

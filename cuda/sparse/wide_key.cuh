@@ -1,7 +1,7 @@
 // A site that compares in two steps and loads in one. It needs no bounding box, and so no sync.
 #pragma once
 
-#include "../device.cuh"
+#include "../runtime/device.cuh"
 #include "site.h"
 
 namespace pk::gpu {

@@ -1,8 +1,8 @@
 // Gives each thread of a slab the epilogue's terms for its channels. A block works each one out once.
 #pragma once
 
+#include "../runtime/slabs.cuh"
 #include "epilogue.cuh"
-#include "slabs.cuh"
 
 namespace pk::gpu {
 

@@ -1,7 +1,7 @@
 // The unit of wide loads and stores.
 #pragma once
 
-#include "../device.cuh"
+#include "device.cuh"
 
 namespace pk::gpu {
 

@@ -2,7 +2,7 @@
 // Only read_total syncs.
 #pragma once
 
-#include "../device.cuh"
+#include "device.cuh"
 
 namespace pk::gpu {
 

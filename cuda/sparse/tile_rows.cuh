@@ -1,7 +1,7 @@
 // Which input rows a block's tile of outputs reads, tap by tap.
 #pragma once
 
-#include "operand.cuh"
+#include "../gemm/operand.cuh"
 #include "plan.cuh"
 
 namespace pk::gpu {

@@ -1,8 +1,8 @@
 // Sorts voxel sites, and numbers the distinct ones.
 #pragma once
 
+#include "../runtime/sort.cuh"
 #include "site.h"
-#include "sort.cuh"
 
 namespace pk::gpu {
 

@@ -1,5 +1,5 @@
+#include "../runtime/warp.cuh"
 #include "site_order.cuh"
-#include "warp.cuh"
 
 namespace pk::gpu {
 namespace {

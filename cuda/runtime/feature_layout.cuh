@@ -1,7 +1,7 @@
 // Where a row of features lies, in either layout.
 #pragma once
 
-#include "../device.cuh"
+#include "device.cuh"
 
 namespace pk::gpu {
 

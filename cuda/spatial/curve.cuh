@@ -1,7 +1,7 @@
 // Orders each cloud along a Hilbert curve, so that neighbours in memory are neighbours in space.
 #pragma once
 
-#include "batch.cuh"
+#include "../runtime/batch.cuh"
 #include "spatial.cuh"
 
 namespace pk::gpu {

@@ -3,7 +3,7 @@
 
 #include <cstring>
 
-#include "../device.cuh"
+#include "device.cuh"
 
 namespace pk::gpu {
 
