@@ -14,7 +14,7 @@ unexport PYTHONDONTWRITEBYTECODE
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -q
 NARROW_TESTS := test-baseline test-avx2
 
-.PHONY: build emulator demo test $(NARROW_TESTS) test-slow sanitize lint format interop wheel matrix benchmark gpu-report clean
+.PHONY: build emulator demo test $(NARROW_TESTS) test-full test-slow sanitize lint format interop wheel matrix benchmark gpu-report clean
 
 build: $(INSTALLED)
 	$(BIN)/python setup.py --quiet build_ext --inplace
@@ -28,10 +28,13 @@ demo: build
 
 test:
 	$(MAKE) --jobs=3 --no-print-directory emulator $(NARROW_TESTS)
-	$(PYTEST) -n 2 --dist worksteal
+	$(PYTEST) -n 2 --dist worksteal -m 'not full and not slow'
 
 $(NARROW_TESTS): test-%: build
-	POINTS_KERNELS_CPU_ISA=$* $(PYTEST) -m cpu_kernels
+	POINTS_KERNELS_CPU_ISA=$* $(PYTEST) -m 'cpu_kernels and not full'
+
+test-full: build emulator
+	$(PYTEST) -n 2 --dist worksteal -m full
 
 test-slow: build
 	$(BIN)/pytest -q -m slow
