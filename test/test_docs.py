@@ -1,15 +1,12 @@
 """The manual's code runs, its links lead somewhere, and its reference misses nothing."""
 
-import os
 import re
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
 import points_kernels as pk
 from support.native_build import ROOT
+from support.scripts import run_script
 
 PAGES = {
     str(path.relative_to(ROOT)): path.read_text() for path in (*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"))
@@ -34,10 +31,7 @@ def test_code_runs(page, tmp_path):
     if "tile.laz" in python_in(page):
         write_scans(tmp_path)
     (tmp_path / "page.py").write_text(python_in(page))
-    environment = os.environ | {"PYTHONPATH": f"{Path(pk.__file__).parents[1]}{os.pathsep}{ROOT / 'test'}"}
-    result = subprocess.run(
-        [sys.executable, "page.py"], cwd=tmp_path, env=environment, capture_output=True, text=True
-    )
+    result = run_script(tmp_path / "page.py", cwd=tmp_path)
     assert result.returncode == 0, result.stderr
 
 

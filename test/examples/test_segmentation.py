@@ -1,4 +1,4 @@
-"""Short runs of the example, started as a user would start them."""
+"""Short runs of the example, with the arguments that a user would give."""
 
 import json
 import os
@@ -13,31 +13,27 @@ import pytest
 import torch
 
 import points_kernels
+from support.scripts import run_script
 from support.toolkit import package
 
 ROOT = Path(__file__).parents[2]
 SHORT = "--device", "cpu", "--spacing", "0.5", "--points", "1024"
-TWO_RANKS = (
-    "-m",
-    "torch.distributed.run",
-    "--standalone",
-    "--local-addr",
-    "127.0.0.1",
-    "--nproc-per-node",
-    "2",
-)
 
 
-def run(out, *arguments, launcher=(), succeeds=True):
-    package("tqdm"), package("matplotlib")
-    command = [sys.executable, *launcher, ROOT / "examples/segmentation.py", "--out", out, *SHORT, *arguments]
-    loopback = socket.if_indextoname(1)
+def on_two_ranks(*command):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
     settings = {
         "PYTHONPATH": str(Path(points_kernels.__file__).parents[1]),
         "OMP_NUM_THREADS": "1",
-        "GLOO_SOCKET_IFNAME": loopback,
+        "GLOO_SOCKET_IFNAME": socket.if_indextoname(1),  # loopback
     }
-    result = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True, timeout=600)
+    command = [*torchrun, "--nproc-per-node", "2", *command]
+    return subprocess.run(command, env=os.environ | settings, capture_output=True, text=True, timeout=600)
+
+
+def run(out, *arguments, launcher=run_script, succeeds=True):
+    package("tqdm"), package("matplotlib")
+    result = launcher(ROOT / "examples/segmentation.py", "--out", out, *SHORT, *arguments)
     assert (result.returncode == 0) == succeeds, result.stderr
     return result
 
@@ -60,6 +56,7 @@ def own_scans(tmp_path):
     return "--train", tmp_path / "a.txt", "label", "--test", tmp_path / "b.npy", tmp_path / "b.label"
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("model", "steps", "flags"),
     [
@@ -123,7 +120,7 @@ def test_a_point_without_a_voxel_gets_zero_logits():
 
 def test_two_ranks_see_the_batch_of_one(tmp_path, own_scans):
     run(tmp_path / "one", *own_scans, "--steps", "1", "--batch-size", "2")
-    result = run(tmp_path / "two", *own_scans, "--steps", "1", "--batch-size", "1", launcher=TWO_RANKS)
+    result = run(tmp_path / "two", *own_scans, "--steps", "1", "--batch-size", "1", launcher=on_two_ranks)
     assert result.stdout.count("mIoU") == 1
     one, two = (checkpoint(tmp_path / name)[1] for name in ("one", "two"))
     statistics = [name for name in one if "running" in name]

@@ -1,0 +1,42 @@
+"""Runs a script as `python script.py` would, but in a fork of a process that has already imported torch."""
+
+import multiprocessing
+import os
+import runpy
+import sys
+from pathlib import Path
+from subprocess import CompletedProcess
+from tempfile import TemporaryDirectory
+
+import torch
+
+TIMEOUT = 600  # seconds
+
+# The package is left out, so that each script has to import what it uses. torch's optimisers need dynamo.
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(["torch", "torch._dynamo"])
+
+
+def _become(argv, folder, logs):
+    for descriptor, log in enumerate(logs, start=1):
+        os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT), descriptor)
+    os.chdir(folder)
+    sys.argv = argv
+    sys.path.insert(0, str(Path(argv[0]).parent))
+    torch.set_num_threads(1)
+    runpy.run_path(argv[0], run_name="__main__")
+
+
+def run_script(script, *arguments, cwd="."):
+    """Returns what `subprocess.run` does with `capture_output` and `text`. The script gets one thread."""
+    argv = [str(Path(script).resolve()), *map(str, arguments)]
+    with TemporaryDirectory() as folder:
+        logs = Path(folder, "stdout"), Path(folder, "stderr")
+        process = _CONTEXT.Process(target=_become, args=(argv, Path(cwd).resolve(), logs))
+        process.start()
+        try:
+            process.join(TIMEOUT)
+        finally:
+            process.kill()
+            process.join()
+        return CompletedProcess(argv, process.exitcode, *(log.read_text() for log in logs))
