@@ -4,20 +4,34 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 NATIVE_SOURCES = $(shell git ls-files '*.h' '*.cpp' '*.cuh' '*.cu')
 
-# The oldest GPU and a recent one compile every path. An install builds for the GPUs present.
-export TORCH_CUDA_ARCH_LIST ?= 7.5;9.0+PTX
-
 # Python compiles the few modules that are used, once. pip would compile them all, on one core.
 unexport PYTHONDONTWRITEBYTECODE
 
+# Make asks when it comes to build, and .venv exists by then.
+HAS_GPU = $(shell $(BIN)/python -c 'import torch; print("yes" if torch.cuda.is_available() else "")')
+# An empty list means the GPUs present. With none, the oldest GPU and a recent one compile every path.
+FOR_GPUS = TORCH_CUDA_ARCH_LIST='$(or $(TORCH_CUDA_ARCH_LIST),$(if $(HAS_GPU),,7.5;9.0+PTX))'
+BUILD := $(BIN)/python setup.py --quiet build_ext --inplace
+
 # Two test processes share the cores, so an idle thread must sleep rather than spin.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -q
+IN_PARALLEL := -n 2 --dist worksteal
+
+# `test` repeats only these on the narrower instruction sets. The others reach the kernels through them.
+KERNEL_TESTS := test/ops test/sparse test/boxes test/nn test/topology test/test_direct_calls.py test/test_runtime.py
 NARROW_TESTS := test-baseline test-avx2
+NARROW_FULL_TESTS := test-full-baseline test-full-avx2
 
-.PHONY: build emulator demo test $(NARROW_TESTS) test-full test-slow sanitize lint format interop wheel matrix benchmark gpu-report clean
+.PHONY: build build-cuda emulator demo test test-full test-cuda-build test-slow $(NARROW_TESTS) $(NARROW_FULL_TESTS)
+.PHONY: sanitize lint format interop wheel matrix benchmark gpu-report clean
 
+# nvcc takes minutes, so this runs it only for a GPU that is present, or under FORCE_CUDA=1.
 build: $(INSTALLED)
-	$(BIN)/python setup.py --quiet build_ext --inplace
+	$(if $(or $(filter-out 0,$(FORCE_CUDA)),$(HAS_GPU)),$(FOR_GPUS),FORCE_ONLY_CPU=1) $(BUILD)
+
+# This runs nvcc whenever there is one. The two builds share their objects, so a change between them only links.
+build-cuda: $(INSTALLED)
+	$(FOR_GPUS) $(BUILD)
 
 # The tests would build it themselves, but with a core left idle.
 emulator: $(INSTALLED)
@@ -28,13 +42,23 @@ demo: build
 
 test:
 	$(MAKE) --jobs=3 --no-print-directory emulator $(NARROW_TESTS)
-	$(PYTEST) -n 2 --dist worksteal -m 'not full and not slow'
+	$(PYTEST) $(IN_PARALLEL) -m 'not full and not slow'
 
 $(NARROW_TESTS): test-%: build
-	POINTS_KERNELS_CPU_ISA=$* $(PYTEST) -m 'cpu_kernels and not full'
+	POINTS_KERNELS_CPU_ISA=$* $(PYTEST) -m 'cpu_kernels and not full' $(KERNEL_TESTS)
 
-test-full: build emulator
-	$(PYTEST) -n 2 --dist worksteal -m full
+# What `test` leaves out, but for the slow tests.
+test-full:
+	$(MAKE) --jobs=3 --no-print-directory emulator $(NARROW_FULL_TESTS)
+	$(PYTEST) $(IN_PARALLEL) -m 'full and not slow'
+
+$(NARROW_FULL_TESTS): test-full-%: build-cuda
+	POINTS_KERNELS_CPU_ISA=$* $(PYTEST) -m 'cpu_kernels and full' $(KERNEL_TESTS)
+	POINTS_KERNELS_CPU_ISA=$* $(PYTEST) -m cpu_kernels $(KERNEL_TESTS:%=--ignore=%)
+
+# The tests that need nvcc, or that read the library which it has built.
+test-cuda-build: build-cuda emulator
+	$(PYTEST) $(IN_PARALLEL) test/cuda/test_build.py test/emulator/test_fragments.py test/examples/test_cpp.py
 
 test-slow: build
 	$(BIN)/pytest -q -m slow
@@ -61,7 +85,7 @@ interop: build
 
 wheel: build
 	rm -rf dist
-	$(BIN)/pip wheel --quiet --no-deps --no-build-isolation --wheel-dir dist .
+	$(FOR_GPUS) $(BIN)/pip wheel --quiet --no-deps --no-build-isolation --wheel-dir dist .
 
 TORCH_VERSIONS ?= 2.10.0 2.13.0 2.14.1
 matrix: wheel

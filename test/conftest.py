@@ -1,4 +1,5 @@
 import gc
+import os
 import zlib
 
 import pytest
@@ -9,9 +10,13 @@ from support.gpu_guard import pytest_runtest_protocol, wait_for_the_gpu  # noqa:
 from support.hardware import REAL_GPU, real_gpu
 
 GPUS = ["emulated", *REAL_GPU]
+
+# `make test` gives the widest instruction set two threads, and each narrower set one.
+IS_NARROWED = "POINTS_KERNELS_CPU_ISA" in os.environ
+USUAL, FULL = [pytest.mark.cpu_kernels], [pytest.mark.cpu_kernels, pytest.mark.full]
 BACK_ENDS = [
-    pytest.param("cpu-1-thread", marks=pytest.mark.cpu_kernels),
-    pytest.param("cpu-2-threads", marks=pytest.mark.cpu_kernels),
+    pytest.param("cpu-1-thread", marks=USUAL if IS_NARROWED else FULL),
+    pytest.param("cpu-2-threads", marks=FULL if IS_NARROWED else USUAL),
     *GPUS,
 ]
 

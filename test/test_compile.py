@@ -36,7 +36,7 @@ def step(run, model, inputs):
     return logits, torch.autograd.grad(logits.square().mean(), list(model.parameters())), model.state_dict()
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.full)])
 @pytest.mark.parametrize("name", MODELS)
 def test_models_compile_whole_and_once(name, backend):
     make, inputs_of = MODELS[name]

@@ -127,6 +127,7 @@ def growths():
     return json.loads(subprocess.check_output([sys.executable, __file__], env=env))
 
 
+@pytest.mark.full
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize("name", [loop.__name__ for loop in STEPS])
 def test_memory_stays_flat_without_the_garbage_collector(growths, name):

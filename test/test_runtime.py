@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 
 import points_kernels as pk
@@ -31,6 +32,7 @@ def test_a_misspelt_instruction_set_fails_the_import():
     )
 
 
+@pytest.mark.cpu_kernels
 def test_results_do_not_depend_on_the_thread_count():
     xyz, feats = KINDS["lattice"](70_000), torch.randn(70_000, 5, requires_grad=True)
     conv = Conv3d(5, 20)

@@ -44,21 +44,25 @@ def named(pattern):
     return found
 
 
+@pytest.mark.full
 def test_the_library_holds_the_kernels_that_are_emulated():
     for architecture in architectures():
         assert set(machine_code(architecture)) == all_kernels()
 
 
+@pytest.mark.full
 def test_no_kernel_spills_registers_or_uses_local_memory():
     for architecture in architectures():
         assert having(architecture, "STL|LDL") == set(), architecture
 
 
+@pytest.mark.full
 def test_distances_use_no_fused_multiply_add():
     for architecture in architectures():
         assert having(architecture, "FFMA|DFMA") & named("^(search|sample)_") == set()
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("dtype", "opcode"),
     [("Half", r"HMMA\.16816\.F32$"), ("BFloat16", r"HMMA\.16816\.F32\.BF16"), ("float", r"HMMA.*TF32")],
@@ -72,12 +76,14 @@ def test_convolution_runs_on_tensor_cores(dtype, opcode):
         assert having(architecture, "LDGSTS") >= kernels
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("dtype", "opcode"), [("Half", "F16x2"), ("BFloat16", "BF16x2")])
 def test_half_gradients_are_added_by_the_hardwares_paired_atomics(dtype, opcode):
     require("sm_90" in architectures(), "a build for sm_90")
     assert having("sm_90", rf"(RED|ATOM)G?\.E\.ADD\.{opcode}") == named(f"atomic_kernel<{dtype}, {dtype}>")
 
 
+@pytest.mark.full
 def test_host_code_cannot_read_device_memory(tmp_path):
     from torch.utils.cpp_extension import include_paths
 

@@ -3,9 +3,12 @@
 import subprocess
 from pathlib import Path
 
+import pytest
+
 from support.toolkit import packaged_file, program, require
 
 
+@pytest.mark.full
 def test_mma_and_ldmatrix_layouts_equal_cutes(tmp_path):
     header = require(packaged_file("nvidia-cutlass", "include/cute/layout.hpp"), "nvidia-cutlass")
     source, check = Path(__file__).with_name("fragments_check.cpp"), tmp_path / "check"
