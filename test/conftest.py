@@ -8,6 +8,7 @@ import torch
 from emulator import ORDERS, emulated
 from support.gpu_guard import pytest_runtest_protocol, wait_for_the_gpu  # noqa: F401
 from support.hardware import REAL_GPU, real_gpu
+from support.precision import allow_tf32
 
 GPUS = ["emulated", *REAL_GPU]
 
@@ -34,6 +35,13 @@ def pytest_collection_finish():
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def full_precision():
+    """The tolerances are those of float32. A test of TF32 asks for that with `allow_tf32()`."""
+    with allow_tf32(False):
+        yield
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -182,7 +183,16 @@ def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     return function
 
 
-def constant_when_compiled(function: Callable[[], bool]) -> Callable[[], bool]:
-    """As `torch.compiler.assume_constant_result`, again without importing the compiler."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
+class _Switches(ModuleType):
+    """Settings that compiled code must follow, and that the compiler can neither trace nor guard by itself.
+
+    It reads a module's attribute as it stands, and again before each call, to recompile if that has changed.
+    """
+
+    @property
+    def conv_tf32(self) -> bool:
+        """What `torch.nn.Conv3d` follows. Unlike `cudnn.allow_tf32`, it can be read however it was set."""
+        return torch._C._get_fp32_precision_getter("cuda", "conv") == "tf32"
+
+
+switches = _Switches("switches")

@@ -11,7 +11,8 @@ from ._check_cases import Case
 
 # The largest difference allowed in a sum, as a share of the result's largest value.
 TOLERANCES = {torch.float16: 2e-3, torch.bfloat16: 1.6e-2, torch.float32: 2e-5, torch.float64: 1e-13}
-TF32_TOLERANCE = 2e-3
+# TF32 keeps 11 bits of each operand, so a product is off by at most 2**-10. In a sum they mostly cancel.
+TF32_TOLERANCE = 2 * 2**-10
 
 
 def results(case: Case, device: torch.device) -> list[Tensor]:
@@ -56,12 +57,12 @@ def _runs(case: Case, device: torch.device) -> Iterator[list[Tensor]]:
 
 @contextmanager
 def _modes(case: Case) -> Iterator[None]:
-    matmul = torch.backends.cuda.matmul
-    deterministic, precision = torch.are_deterministic_algorithms_enabled(), matmul.fp32_precision
+    conv = torch.backends.cudnn.conv  # type: ignore[attr-defined]
+    deterministic, precision = torch.are_deterministic_algorithms_enabled(), conv.fp32_precision
     torch.use_deterministic_algorithms(case.deterministic)
-    matmul.fp32_precision = "tf32" if case.tf32 else "ieee"
+    conv.fp32_precision = "tf32" if case.tf32 else "ieee"
     try:
         yield
     finally:
         torch.use_deterministic_algorithms(deterministic)
-        matmul.fp32_precision = precision
+        conv.fp32_precision = precision

@@ -9,7 +9,7 @@ from .._core.checks import Checker
 from .._core.derivatives import product_rule
 from .._core.dtypes import acc_dtype, autocast, autocast_dtype
 from .._core.library import define, derivative_of
-from .._core.torch_internals import constant_when_compiled, is_eager
+from .._core.torch_internals import is_eager
 from .kernel_map import LISTS_SCHEMA, OPERAND_COUNT, OPERANDS_SCHEMA, KernelMap
 from .norm import EPILOGUE_SCHEMA, Epilogue, Recipe
 
@@ -97,11 +97,6 @@ def _input_grad(grad: Tensor, weight: Tensor, wiring: _Wiring) -> Tensor:
     return _conv(grad, transposed, None, *_Wiring(pairs.reversed(), groups, tf32).arguments())
 
 
-@constant_when_compiled  # compiled code is already guarded on that setting
-def _tf32_allowed() -> bool:
-    return torch.backends.cuda.matmul.fp32_precision == "tf32"
-
-
 def _cast_and_convolve(features: Tensor, weight: Tensor, bias: Tensor | None, *wiring: Any) -> Tensor:
     features = autocast(features)
     wide = acc_dtype(features.dtype)
@@ -116,10 +111,15 @@ def sparse_conv(
     pairs: KernelMap,
     groups: int,
     fusion: Fusion = NO_FUSION,
+    *,
+    tf32: bool = False,
 ) -> Tensor:
-    """Convolves `[N, Cin]` features with `[*taps, Cin / groups, Cout]` weights of any float dtype."""
+    """Convolves `[N, Cin]` features with `[*taps, Cin / groups, Cout]` weights of any float dtype.
+
+    `tf32` lets a GPU round float32 operands to TF32, in the backward pass too. The CPU ignores it.
+    """
     if not is_eager():
-        wiring = _Wiring(pairs, groups, _tf32_allowed())
+        wiring = _Wiring(pairs, groups, tf32)
         return _cast_and_convolve(features, weight.flatten(0, -3), bias, *wiring.arguments())
     dtype, recipe = autocast_dtype(features), fusion.recipe
     wide = acc_dtype(dtype)
@@ -132,7 +132,7 @@ def sparse_conv(
         weight, rounded = weight.to(cast_to).to(wide), False
     if bias is not None and not bias.dtype == autocast_dtype(bias) == wide:
         bias = autocast(bias).to(wide)
-    settings = _Settings(groups, dtype == torch.float32 and _tf32_allowed(), rounded)
+    settings = _Settings(groups, tf32 and dtype == torch.float32, rounded)
     if torch.is_grad_enabled():
         return _EagerConv.apply(features, weight, bias, pairs, settings, recipe)
     return settings.convolve(features, weight, bias, pairs, fusion.epilogue)

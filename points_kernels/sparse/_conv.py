@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from .._core.checks import MAX_ROWS, Checker, Triple
 from .._core.dtypes import FLOATS
+from .._core.torch_internals import switches
 from ..ops.conv import NO_FUSION, Fusion, check_groups, check_in_channels, sparse_conv
 from ..ops.kernel_map import KernelMap
 from ..topology.kernel import ONES, BoxKernel, Size
@@ -88,6 +89,9 @@ def conv3d(
     The sites are the input rows, in their order, at stride 1, and otherwise the distinct
     `floor(coords / stride)`, sorted.
 
+    On a GPU, float32 is multiplied in TF32 wherever `torch.nn.Conv3d` would do so, which is the default.
+    Set `torch.backends.cudnn.allow_tf32 = False` for full precision.
+
     Args:
         x: The input, with `Cin` channels.
         weight: `[kx, ky, kz, Cin / groups, Cout]`; `weight.permute(4, 3, 0, 1, 2)` is `torch.nn.Conv3d`'s.
@@ -117,12 +121,15 @@ def convolve(
     groups: int,
     expand: bool,
     fusion: Fusion,
+    *,
+    full_precision: bool = False,
 ) -> SparseTensor:
     check = Checker("conv3d")
     groups = _check_parameters(check, x, weight, bias, groups)
     kernel = BoxKernel.checked(check, tuple(map(int, weight.shape[:3])), stride, padding, dilation)
     pairs, with_feats = output_of(check, x, kernel, expand=bool(expand))
-    return with_feats(sparse_conv(x._feats, weight, bias, pairs, groups, fusion))
+    tf32 = not full_precision and switches.conv_tf32
+    return with_feats(sparse_conv(x._feats, weight, bias, pairs, groups, fusion, tf32=tf32))
 
 
 def conv_transpose3d(
@@ -197,4 +204,5 @@ def convolve_transposed(
         raise check.error(f"x has no ancestor at stride {out_stride}; {_NO_SITES}")
     pairs = x._sites.kernel_map(sites, kernel, transposed=True)
     ancestors = {finer: found for finer, found in x._ancestors.items() if _is_finer(finer, out_stride)}
-    return assemble(sparse_conv(x.feats, weight, bias, pairs, groups, fusion), sites, out_stride, ancestors)
+    feats = sparse_conv(x._feats, weight, bias, pairs, groups, fusion, tf32=switches.conv_tf32)
+    return assemble(feats, sites, out_stride, ancestors)

@@ -5,8 +5,9 @@ from typing import Any
 from torch import nn
 
 from .._core.checks import Checker
+from ..ops.conv import NO_FUSION
 from ..ops.norm_plain import check_channels
-from ._conv import conv3d
+from ._conv import convolve
 from ._tensor import SparseTensor, check_sparse
 
 
@@ -48,7 +49,7 @@ class Dropout(_OnFeatures, nn.Dropout):
 
 
 class Linear(nn.Linear):
-    """`torch.nn.Linear`, with convolution's rules for dtypes and autocast.
+    """`torch.nn.Linear`, with convolution's rules for dtypes and autocast. It never uses TF32.
 
     Example:
         >>> import torch
@@ -59,4 +60,5 @@ class Linear(nn.Linear):
     def forward(self, x: SparseTensor) -> SparseTensor:  # type: ignore[override]
         check = Checker("Linear")
         check_channels(check, check_sparse(check, "x", x).feats, self.in_features, self.weight)
-        return conv3d(x, self.weight.T[None, None, None], self.bias)
+        weight = self.weight.T[None, None, None]
+        return convolve(x, weight, self.bias, 1, None, 1, 1, False, NO_FUSION, full_precision=True)

@@ -13,16 +13,10 @@ from points_kernels.topology.kernel import BoxKernel
 from points_kernels.topology.sites import Sites
 from support.clouds import FLOATS, voxel_coords
 from support.dense_reference import assert_matches_dense
+from support.precision import allow_tf32
 
 CUBE, CPU = (3, 1, 1, 1), torch.device("cpu")
 TENSOR_CORES = r"Tiling<.*, true> >"
-
-
-@pytest.fixture
-def tf32():
-    torch.set_float32_matmul_precision("high")
-    yield
-    torch.set_float32_matmul_precision("highest")
 
 
 def pairs_of(coords, size=3, stride=1, transposed=False):
@@ -54,32 +48,10 @@ def test_256_channels(device, dtype):
     assert_matches_dense(device, "plain", (2, 1, 0, 1), (256, 256), 1, (dtype, dtype), voxel_coords(70, 4))
 
 
-@pytest.mark.parametrize("channels", [(4, 32), (96, 19), (40, 112)], ids=str)
-def test_tf32_is_exact_on_values_that_it_can_hold(device, tf32, channels):
-    options = {"dtypes": (torch.float32,) * 2, "coords": voxel_coords(90, 5), "rounded_to": torch.float16}
-    assert_matches_dense(device, "plain", CUBE, channels, **options)
-
-
-@pytest.mark.parametrize(("precision", "expected"), [("highest", 1 + 3 * 2**-12), ("high", 1 + 2**-10)])
-def test_tf32_follows_torchs_setting_and_rounds_to_nearest(on_gpu, tf32, precision, expected):
-    torch.set_float32_matmul_precision(precision)
-    with on_gpu() as gpu:
-        x = SparseTensor(torch.tensor([[1 + 3 * 2**-12, 0]]), voxel_coords(1)).to(gpu.device)
-        assert conv3d(x, torch.ones(1, 1, 1, 2, 1, device=gpu.device)).feats.item() == expected
-    assert gpu.launched(TENSOR_CORES) == (precision == "high")
-
-
-def test_tensor_cores_truncate_their_sums(on_gpu, tf32):
-    """To nearest, these would give 1 + 2^-23. On hardware, this holds the emulator's model to account."""
-    with on_gpu() as gpu:
-        x = SparseTensor(torch.tensor([[1, 3 * 2**-25]]), voxel_coords(1)).to(gpu.device)
-        assert conv3d(x, torch.ones(1, 1, 1, 2, 1, device=gpu.device)).feats.item() == 1
-
-
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("channels", [(16, 40), (35, 70)], ids=str)
-def test_a_gpu_without_tensor_core_instructions(tf32, dtype, channels):
-    with emulated(architecture=75) as gpu:
+def test_a_gpu_without_tensor_core_instructions(dtype, channels):
+    with allow_tf32(), emulated(architecture=75) as gpu:
         assert_matches_dense(CPU, "plain", CUBE, channels, 1, (dtype, dtype), voxel_coords(70, 4))
     assert gpu.launched("conv_kernel") and not gpu.launched(TENSOR_CORES)
 

@@ -73,6 +73,7 @@ def convolve(
     *,
     transposed: bool,
     generative: bool = False,
+    tf32: bool = False,
 ) -> _Sparse:
     size = rule.kernel.size
     weight = _check_parameters(check, x.feats, weight, bias, size)
@@ -92,7 +93,8 @@ def convolve(
         )
 
     pairs = source.binding.sites.kernel_map(target.binding.sites, kernel, transposed=transposed)
-    out = with_feats(x, sparse_conv(x.feats, torchsparse_taps(weight, size).flatten(0, 2), bias, pairs, 1))
+    taps = torchsparse_taps(weight, size).flatten(0, 2)
+    out = with_feats(x, sparse_conv(x.feats, taps, bias, pairs, 1, tf32=tf32))
     if target is not source:
         out.coords = target.binding.coords()
         out.stride, out.spatial_range = target.stride, target.spatial_range

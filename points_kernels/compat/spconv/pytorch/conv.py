@@ -12,6 +12,7 @@ from ....ops.conv import check_in_channels, sparse_conv
 from ....topology.kernel import Size
 from ..._common.pointwise import multiply_rows
 from ..._weights import spconv_matrix
+from .. import constants
 from ..core import ConvAlgo
 from ._sliding import Window, per_axis
 from .core import SparseConvTensor
@@ -116,7 +117,8 @@ class SparseConvolution(Window):
         else:
             route = self._route_regular(check, input)
         taps = weight.movedim(0, -1).flatten(0, -3)
-        return route.output(input, sparse_conv(features, taps, self.bias, route.pairs, 1))
+        out = sparse_conv(features, taps, self.bias, route.pairs, 1, tf32=bool(constants.SPCONV_ALLOW_TF32))
+        return route.output(input, out)
 
 
 class _Forward(SparseConvolution):

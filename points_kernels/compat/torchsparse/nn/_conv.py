@@ -14,6 +14,7 @@ from ..._common.coords import CoordsBinding, output_shape, times
 from ..._torchsparse.caches import Range
 from ..._torchsparse.convolution import Conv3dBase, centre, checked_kernel, convolve, steps_by_size
 from ..._torchsparse.tensor import check_sparse
+from .. import backends
 from ..tensor import DIALECT, SparseTensor, get_allow_negative_coordinates
 from ._config import DOWNSAMPLE_MODES, Modes, get_downsample_mode, get_global_conv_config, get_kmap_mode
 
@@ -113,18 +114,18 @@ def conv3d(
     declared = checked_kernel(check, kernel_size, stride, padding, dilation)
     config = get_global_conv_config() if config is None else config
     modes = Modes() if config is None else Modes.of(check, config)
-    rule = _Rule.of(declared, modes)
+    rule, tf32 = _Rule.of(declared, modes), bool(backends.allow_tf32)
     if not generative:
         if config is None:
             _warn_of_stored_modes(declared)
-        return convolve(check, input, weight, bias, rule, transposed=transposed)
+        return convolve(check, input, weight, bias, rule, transposed=transposed, tf32=tf32)
     if not transposed or modes.kmap_mode != "hashmap":
         raise check.error(
             "generative=True needs transposed=True and a config with kmap_mode='hashmap', got"
             f" transposed={transposed} and kmap_mode={modes.kmap_mode!r}"
         )
     return convolve(
-        check, input, weight, bias, _GenerativeRule(rule.kernel), transposed=True, generative=True
+        check, input, weight, bias, _GenerativeRule(rule.kernel), transposed=True, generative=True, tf32=tf32
     )
 
 
