@@ -18,7 +18,7 @@ jobs:
           python-version: "3.11"
       - run: pipx run pre-commit run --all-files --show-diff-on-failure
 
-  # Everything that needs nvcc, and the sanitizers.
+  # Lint, `make test`, the sanitizers, and the build with nvcc.
   ci:
     runs-on: ubuntu-24.04
     container: nvidia/cuda:13.0.0-devel-ubuntu24.04
@@ -27,6 +27,14 @@ jobs:
       - uses: actions/checkout@v4
       - run: git config --global safe.directory "$GITHUB_WORKSPACE"
       - run: .ci/run
+
+  full:
+    runs-on: ubuntu-24.04
+    container: nvidia/cuda:13.0.0-devel-ubuntu24.04
+    steps:
+      - run: apt-get update && apt-get install -y git python3-dev python3-venv
+      - uses: actions/checkout@v4
+      - run: FORCE_CUDA=1 make test-full
 
   cuda-compile:
     runs-on: ubuntu-24.04
@@ -49,7 +57,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - run: env -u CI CC=clang CXX=clang++ make test
+      - run: env -u CI CC=clang CXX=clang++ make test test-full
 
   # One CPU-only wheel for each Python, under each torch.
   matrix:
