@@ -16,11 +16,11 @@ def _iou(measure: Measure, a: Tensor, b: Tensor, aligned: bool) -> Tensor:
 
 
 def iou_bev(a: Tensor, b: Tensor, *, aligned: bool = False) -> Tensor:
-    """The exact IoU of boxes' footprints, as seen from above. It has gradients for both arguments.
+    """Computes the exact intersection over union of boxes as seen from above, with gradients for both.
 
     Args:
         a: `[N, 7]` boxes, or dense `[B, N, 7]`.
-        b: `[M, 7]` or `[B, M, 7]`.
+        b: The boxes to compare them with, `[M, 7]` or `[B, M, 7]`.
         aligned: Pairs each row of `a` with the same row of `b` alone.
 
     Returns:
@@ -36,7 +36,15 @@ def iou_bev(a: Tensor, b: Tensor, *, aligned: bool = False) -> Tensor:
 
 
 def iou_3d(a: Tensor, b: Tensor, *, aligned: bool = False) -> Tensor:
-    """The exact IoU of boxes' volumes. The arguments and the result are as for `iou_bev`.
+    """Computes the exact intersection over union of boxes' volumes, with gradients for both.
+
+    Args:
+        a: `[N, 7]` boxes, or dense `[B, N, 7]`.
+        b: The boxes to compare them with, `[M, 7]` or `[B, M, 7]`.
+        aligned: Pairs each row of `a` with the same row of `b` alone.
+
+    Returns:
+        `[..., N, M]`, or `[..., N]` if aligned. It is float32, or float64 if an input is float64 or integer.
 
     Example:
         >>> import torch

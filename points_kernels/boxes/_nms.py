@@ -23,18 +23,20 @@ def _dense_nms(boxes: Tensor, order: Tensor, threshold: float) -> Tensor:
 
 
 def nms(boxes: Tensor, scores: Tensor, threshold: float, *, batch: Tensor | None = None) -> Tensor:
-    """Keeps each box unless a better one that is kept has a footprint IoU above `threshold` with it.
+    """Removes each box that overlaps a better one, which is called non-maximum suppression.
 
-    A tie goes to the lowest row, and a score of NaN ranks last. Height plays no part.
+    It goes through the boxes from the best score down, and keeps each unless it overlaps one that is already
+    kept. A tie goes to the lowest row, and a score of NaN ranks last. Height plays no part.
 
     Args:
         boxes: Packed `[N, 7]`, or dense `[B, N, 7]`.
-        scores: `[N]` or `[B, N]`; higher is better.
-        threshold: At least 0. It is compared as in `iou_bev(boxes, boxes) > threshold`.
-        batch: Ascending ids `[N]` of packed boxes' scenes, or classes. Only boxes with one id compete.
+        scores: Each box's score, `[N]` or `[B, N]`. Higher is better.
+        threshold: Two boxes overlap if their `iou_bev` is above this, which must be at least 0.
+        batch: The ascending ids `[N]` of packed boxes' scenes or classes. Only boxes that share one compete.
 
     Returns:
-        int64 rows that are kept, best first. Dense: `[B, N]`, within each scene, and padded with -1.
+        The int64 rows that are kept, best first. For dense input they are `[B, N]`, count within each scene,
+        and are padded with -1.
 
     Example:
         >>> cars = torch.tensor([[x, 0, 0, 4, 2, 1.5, 0] for x in (0.0, 1.0, 9.0)])

@@ -11,12 +11,12 @@ from ._checks import check_sizes
 def points_in_boxes(
     points: Tensor, boxes: Tensor, *, batch_points: Tensor | None = None, batch_boxes: Tensor | None = None
 ) -> Tensor:
-    """The lowest box that holds each point, or -1. A point on a face is inside.
+    """Finds the first box that holds each point, or -1 if none does. A point on a face is inside.
 
     Args:
         points: Packed `[N, 3]`, or dense `[B, N, 3]`.
-        boxes: `[T, 7]` or `[B, T, 7]`.
-        batch_points, batch_boxes: Ascending scene ids of packed points and boxes: both, or neither.
+        boxes: Packed `[T, 7]`, or dense `[B, T, 7]`.
+        batch_points, batch_boxes: The ascending scene ids of packed points and boxes. Give both or neither.
 
     Returns:
         int64 `[N]` rows of `boxes`, or `[B, N]` within each scene.

@@ -1,4 +1,7 @@
-"""Other libraries' names and conventions over the native ops, for their model files and checkpoints."""
+"""Drop-in layers, which run code and checkpoints that were made for other libraries.
+
+A drop-in layer is a package that has another library's names and conventions, and runs this library's ops.
+"""
 
 from importlib import import_module
 from types import ModuleType

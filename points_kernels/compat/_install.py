@@ -9,7 +9,7 @@ from ._registry import modules_for
 
 
 def install(*layers: str) -> None:
-    """Makes each layer, with its submodules, what `import` finds under the original library's name.
+    """Makes `import` find each drop-in layer, with its submodules, under the original library's name.
 
     Call it before the model's files are imported. Installing a layer again does nothing.
 
@@ -19,7 +19,7 @@ def install(*layers: str) -> None:
             and `"torch_scatter"`, and either `"torchsparse"` (2.1) or `"torchsparse_legacy"` (1.4 and 2.0).
 
     Raises:
-        ImportError: The original, or the other dialect, is already imported. Then no layer is installed.
+        ImportError: The original, or the other torchsparse layer, is already imported. Nothing is installed.
     """
     modules = modules_for(Checker("install"), layers)
     for original, ours in modules.items():

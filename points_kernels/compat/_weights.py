@@ -30,7 +30,14 @@ def spconv_matrix(weight: Tensor) -> Tensor:
 
 
 def weight_from_torchsparse(kernel: Tensor, kernel_size: Size) -> Tensor:
-    """The native weight for a `kernel` of any torchsparse version, transposed or not.
+    """Converts the weight of a torchsparse convolution, of any version and transposed or not.
+
+    Args:
+        kernel: The layer's `kernel`, `[K, Cin, Cout]` for `K` taps. With one tap it may be `[Cin, Cout]`.
+        kernel_size: The layer's size, as an int or one for each axis.
+
+    Returns:
+        The `weight` of the native layer, `[kx, ky, kz, Cin, Cout]`.
 
     Example:
         >>> import torch
@@ -43,19 +50,30 @@ def weight_from_torchsparse(kernel: Tensor, kernel_size: Size) -> Tensor:
 
 
 def weight_from_minkowski(kernel: Tensor, kernel_size: Size) -> Tensor:
-    """The native weight for the `kernel` of a 3-D MinkowskiEngine convolution with a box-shaped region."""
+    """Converts the weight of a 3-D MinkowskiEngine convolution with a box-shaped region.
+
+    Args:
+        kernel: The layer's `kernel`, `[K, Cin, Cout]` for `K` taps. With one tap it may be `[Cin, Cout]`.
+        kernel_size: The layer's size, as an int or one for each axis.
+
+    Returns:
+        The `weight` of the native layer, `[kx, ky, kz, Cin, Cout]`.
+    """
     check = Checker("weight_from_minkowski")
     size = check.integers("kernel_size", kernel_size, 1)
     return _from_x_fastest(stacked_taps(check, "kernel", kernel, size), size).contiguous()
 
 
 def weight_from_spconv(weight: Tensor, stride: Size | None = None) -> Tensor:
-    """The native weight for that of a 3-D layer of spconv 2.2 or later.
+    """Converts the weight of a 3-D convolution of spconv 2.2 or later.
 
     Args:
-        weight: `[Cout, kx, ky, kz, Cin]`.
-        stride: The layer's; 1 for a submanifold or inverse layer. Only a size-1 weight needs it, because
-            spconv reads that one in another layout when it is not strided.
+        weight: The layer's `weight`, `[Cout, kx, ky, kz, Cin]`.
+        stride: The layer's stride, which is 1 for a submanifold or inverse layer. Only a size-1 weight needs
+            it, because spconv reads that one in another layout when it is not strided.
+
+    Returns:
+        The `weight` of the native layer, `[kx, ky, kz, Cin, Cout]`.
     """
     check = Checker("weight_from_spconv")
     check.tensor("weight", weight, FLOATS, ("Cout", "kx", "ky", "kz", "Cin"))

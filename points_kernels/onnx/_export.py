@@ -27,13 +27,13 @@ def export(
     f: str | os.PathLike[str] | None = None,
     **options: Any,
 ) -> torch.onnx.ONNXProgram:
-    """As `torch.onnx.export`, for a model that uses this package. The graph has only standard operators.
+    """Exports a model that uses this package, as `torch.onnx.export` would, in standard operators alone.
 
     Args:
         model: A module in evaluation mode, or an exported program.
         args: Example inputs. A `SparseTensor` becomes two inputs: its features and its coordinates.
         f: The file to write, if any.
-        options: Those of `torch.onnx.export`. Name the axes whose sizes vary in `dynamic_shapes`.
+        options: Any keywords of `torch.onnx.export`. Name the axes whose sizes vary in `dynamic_shapes`.
 
     Returns:
         The `torch.onnx.ONNXProgram`.

@@ -76,7 +76,7 @@ def _refusal(name: str) -> Callable[..., NoReturn]:
 
 
 def translation_table() -> dict[Any, Callable[..., Any]]:
-    """The `custom_translation_table` for those who call `torch.onnx.export` themselves.
+    """Returns the `custom_translation_table` for those who call `torch.onnx.export` themselves.
 
     torch's exporter drops the checks that are made in Python, such as that of `to_dense` on its grid.
     `export` keeps them.

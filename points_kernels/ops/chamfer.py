@@ -64,16 +64,17 @@ def chamfer_dist(
     batch_size: int | None = None,
     reduction: str = "mean",
 ) -> Tensor:
-    """The mean squared distance from a cloud's points to the nearest of its partner, plus the reverse.
+    """Measures how far apart two clouds are, as a loss with gradients for both.
 
-    Both inputs get gradients. A pair with an empty side scores 0, and one with a non-finite point NaN.
+    It is the mean squared distance from each point of one cloud to the nearest point of the other, plus the
+    same in the other direction. A pair with an empty side scores 0, and one with a non-finite point NaN.
 
     Args:
         xyz1: Dense `[B, N, 3]` or packed `[N, 3]` positions.
-        xyz2: `[B, M, 3]` or `[M, 3]`.
+        xyz2: The positions to compare them with, `[B, M, 3]` or `[M, 3]`.
         ignore_zeros: Takes points at exactly (0, 0, 0) for padding, and leaves them out.
-        batch1, batch2: Ascending cloud ids of packed points; both or neither.
-        batch_size: The number of packed clouds; by default the largest id plus one.
+        batch1, batch2: The ascending cloud ids of packed points. Give both or neither.
+        batch_size: The number of packed clouds, which is by default the largest id plus one.
         reduction: `"mean"` or `"sum"` over the clouds, or `"none"`.
 
     Returns:

@@ -17,12 +17,13 @@ def _curve_codes(coords: Tensor, hilbert: bool, bits: int) -> Tensor:
 
 
 def curve_codes(coords: Tensor, order: Literal["z", "hilbert"] = "z", *, bits: int = _MAX_BITS) -> Tensor:
-    """Each cell's position along a curve that visits the whole grid. Sorting by it keeps neighbours close.
+    """Numbers cells along a curve that visits the whole grid. Sorting by these codes keeps neighbours close.
 
     Args:
-        coords: Integer `[N, 3]`, from 0 to `2**bits - 1`.
-        order: `"z"` interleaves the bits, with x's the highest (Morton). `"hilbert"` never jumps (Skilling).
-        bits: The grid has `2**bits` cells an axis, and at most `2**21`. Hilbert codes depend on it.
+        coords: Integer cells `[N, 3]`, with each coordinate from 0 to `2**bits - 1`.
+        order: `"z"` gives Morton codes, which interleave the coordinates' bits with x's the highest.
+            `"hilbert"` gives Skilling's Hilbert curve, on which consecutive cells always touch.
+        bits: The grid has `2**bits` cells along each axis. It is at most 21, and Hilbert codes depend on it.
 
     Returns:
         int64 `[N]`, below `8**bits`.

@@ -57,11 +57,11 @@ def group_rows(points: Tensor, idx: Tensor, caller: str) -> Tensor:
 
 
 def grouping_operation(features: Tensor, idx: Tensor) -> Tensor:
-    """The features of each centre's neighbours. Index -1 gives zeros.
+    """Collects the features of each centre's neighbours. Index -1 gives zeros.
 
     Args:
         features: Dense `[B, C, N]` or packed `[N, C]`, float or integer.
-        idx: `[B, M, K]` or `[M, K]`.
+        idx: The `K` neighbours of each of `M` centres, as a search returns them: `[B, M, K]` or `[M, K]`.
 
     Returns:
         `[B, C, M, K]` or `[M, K, C]`, in the features' dtype.
@@ -75,11 +75,11 @@ def grouping_operation(features: Tensor, idx: Tensor) -> Tensor:
 
 
 def gather_operation(features: Tensor, idx: Tensor) -> Tensor:
-    """The features of chosen points. Index -1 gives zeros.
+    """Collects the features of chosen points. Index -1 gives zeros.
 
     Args:
         features: Dense `[B, C, N]` or packed `[N, C]`, float or integer.
-        idx: `[B, M]` or `[M]`.
+        idx: The chosen points, `[B, M]` or `[M]`.
 
     Returns:
         `[B, C, M]` or `[M, C]`, in the features' dtype.

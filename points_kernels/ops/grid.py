@@ -60,7 +60,7 @@ def gridding(ptcloud: Tensor, scale: int) -> Tensor:
 
     Args:
         ptcloud: `[B, N, 3]` positions, which get a gradient.
-        scale: Vertices per unit length.
+        scale: The number of vertices in a unit of length.
 
     Returns:
         `[B, (2 * scale)³]`, x slowest: float64 for float64 or integer input, otherwise float32.
@@ -94,11 +94,11 @@ def sample_cubes(u: Tensor, cubes: Tensor, reach: int) -> Tensor:
 
 
 def cubic_feature_sampling(ptcloud: Tensor, cubic_features: Tensor, neighborhood_size: int = 1) -> Tensor:
-    """The features of the grid vertices around each point, unweighted. Vertices outside give zeros.
+    """Collects the features of the grid vertices around each point. A vertex outside the grid gives zeros.
 
     Args:
         ptcloud: `[B, N, 3]` positions. Vertex `v` of an axis is at `2 * v / m - 1`.
-        cubic_features: `[B, C, m, m, m]`, indexed by x, y, z.
+        cubic_features: The grid's features, `[B, C, m, m, m]`, indexed by x, y and z.
         neighborhood_size: How many vertices, `n`, to take on each side of a point, along each axis.
 
     Returns:

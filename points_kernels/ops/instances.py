@@ -50,13 +50,14 @@ def region_grow(
     Args:
         pos: Packed positions `[N, 3]`.
         labels: Integer classes `[N]`.
-        batch: Ascending cloud ids `[N]`.
+        batch: The points' ascending cloud ids `[N]`.
         ignore_labels: Classes that form no clusters.
-        nsample, radius: As for `ball_query`.
+        nsample: The most neighbours that a cluster follows from each point.
+        radius: The distance within which two points are neighbours.
         min_cluster_size: Smaller clusters are left out.
 
     Returns:
-        Each cluster's int64 rows, in the order found, by ascending label.
+        A list with each cluster's int64 rows. Clusters come by ascending label, and then in the order found.
 
     Example:
         >>> pos = torch.tensor([[0.0, 0, 0], [1, 0, 0], [2, 0, 0], [3, 0, 0], [9, 0, 0]])
@@ -99,13 +100,14 @@ def _require_distinct(check: Checker, rows: Tensor, owners: Tensor) -> None:
 
 
 def instance_iou(instance_idx: Sequence[Tensor], gt_instances: Tensor, batch: Tensor | None = None) -> Tensor:
-    """The intersection over union of every proposal with every true instance.
+    """Computes the intersection over union of every proposal with every true instance.
 
     Args:
-        instance_idx: Each proposal's distinct rows. It belongs to the cloud of its first point, and scores 0
-            in the others.
-        gt_instances: `[N]` instance ids, which restart at 1 in each cloud. 0 or less means none.
-        batch: Ascending cloud ids `[N]`.
+        instance_idx: A list with the distinct rows of each proposed instance. A proposal belongs to the
+            cloud of its first point, and scores 0 in the others.
+        gt_instances: Each point's true instance, `[N]`. The ids restart at 1 in each cloud, and 0 or less
+            means that the point is in none.
+        batch: The points' ascending cloud ids `[N]`.
 
     Returns:
         float32 `[proposals, G]`. Each cloud in turn has as many columns as its largest id.

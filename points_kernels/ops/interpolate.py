@@ -125,12 +125,15 @@ def weighted_sum(features: Tensor, idx: Tensor, weight: Tensor) -> Tensor:
 
 
 def three_interpolate(features: Tensor, idx: Tensor, weight: Tensor) -> Tensor:
-    """The weighted sum of each query's neighbours, of which there may be any number. Index -1 adds nothing.
+    """Sums the features of each centre's neighbours, with weights that you give.
+
+    Despite the name, there may be any number of neighbours. Index -1 adds nothing.
 
     Args:
         features: Dense `[B, C, N]` or packed `[N, C]`.
-        idx: `[B, M, K]` or `[M, K]`.
-        weight: Shaped like `idx`, in any float dtype. It is not normalised, and gets a gradient.
+        idx: The `K` neighbours of each of `M` centres, `[B, M, K]` or `[M, K]`.
+        weight: Each neighbour's weight, shaped like `idx`, in any float dtype. The weights are used as they
+            are, without normalising, and get a gradient.
 
     Returns:
         `[B, C, M]` or `[M, C]`, in the features' dtype.
@@ -173,14 +176,14 @@ def knn_interpolate(
 ) -> Tensor:
     """Carries features from `x` onto `y`, weighting the `k` nearest by inverse squared distance.
 
-    A query with no neighbour gives zeros. Only `features` get a gradient.
+    A point of `y` that has no neighbour gets zeros. Only `features` get a gradient.
 
     Args:
         features: Dense `[B, C, N]` or packed `[N, C]`.
-        x: Their positions, `[B, N, D]` or `[N, D]`.
-        y: The queries, `[B, M, D]` or `[M, D]`.
-        k: Neighbours per query.
-        batch_x, batch_y: Ascending cloud ids of packed points.
+        x: The positions that the features belong to, `[B, N, D]` or `[N, D]`.
+        y: The positions at which features are wanted, `[B, M, D]` or `[M, D]`.
+        k: The number of neighbours to blend.
+        batch_x, batch_y: The ascending cloud ids of packed points, `[N]` and `[M]`. Give both or neither.
 
     Returns:
         `[B, C, M]` or `[M, C]`, in the features' dtype.

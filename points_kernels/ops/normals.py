@@ -40,20 +40,20 @@ def estimate_normals(
     batch: Tensor | None = None,
     viewpoint: Tensor | Sequence[float] | None = None,
 ) -> Tensor:
-    """The unit normal of the plane that best fits each point's `k` nearest, itself included.
+    """Fits a plane to each point's `k` nearest points, itself included, and returns its unit normal.
 
     Where there is no plane the normal is zero: at a point that is not finite, and where the neighbours are
     fewer than three or lie on a line. Normals are constants, with no gradient.
 
     Args:
         xyz: Dense `[B, N, 3]` or packed `[N, 3]` positions.
-        k: Neighbours per point; at least 3.
-        batch: Ascending cloud ids `[N]` of packed points.
+        k: The number of points to fit each plane to, at least 3.
+        batch: The ascending cloud ids `[N]` of packed points.
         viewpoint: Where the normals face: one position, or a tensor `[B, 3]` with one for each cloud.
             Without it, each normal's largest component is positive.
 
     Returns:
-        Shaped like `xyz`: float64 if that is float64 or integer, otherwise float32.
+        Normals, shaped like `xyz`. They are float64 if `xyz` is float64 or integer, and otherwise float32.
 
     Example:
         >>> floor = torch.tensor([[0.0, 0, 0], [1, 0, 0], [0, 1, 0], [1, 1, 0]])

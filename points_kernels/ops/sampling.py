@@ -76,21 +76,22 @@ def furthest_point_sample(
 ) -> Tensor:
     """Picks points one by one, each as far as possible from those before it.
 
-    No index repeats, and ties go to the lowest. -1 fills an empty cloud's slots, and those left when a
-    cloud's finite points run out.
+    No index is picked twice, and a tie goes to the lowest index. Picks that cannot be made, because a cloud
+    is empty or its finite points have run out, are -1.
 
     Args:
         xyz: Dense `[B, N, D]` or packed `[N, D]` positions, in any dimension.
-        npoint: Picks per cloud; no more than any non-empty cloud has. For packed points it may be a tensor
-            `[B]` of each cloud's own count, zeros included, whose length is then the number of clouds.
+        npoint: The number of picks from each cloud. Every cloud that is not empty must have that many
+            points. For packed points it may instead be a tensor `[B]` with a count, or zero, for each cloud.
         ratio: Instead of `npoint`, takes `ceil(ratio * n)` of a cloud's `n` points.
-        batch: Ascending cloud ids `[N]` of packed points.
-        batch_size: The number of packed clouds; by default the last id plus one.
-        start: The first pick, counted within its cloud: an int, one per cloud, or `"random"`.
+        batch: The ascending cloud ids `[N]` of packed points.
+        batch_size: The number of packed clouds, which is by default the last id plus one.
+        start: The first pick, counted within its cloud: an int, a tensor `[B]`, or `"random"`.
         generator: The CPU generator for `start="random"`.
 
     Returns:
-        int64 indices. Dense: `[B, npoint]`, within each cloud. Packed: rows of `xyz`, cloud after cloud.
+        int64 indices. For dense input they are `[B, npoint]`, and count within each cloud. For packed input
+        they are one vector of rows of `xyz`, cloud after cloud.
 
     Example:
         >>> line = torch.tensor([[0.0, 0, 0], [1, 0, 0], [2, 0, 0], [9, 0, 0]])

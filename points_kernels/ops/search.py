@@ -13,13 +13,18 @@ from .batch import Batch, check_batch
 
 
 class Neighbours(NamedTuple):
-    """int64 indices into the support and their squared distances; `dist2` is -1 in spare slots."""
+    """What `knn` and `ball_query` return: `K` slots for each of `M` centres."""
 
     idx: Tensor
+    """int64 `[..., M, K]`: each neighbour's index among the points that were searched."""
     dist2: Tensor
+    """`[..., M, K]`: the squared distances, which have no gradient. A slot with no neighbour holds -1."""
 
     def edges(self) -> Tensor:
-        """A packed result as a graph, `[2, E]`: centres and then neighbours, without the spare slots.
+        """Turns the result of a packed search into the edges of a graph, and leaves out the empty slots.
+
+        Returns:
+            int64 `[2, E]`. The first row holds each edge's centre, and the second its neighbour.
 
         Example:
             >>> x = torch.tensor([[0.0], [1], [5]])
@@ -33,18 +38,23 @@ class Neighbours(NamedTuple):
 
 
 class ThreeNearest(NamedTuple):
-    """Distances, not squared, and int64 indices; a missing neighbour has infinity and -1."""
+    """What `three_nn` returns."""
 
     dist: Tensor
+    """`[..., M, 3]`: the distances, which are not squared. A missing neighbour is at infinity."""
     idx: Tensor
+    """int64 `[..., M, 3]`: the neighbours' indices, or -1 for a missing one."""
 
 
 class NeighbourLists(NamedTuple):
-    """Centre `i` owns entries `offsets[i]` to `offsets[i + 1]` of the int64 `idx` and of `dist2`."""
+    """What `radius_search` returns: the neighbours of all `M` centres, one list after another."""
 
     offsets: Tensor
+    """int64 `[M + 1]`: the neighbours of centre `i` are `idx[offsets[i] : offsets[i + 1]]`."""
     idx: Tensor
+    """int64 `[E]`: each neighbour's row among the points that were searched."""
     dist2: Tensor
+    """`[E]`: the squared distances, which have no gradient."""
 
 
 class SearchInput(NamedTuple):
@@ -143,16 +153,16 @@ def nearest(check: Checker, clouds: SearchInput, k: int) -> Neighbours:
 def knn(
     x: Tensor, y: Tensor, k: int, *, batch_x: Tensor | None = None, batch_y: Tensor | None = None
 ) -> Neighbours:
-    """The exact `k` nearest points of `x` to each point of `y`, nearest first, in any dimension.
+    """Finds the exact `k` nearest points of `x` to each point of `y`, nearest first, in any dimension.
 
     Args:
-        x: The support, dense `[B, N, D]` or packed `[N, D]`.
-        y: The queries, `[B, M, D]` or `[M, D]`.
-        k: Neighbours per query. -1 pads both results where a cloud has fewer.
-        batch_x, batch_y: Ascending cloud ids of packed points.
+        x: The points to search, dense `[B, N, D]` or packed `[N, D]`.
+        y: The centres, whose neighbours are wanted: `[B, M, D]` or `[M, D]`.
+        k: The number of neighbours for each centre. Where a cloud has fewer, -1 pads both results.
+        batch_x, batch_y: The ascending cloud ids of packed points, `[N]` and `[M]`. Give both or neither.
 
     Returns:
-        `(idx, dist2)`, each `[..., M, k]`.
+        `Neighbours(idx, dist2)`, each `[..., M, k]`.
 
     Example:
         >>> knn(torch.tensor([[0.0], [4], [5]]), torch.tensor([[3.0]]), 2)
@@ -165,15 +175,18 @@ def knn(
 def three_nn(
     unknown: Tensor, known: Tensor, *, batch_unknown: Tensor | None = None, batch_known: Tensor | None = None
 ) -> ThreeNearest:
-    """The three nearest `known` points to each `unknown` one, in PointNet++'s argument and result order.
+    """Finds the three nearest `known` points to each `unknown` one.
+
+    The arguments and the results are in the order of PointNet++'s original op, which is the reverse of
+    `knn`'s.
 
     Args:
-        unknown: The queries, dense `[B, M, 3]` or packed `[M, 3]`.
-        known: The support, `[B, N, 3]` or `[N, 3]`.
-        batch_unknown, batch_known: Ascending cloud ids of packed points.
+        unknown: The centres, whose neighbours are wanted: dense `[B, M, 3]` or packed `[M, 3]`.
+        known: The points to search, `[B, N, 3]` or `[N, 3]`.
+        batch_unknown, batch_known: The ascending cloud ids of packed points. Give both or neither.
 
     Returns:
-        `(dist, idx)`, each `[..., M, 3]`.
+        `ThreeNearest(dist, idx)`, each `[..., M, 3]`. The distances are not squared.
 
     Example:
         >>> three_nn(torch.zeros(1, 3), torch.tensor([[3.0, 4, 0], [1, 0, 0]]))
@@ -198,22 +211,25 @@ def ball_query(
     *,
     inclusive: bool = True,
 ) -> Neighbours:
-    """Up to `nsample` points of `x` within `radius` of each point of `y`, in any dimension.
+    """Finds up to `nsample` points of `x` within `radius` of each point of `y`, in any dimension.
 
-    Spare slots repeat the first hit for dense input and hold -1 for packed; an empty ball is all -1.
+    A ball that holds fewer than `nsample` points leaves slots to spare. For dense input those repeat the
+    ball's first point, and for packed input they hold -1. An empty ball is all -1 in both layouts.
 
     Args:
         radius: The ball's radius.
-        nsample: Slots per centre.
-        x: The support, dense `[B, N, D]` or packed `[N, D]`.
+        nsample: The most neighbours to keep for each centre.
+        x: The points to search, dense `[B, N, D]` or packed `[N, D]`.
         y: The centres, `[B, M, D]` or `[M, D]`.
-        mode: `"dense"` or `"partial_dense"` (packed). The rank of `x` already tells.
-        batch_x, batch_y: Ascending cloud ids of packed points.
-        sort: Keeps the nearest, nearest first, rather than the lowest indices, ascending.
+        mode: `"dense"`, or `"partial_dense"` for packed input, as in torch-points-kernels. It is only
+            checked against the shape of `x`, so you can leave it out.
+        batch_x, batch_y: The ascending cloud ids of packed points, `[N]` and `[M]`. Give both or neither.
+        sort: If true, a ball keeps its nearest points, nearest first. Otherwise it keeps those with the
+            lowest indices, in ascending order.
         inclusive: Whether a point at exactly `radius` counts. False means `dist2 < radius * radius`.
 
     Returns:
-        `(idx, dist2)`, each `[..., M, nsample]`.
+        `Neighbours(idx, dist2)`, each `[..., M, nsample]`.
 
     Example:
         >>> x = torch.tensor([[2.0, 0, 0], [5, 0, 0], [1, 0, 0]])
@@ -242,17 +258,19 @@ def radius_search(
     batch_y: Tensor | None = None,
     inclusive: bool = True,
 ) -> NeighbourLists:
-    """Every point of `x` within `radius` of each point of `y`, by ascending index, in any dimension.
+    """Finds every point of `x` within `radius` of each point of `y`, in any dimension.
+
+    It takes packed input only, and lists each centre's neighbours by ascending index.
 
     Args:
-        x: The packed support, `[N, D]`.
+        x: The points to search, `[N, D]`.
         y: The centres, `[M, D]`.
         radius: The ball's radius.
-        batch_x, batch_y: Ascending cloud ids.
+        batch_x, batch_y: The points' ascending cloud ids, `[N]` and `[M]`. Give both or neither.
         inclusive: Whether a point at exactly `radius` counts. False means `dist2 < radius * radius`.
 
     Returns:
-        `(offsets[M + 1], idx[E], dist2[E])`, for `E` hits in all.
+        `NeighbourLists(offsets, idx, dist2)`, of shapes `[M + 1]`, `[E]` and `[E]` for `E` pairs in all.
 
     Example:
         >>> x = torch.tensor([[0.0, 0, 0], [5, 0, 0], [2, 0, 0]])

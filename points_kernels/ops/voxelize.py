@@ -15,14 +15,14 @@ PerAxis = float | Sequence[float] | Tensor
 
 
 class Voxels(NamedTuple):
-    """The occupied cells of a cloud."""
+    """What `voxelize` returns: the `V` voxels that `N` points occupy."""
 
     coords: Tensor
-    """int32 `[V, 4]`: batch, x, y, z, sorted."""
+    """int32 `[V, 4]`: each voxel's cloud id, x, y and z. The rows are sorted in that order."""
     inverse: Tensor
-    """int64 `[N]`: each point's voxel, or -1 for a non-finite point, which `gather_operation` gives zeros."""
+    """int64 `[N]`: each point's voxel, or -1 for a point that is not finite."""
     first: Tensor
-    """int64 `[V]`: each voxel's lowest point."""
+    """int64 `[V]`: the lowest index among each voxel's points."""
     counts: Tensor
     """int64 `[V]`: each voxel's number of points."""
 
@@ -96,12 +96,13 @@ def voxelize(
 
     Args:
         points: Packed positions `[N, 3]`.
-        voxel_size: One edge length, or three.
-        batch: Ascending cloud ids `[N]`.
-        origin: The corner of cell (0, 0, 0); zero by default. Cells must fit int32.
+        voxel_size: The length of a voxel's edge, or three lengths for x, y and z.
+        batch: The points' ascending cloud ids `[N]`. Points of different clouds never share a voxel.
+        origin: The corner of cell (0, 0, 0), which is zero by default. Cell numbers must fit int32, so pass
+            an origin near the points if they are in map coordinates.
 
     Returns:
-        `(coords, inverse, first, counts)`.
+        `Voxels(coords, inverse, first, counts)`.
 
     Example:
         >>> voxels = voxelize(torch.tensor([[0.9, 0, 0], [-0.1, 0, 0], [0.6, 0, 0]]), 0.5)
