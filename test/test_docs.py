@@ -1,10 +1,12 @@
-"""The manual's code runs, its links lead somewhere, and its reference misses nothing."""
+"""The manual's code runs, and its reference misses nothing. `make docs` checks its links."""
 
+import argparse
 import re
 
 import pytest
 
 import points_kernels as pk
+from points_kernels.cli._main import COMMANDS
 from support.native_build import ROOT
 from support.scripts import run_script
 
@@ -35,13 +37,16 @@ def test_code_runs(page, tmp_path):
     assert result.returncode == 0, result.stderr
 
 
-def test_links_lead_to_files():
-    for page, text in PAGES.items():
-        for target in re.findall(r"\]\((?!https?:)([^)#]+)", text):
-            assert ((ROOT / page).parent / target).exists(), f"{page} links to {target}"
-
-
 def test_the_reference_names_everything_public():
     words = set(re.findall(r"\w+", PAGES["docs/api.md"]))
     for module in (pk, pk.sparse, pk.nn, pk.boxes, pk.models, pk.io, pk.compat, pk.onnx):
         assert set(module.__all__) - words == set()
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_every_option_of_a_command_is_described(name):
+    parser = argparse.ArgumentParser(add_help=False)
+    COMMANDS[name].add_arguments(parser)
+    section = PAGES["docs/command-line.md"].split(f"\n## {name}\n")[1].split("\n## ")[0]
+    options = set(re.findall(r"--[\w-]+", parser.format_usage()))
+    assert set(re.findall(r"^\| `(--[\w-]+)", section, re.MULTILINE)) == options

@@ -1,4 +1,4 @@
-"""Redraws boxes.png, from the root of a built checkout: `PYTHONPATH=. python docs/draw_boxes.py`."""
+"""Redraws boxes.png. In a built checkout, run `PYTHONPATH=. python docs/pictures/draw_boxes.py`."""
 
 from pathlib import Path
 from typing import Any

@@ -148,14 +148,11 @@ def test_imports(layer):
         assert sys.modules[original] is getattr(compat, layer)
 
 
-def test_the_docs_name_every_layer():
-    docs = Path(__file__).parents[2] / "docs"
-    api, migration = (docs / "api.md").read_text(), (docs / "migration" / "README.md").read_text()
-    commands = re.findall(r"^\|.*--with (\S+) --.*\]\(.*\) \|$", migration, re.MULTILINE)
-    for layer in (*LAYERS, *ON_REQUEST):
-        assert f'`"{layer}"`' in compat.install.__doc__
-        assert f"`{layer}`" in api
-        assert layer in ",".join(commands).split(",")
+def test_the_docs_list_the_layers_of_the_registry():
+    page = (Path(__file__).parents[2] / "docs" / "migration" / "README.md").read_text()
+    with_a_page = ",".join(re.findall(r"^\|.*\| `(\S+)` \| \[.*\]\(.*\.md.*\|$", page, re.MULTILINE))
+    assert set(with_a_page.split(",")) == {*LAYERS, *ON_REQUEST}
+    assert set(re.findall(r'`"(\S+)"`', compat.install.__doc__)) == {*LAYERS, *ON_REQUEST}
 
 
 def test_a_real_companion_is_left_alone(monkeypatch, tmp_path):
