@@ -23,7 +23,7 @@ NARROW_TESTS := test-baseline test-avx2
 NARROW_FULL_TESTS := test-full-baseline test-full-avx2
 
 .PHONY: build build-cuda emulator demo test test-full test-cuda-build test-slow $(NARROW_TESTS) $(NARROW_FULL_TESTS)
-.PHONY: sanitize lint format interop wheel matrix benchmark gpu-report clean
+.PHONY: sanitize lint format api docs interop wheel matrix benchmark gpu-report clean
 
 # nvcc takes minutes, so this runs it only for a GPU that is present, or under FORCE_CUDA=1.
 build: $(INSTALLED)
@@ -79,6 +79,12 @@ format: $(INSTALLED)
 	$(BIN)/ruff check --fix
 	$(BIN)/ruff format
 	$(BIN)/clang-format -i $(NATIVE_SOURCES)
+
+api: build
+	PYTHONPATH=. $(BIN)/python tools/api_reference.py
+
+docs: $(INSTALLED)
+	$(BIN)/mkdocs build
 
 interop: build
 	PYTHON=$(PYTHON) interop/run
