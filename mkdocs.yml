@@ -17,7 +17,8 @@ theme:
   font: false  # the site fetches nothing
   icon:
     logo: material/dots-hexagon
-  features: [content.code.copy, navigation.footer, navigation.sections, toc.follow]
+  features: [navigation.footer, navigation.sections, toc.follow]
+extra_css: [docs/site.css]
 
 markdown_extensions:
   - pymdownx.highlight
@@ -51,7 +52,7 @@ nav:
           - torchsparse: docs/migration/torchsparse.md
       - Converting weights: docs/migration/native-weights.md
   - Reference:
-      - docs/api.md
+      - API reference: docs/api.md
       - docs/command-line.md
       - docs/conventions.md
       - docs/limits.md

@@ -1,7 +1,7 @@
 """Fast, exact point-cloud ops and sparse 3D convolution for PyTorch.
 
-The public API is what `__all__` lists here and in `sparse`, `nn`, `boxes`, `models`, `io`, `compat`
-and `onnx`.
+The ops on points are at the top level. The other public modules are `sparse`, `nn`, `models`, `boxes`, `io`,
+`compat` and `onnx`.
 """
 
 from importlib import import_module

@@ -6,7 +6,7 @@ from mkdocs.config.defaults import MkDocsConfig
 from mkdocs.structure.files import File, Files
 
 ROOT = Path(__file__).parents[1]
-PUBLISHED = ("*.md", "docs/**/*.md", "docs/**/*.png", "test/emulator/README.md")
+PUBLISHED = ("*.md", "docs/**/*.md", "docs/**/*.png", "docs/site.css", "test/emulator/README.md")
 
 
 def on_files(files: Files, config: MkDocsConfig) -> Files:
