@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from .._core.checks import Checker
 from .._core.dtypes import FLOATS
 from .._core.torch_internals import AnyBatchNorm, children_of
-from ..ops.norm_plain import Synchronised, batch_norm, synchronised_copy
+from ..fusion.norm import Synchronised, plain_norm, synchronised_copy
 
 
 class SyncBatchNorm(nn.BatchNorm1d, Synchronised):
@@ -49,7 +49,7 @@ class SyncBatchNorm(nn.BatchNorm1d, Synchronised):
     def forward(self, input: Tensor) -> Tensor:
         check = Checker("SyncBatchNorm")
         shapes = ("N", "C"), ("N", "C", "L"), ("N", "C", "H", "W"), ("N", "C", "D", "H", "W")
-        return batch_norm(check, self, check.tensor("x", input, FLOATS, *shapes), super().forward)
+        return plain_norm(check, self, check.tensor("x", input, FLOATS, *shapes), super().forward)
 
 
 def convert_sync_batchnorm(module: nn.Module, process_group: Any = None) -> nn.Module:

@@ -9,13 +9,13 @@ from torch import Tensor, nn
 
 from .._core.checks import Checker
 from .._core.dtypes import FLOATS, POSITIONS, distance_dtype, widen_positions
+from ..fusion.mlp import Balls
 from ..ops.batch import Batch, check_batch, packed_rows
 from ..ops.gather import group_rows, take_rows
 from ..ops.interpolate import nearest_with_weights, weighted_sum
 from ..ops.sampling import furthest_point_sample
 from ..ops.scatter import scatter
 from ..ops.search import SearchInput, ball_query
-from ._balls import Balls
 from ._shared_mlp import SharedMLP, pool_over_balls
 
 _SharedMLP = SharedMLP  # the name that released pickles know it by

@@ -10,10 +10,8 @@ from torch import Tensor, nn
 from .._core.checks import Checker
 from .._core.dtypes import autocast_dtype
 from .._core.torch_internals import can_bypass, is_eager
-from ..ops.norm_plain import batch_norm
-from ..ops.norm_stock import call_norm
-from ._balls import Balls
-from ._fused_mlp import can_fuse_mlp, fused_mlp
+from ..fusion.mlp import Balls, can_fuse_mlp, fused_mlp
+from ..fusion.norm import call_norm, plain_norm
 
 
 def _may_be_one(rows: Tensor) -> bool:
@@ -47,7 +45,7 @@ class SharedMLP(nn.Module):
         for linear, norm in zip(self.linears, self.norms, strict=True):
             rows = linear(rows)
             rows = (
-                batch_norm(Checker("MLP"), norm, rows, norm) if _may_be_one(rows) else call_norm(norm, rows)
+                plain_norm(Checker("MLP"), norm, rows, norm) if _may_be_one(rows) else call_norm(norm, rows)
             )
             rows = rows.relu_()
         return rows

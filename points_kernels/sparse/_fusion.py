@@ -13,9 +13,9 @@ from torch import Tensor, nn
 
 from .._core.dtypes import autocast_dtype
 from .._core.torch_internals import can_bypass, is_eager
+from ..fusion.norm import can_fuse, frozen_epilogue, fused_norm, uses_running_statistics
 from ..ops.conv import Fusion
 from ..ops.norm import Recipe
-from ..ops.norm_fused import can_fuse, frozen_epilogue, fused_norm, uses_running_statistics
 from ..topology.kernel import ONES
 from ._conv_modules import Conv3d, ConvTranspose3d
 from ._norms import BatchNorm

@@ -6,9 +6,7 @@ from torch import Tensor, nn
 from .._core.checks import Checker
 from .._core.dtypes import acc_dtype
 from .._core.torch_internals import can_bypass
-from ..ops.norm_fused import can_fuse, fused_norm
-from ..ops.norm_plain import batch_norm, check_channels
-from ..ops.norm_stock import call_norm
+from ..fusion.norm import call_norm, can_fuse, check_channels, fused_norm, plain_norm
 from ._clouds import CloudSums
 from ._tensor import SparseTensor, check_sparse
 
@@ -40,7 +38,7 @@ class BatchNorm(nn.Module):
         norm = self.norm
         if type(norm) is nn.BatchNorm1d and can_fuse(norm, feats) and can_bypass(norm):
             return x.with_feats(fused_norm(norm, feats)[0])
-        return x.with_feats(batch_norm(check, norm, feats, norm))
+        return x.with_feats(plain_norm(check, norm, feats, norm))
 
 
 def _widened(check: Checker, x: SparseTensor, channels: int, state: Tensor | None) -> Tensor:

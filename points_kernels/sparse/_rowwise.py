@@ -5,8 +5,8 @@ from typing import Any
 from torch import nn
 
 from .._core.checks import Checker
+from ..fusion.norm import check_channels
 from ..ops.conv import NO_FUSION
-from ..ops.norm_plain import check_channels
 from ._conv import convolve
 from ._tensor import SparseTensor, check_sparse
 

@@ -6,7 +6,7 @@ from typing import Any
 from torch.nn import functional
 
 from ..._core.checks import Checker
-from ...ops.norm_stock import call_norm
+from ...fusion.norm import call_norm
 from ._tensor import TensorBase, check_tensor
 
 

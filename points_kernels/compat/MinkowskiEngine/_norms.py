@@ -9,9 +9,8 @@ from ... import sparse
 from ..._core.checks import Checker
 from ..._core.dtypes import acc_dtype
 from ..._core.torch_internals import AnyBatchNorm, can_bypass, children_of
+from ...fusion.norm import can_fuse, check_channels, fused_norm, plain_norm, synchronised_copy
 from ...nn import SyncBatchNorm
-from ...ops.norm_fused import can_fuse, fused_norm
-from ...ops.norm_plain import batch_norm, check_channels, synchronised_copy
 from ._base import MinkowskiModuleBase
 from ._clouds import as_native
 from ._fusion import remember
@@ -40,7 +39,7 @@ class MinkowskiBatchNorm(nn.Module):
         if not isinstance(norm, AnyBatchNorm):  # a model has put a layer of its own there
             return input._like(norm(features))
         if not (type(norm) is nn.BatchNorm1d and can_fuse(norm, features) and can_bypass(norm)):
-            return input._like(batch_norm(check, norm, features, norm))
+            return input._like(plain_norm(check, norm, features, norm))
         features, recipe = fused_norm(norm, features)
         out = input._like(features)
         out._provenance = remember(recipe) if features.requires_grad else None

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 from torch import nn
 
 from ..._core.torch_internals import can_bypass, is_eager
-from ...ops.norm_fused import can_fuse, fused_norm
+from ...fusion.norm import can_fuse, fused_norm
 from ...topology.kernel import ONES, Size
 from .layers import BatchNorm, ReLU
 from .tensor import SparseBase, cat, make_ntuple, with_feats

@@ -8,9 +8,8 @@ from torch import Tensor, nn
 from ... import sparse
 from ..._core.checks import Checker
 from ..._core.dtypes import FLOATS
+from ...fusion.norm import can_fuse, fused_norm, plain_norm, synchronised_copy
 from ...nn import SyncBatchNorm
-from ...ops.norm_fused import can_fuse, fused_norm
-from ...ops.norm_plain import batch_norm, synchronised_copy
 from .functional import global_avg_pool, global_max_pool, spcrop
 from .tensor import SparseBase, as_native, check_sparse, fapply, with_feats
 
@@ -59,7 +58,7 @@ class BatchNorm(_Convertible):
         feats = check.tensor("feats", input.feats, FLOATS, ("N", "C"), ("N", "C", "L"))
         if can_fuse(self, feats):
             return with_feats(input, fused_norm(self, feats)[0])
-        return with_feats(input, batch_norm(check, self, feats, super().forward))
+        return with_feats(input, plain_norm(check, self, feats, super().forward))
 
 
 class _SyncBatchNorm(_OnFeatures, SyncBatchNorm, _Convertible): ...

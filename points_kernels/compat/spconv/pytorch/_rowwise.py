@@ -6,9 +6,8 @@ from torch import Tensor, nn
 
 from ...._core.checks import Checker
 from ...._core.dtypes import FLOATS
+from ....fusion.norm import can_fuse, fused_norm, plain_norm, synchronised_copy
 from ....nn import SyncBatchNorm
-from ....ops.norm_fused import can_fuse, fused_norm
-from ....ops.norm_plain import batch_norm, synchronised_copy
 from .core import SparseConvTensor
 
 
@@ -32,7 +31,7 @@ class _Norm(_OnFeatures):
     def _on_features(self: Any, features: Tensor) -> Tensor:
         check = Checker(type(self).__name__)
         check.tensor("features", features, FLOATS, ("N", "C"), ("N", "C", "L"))
-        return batch_norm(check, self, features, super()._on_features)
+        return plain_norm(check, self, features, super()._on_features)
 
     def _to_sync_batchnorm(self: Any, process_group: Any) -> nn.Module:
         """What `convert_sync_batchnorm` makes of it must still take sparse tensors."""

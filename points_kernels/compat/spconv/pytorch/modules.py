@@ -7,9 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from ...._core.torch_internals import can_bypass
+from ....fusion.norm import call_norm, can_fuse, fused_norm
 from ....nn import SyncBatchNorm
-from ....ops.norm_fused import can_fuse, fused_norm
-from ....ops.norm_stock import call_norm
 from ._rowwise import SparseBatchNorm, SparseIdentity, SparseReLU, SparseSyncBatchNorm
 from .core import SparseConvTensor
 

@@ -1,20 +1,72 @@
-"""Batch normalisation in torch's ops, for any dtype, any number of rows and any number of processes."""
+"""Runs a batch norm module: in our kernels, with the residual and ReLU after it, or else in torch's ops."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, distributed, nn
+from torch.autograd import forward_ad
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 from .._core.checks import Checker
-from .._core.dtypes import acc_dtype
-from .._core.torch_internals import AnyBatchNorm, can_bypass
-from .norm_stock import call_norm
+from .._core.dtypes import FLOATS, acc_dtype
+from .._core.torch_internals import AnyBatchNorm, can_bypass, in_forward_mode, is_eager, is_transformed
+from ..ops.norm import NOT_TRACKED, Epilogue, Recipe, Running, batch_norm, composed_norm, normalise
 
 _Norm = TypeVar("_Norm", bound=nn.Module)
 
 _MAX_STOCK_ROWS = 2**17  # on the CPU, torch keeps one running float32 sum over the rows, which drifts
+
+
+def uses_running_statistics(norm: Any) -> bool:
+    return not norm.training and norm.running_mean is not None
+
+
+def _state(norm: Any) -> tuple[Tensor | None, ...]:
+    return norm.running_mean, norm.running_var, norm.weight, norm.bias
+
+
+def can_fuse(norm: Any, x: Tensor, channels: int | None = None) -> bool:
+    """Whether `fused_norm` serves. If not, the plain layer does, or says what is wrong with the call.
+
+    With `channels`, the norm's input is a convolution of `x` that is that wide.
+    """
+    if not is_eager() or x.dim() != 2 or x.dtype not in FLOATS or not (x.is_cuda or x.is_cpu):
+        return False
+    rows, width = x.shape if channels is None else (x.shape[0], channels)
+    frozen, device, wide = uses_running_statistics(norm), x.device, acc_dtype(x.dtype)
+    for tensor in _state(norm):
+        if tensor is not None and not (tensor.device == device and (frozen or tensor.dtype == wide)):
+            return False
+    if width != norm.num_features:
+        return False
+    if frozen:  # the kernels have no derivative for this case
+        return not torch.is_grad_enabled()
+    return type(rows) is int and rows > 1 and width > 0 and norm.momentum is not None
+
+
+def frozen_epilogue(norm: Any, dtype: torch.dtype, residual: Tensor | None, relu: bool) -> Epilogue:
+    """A norm by its running statistics, for features of `dtype`."""
+    wide = acc_dtype(dtype)
+    mean, variance, weight, bias = [t if t is None or t.dtype == wide else t.to(wide) for t in _state(norm)]
+    return Epilogue(mean, variance, weight, bias, norm.eps, residual, relu)
+
+
+def running_of(norm: Any) -> Running:
+    if norm.training and norm.track_running_stats:
+        return Running(norm.running_mean, norm.running_var, norm.num_batches_tracked, norm.momentum)
+    return NOT_TRACKED
+
+
+def fused_norm(
+    norm: Any, x: Tensor, residual: Tensor | None = None, relu: bool = False
+) -> tuple[Tensor, Recipe | None]:
+    """`relu(norm(x) + residual)`, and how to make that again where that is cheap. Ask `can_fuse` first."""
+    if uses_running_statistics(norm):
+        return normalise.kernel(x, *frozen_epilogue(norm, x.dtype, residual, relu)), None
+    return batch_norm(x, running_of(norm), norm.weight, norm.bias, norm.eps, residual, relu)
 
 
 class Synchronised:
@@ -73,7 +125,7 @@ def _pooled(own: _Moments, group: Any) -> _Moments:
     """Merges every rank's moments. Each fills its own row of a table, so one sum gathers them all."""
     rank, ranks = distributed.get_rank(group), distributed.get_world_size(group)
     row = torch.stack(torch.broadcast_tensors(*own))[None]
-    table = _sum_over_ranks(nn.functional.pad(row, (0, 0, 0, 0, rank, ranks - 1 - rank)), group)
+    table = _sum_over_ranks(functional.pad(row, (0, 0, 0, 0, rank, ranks - 1 - rank)), group)
     rows, means, squares = table.unbind(1)
     rows = rows.detach()
     total = rows[:, 0].sum()
@@ -109,7 +161,7 @@ def _would_drift(norm: AnyBatchNorm, x: Tensor, stock: Callable[[Tensor], Tensor
     return plain and (norm.training or norm.running_mean is None)
 
 
-def batch_norm(check: Checker, norm: AnyBatchNorm, x: Tensor, stock: Callable[[Tensor], Tensor]) -> Tensor:
+def plain_norm(check: Checker, norm: AnyBatchNorm, x: Tensor, stock: Callable[[Tensor], Tensor]) -> Tensor:
     """Applies `norm` to `[N, C, ...]`, through torch's faster `stock` forward where that is known to work."""
     state = norm.weight if norm.weight is not None else norm.running_mean
     check_channels(check, x, norm.num_features, state)
@@ -155,3 +207,53 @@ def _track(norm: AnyBatchNorm, batch: _Moments) -> None:
     momentum = 1 / batches.clamp(min=1).to(batch.mean.dtype) if norm.momentum is None else norm.momentum
     for running, latest in ((mean, batch.mean), (variance, batch.squares / (batch.rows - 1).clamp(min=1))):
         running.copy_(torch.where(enough, running + momentum * (latest - running), running))
+
+
+def _is_affected(*tensors: Tensor | None) -> bool:
+    if torch.compiler.is_compiling() or is_transformed():  # either can hide a tangent
+        return True
+    return any(t is not None and forward_ad.unpack_dual(t).tangent is not None for t in tensors)
+
+
+def _batch_norm(
+    x: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+) -> Tensor:
+    # This call also checks the arguments, and updates the running statistics.
+    stock = functional.batch_norm(x, running_mean, running_var, weight, bias, training, momentum, eps)
+    if not training or not _is_affected(x, weight, bias):
+        return stock
+    return composed_norm(x.movedim(1, -1), weight, bias, eps, tuple(range(x.dim() - 1))).movedim(-1, 1)
+
+
+def _layer_norm(
+    x: Tensor, normalized_shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: float
+) -> Tensor:
+    if not _is_affected(x, weight, bias):
+        return functional.layer_norm(x, normalized_shape, weight, bias, eps)
+    return composed_norm(x, weight, bias, eps, tuple(range(-len(normalized_shape), 0)))
+
+
+class _ComposedNorms(TorchFunctionMode):
+    """Swaps the functions and not the layers, whose hooks and subclasses must still run."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is functional.batch_norm:
+            func = _batch_norm
+        elif func is functional.layer_norm:
+            func = _layer_norm
+        return func(*args, **(kwargs or {}))
+
+
+def call_norm(norm: Callable[..., Tensor], *arguments: Any) -> Tensor:
+    """`norm(*arguments)`, for a layer or function that is built on one of torch's norms."""
+    if not (in_forward_mode() or is_transformed()):
+        return norm(*arguments)
+    with _ComposedNorms():
+        return norm(*arguments)

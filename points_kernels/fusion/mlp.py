@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from .._core.dtypes import autocast_dtype
 from .._core.library import empty_result
 from .._core.torch_internals import can_bypass, is_batched_gradient, is_eager
+from ..ops.gather import gather
 from ..ops.grouped import group_linear
 from ..ops.interpolate import spread
 from ..ops.norm import (
@@ -26,12 +27,34 @@ from ..ops.norm import (
     composed_norm,
     normalise,
 )
-from ..ops.norm_fused import can_fuse, frozen_epilogue, running_of, uses_running_statistics
 from ..ops.norm_max import normalise_max, normalise_max_grad
-from ._balls import Balls
+from .norm import can_fuse, frozen_epilogue, running_of, uses_running_statistics
 
 # In evaluation, a tile of centres goes through all the layers while its rows are still in a CPU's cache.
 _CPU_TILE_VALUES = 2**19
+
+
+class Balls(NamedTuple):
+    """The neighbourhoods over which a set abstraction pools."""
+
+    xyz: Tensor
+    """Packed `[N, 3]`."""
+    centres: Tensor
+    """`[M, 3]`, in the same dtype."""
+    idx: Tensor
+    """`[M, K]` rows of `xyz`. Spare slots repeat a hit, so only an empty ball holds -1."""
+    unit: float
+
+    def group(self, features: Tensor | None) -> list[Tensor]:
+        """Each neighbour's offset from its centre in units, `[M, K, 3]`; then any features, `[M, K, C]`."""
+        parts = [(gather(self.xyz, self.idx, "SetAbstraction") - self.centres[:, None]) / self.unit]
+        if features is not None:
+            parts.append(gather(features, self.idx, "SetAbstraction"))
+        return parts
+
+    def tiles(self, centres_each: int) -> list["Balls"]:
+        pairs = zip(self.centres.split(centres_each), self.idx.split(centres_each), strict=True)
+        return [Balls(self.xyz, centres, idx, self.unit) for centres, idx in pairs]
 
 
 def can_fuse_mlp(mlp: Any, x: Tensor | None, balls: Balls | None) -> bool:

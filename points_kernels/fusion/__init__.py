@@ -1,0 +1,1 @@
+"""Internal: runs torch modules in our kernels, and decides when that is safe."""
