@@ -20,6 +20,32 @@ _Norm = TypeVar("_Norm", bound=nn.Module)
 _MAX_STOCK_ROWS = 2**17  # on the CPU, torch keeps one running float32 sum over the rows, which drifts
 
 
+def apply_norm(
+    norm: Any,
+    x: Tensor,
+    *,
+    residual: Tensor | None = None,
+    relu: bool = False,
+    caller: str = "BatchNorm",
+    stock: Callable[[Tensor], Tensor] | None = None,
+) -> tuple[Tensor, Recipe | None]:
+    """`relu(norm(x) + residual)` by the fastest way that is safe, and how to make it again if that is cheap.
+
+    A norm that calls this from its own `forward` passes torch's as `stock`. Any other is bypassed only if it
+    is a `BatchNorm1d` with no hooks. Errors name the `caller`.
+    """
+    if stock is None:
+        fusable = type(norm) is nn.BatchNorm1d and can_bypass(norm)
+    else:
+        fusable = not isinstance(norm, (Synchronised, nn.SyncBatchNorm))
+    if fusable and can_fuse(norm, x):
+        return fused_norm(norm, x, residual, relu)
+    # A model may have put any layer in its norm's place.
+    x = plain_norm(Checker(caller), norm, x, stock or norm) if isinstance(norm, AnyBatchNorm) else norm(x)
+    x = x if residual is None else x + residual
+    return x.relu() if relu else x, None
+
+
 def uses_running_statistics(norm: Any) -> bool:
     return not norm.training and norm.running_mean is not None
 
@@ -60,10 +86,8 @@ def running_of(norm: Any) -> Running:
     return NOT_TRACKED
 
 
-def fused_norm(
-    norm: Any, x: Tensor, residual: Tensor | None = None, relu: bool = False
-) -> tuple[Tensor, Recipe | None]:
-    """`relu(norm(x) + residual)`, and how to make that again where that is cheap. Ask `can_fuse` first."""
+def fused_norm(norm: Any, x: Tensor, residual: Tensor | None, relu: bool) -> tuple[Tensor, Recipe | None]:
+    """`apply_norm`, for a caller that has asked `can_fuse`."""
     if uses_running_statistics(norm):
         return normalise.kernel(x, *frozen_epilogue(norm, x.dtype, residual, relu)), None
     return batch_norm(x, running_of(norm), norm.weight, norm.bias, norm.eps, residual, relu)
@@ -162,7 +186,10 @@ def _would_drift(norm: AnyBatchNorm, x: Tensor, stock: Callable[[Tensor], Tensor
 
 
 def plain_norm(check: Checker, norm: AnyBatchNorm, x: Tensor, stock: Callable[[Tensor], Tensor]) -> Tensor:
-    """Applies `norm` to `[N, C, ...]`, through torch's faster `stock` forward where that is known to work."""
+    """Applies `norm` to `[N, C, ...]`, in any dtype, with any number of rows and any number of processes.
+
+    It goes through torch's faster `stock` forward where that is known to work.
+    """
     state = norm.weight if norm.weight is not None else norm.running_mean
     check_channels(check, x, norm.num_features, state)
     pooling = _spans_processes(norm)
@@ -252,7 +279,11 @@ class _ComposedNorms(TorchFunctionMode):
 
 
 def call_norm(norm: Callable[..., Tensor], *arguments: Any) -> Tensor:
-    """`norm(*arguments)`, for a layer or function that is built on one of torch's norms."""
+    """`norm(*arguments)`, for a layer or function that is built on one of torch's norms.
+
+    Under `torch.func` and in forward mode, torch's own formulas take the saved mean and variance for
+    constants, so their second derivatives are silently wrong. There, composed norms stand in for them.
+    """
     if not (in_forward_mode() or is_transformed()):
         return norm(*arguments)
     with _ComposedNorms():

@@ -7,8 +7,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from .._core.checks import Checker
+from ..fusion.sequence import Shortcut, run_layers
 from ..sparse import BatchNorm, Conv3d, ConvTranspose3d, ReLU, SparseTensor, cat
-from ..sparse._fusion import Block, Shortcut, run_layers
+from ..sparse._fusion import NATIVE, Block
 
 
 def _activated(conv: Conv3d | ConvTranspose3d) -> nn.Sequential:
@@ -31,7 +32,7 @@ class _Residual(Block):
         self.activation = ReLU(inplace=True)
 
     def steps(self, x: SparseTensor) -> list[Any]:
-        return [self.main, Shortcut(lambda: run_layers([self.shortcut], x)), self.activation]
+        return [self.main, Shortcut(lambda: run_layers(NATIVE, [self.shortcut], x)), self.activation]
 
 
 def _stage(in_channels: int, out_channels: int, blocks: int) -> list[_Residual]:
@@ -78,11 +79,11 @@ class SparseUNet(nn.Module):
         self.head = Conv3d(widths[0], check.integer("num_classes", num_classes, 1), 1)
 
     def forward(self, x: SparseTensor) -> Tensor:
-        x = run_layers([self.stem], x)
+        x = run_layers(NATIVE, [self.stem], x)
         skips = []
         for encoder in self.encoders:
             skips.append(x)
-            x = run_layers([encoder], x)
+            x = run_layers(NATIVE, [encoder], x)
         for upsample, decoder in zip(self.upsamplers, self.decoders, strict=True):
-            x = run_layers([decoder], cat([run_layers([upsample], x), skips.pop()]))
+            x = run_layers(NATIVE, [decoder], cat([run_layers(NATIVE, [upsample], x), skips.pop()]))
         return self.head(x).feats

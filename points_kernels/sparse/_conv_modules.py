@@ -7,7 +7,7 @@ from torch import nn
 
 from .._core.checks import Checker
 from ..ops.conv import NO_FUSION, Fusion, check_groups
-from ..topology.kernel import BoxKernel, Size
+from ..topology.kernel import ONES, BoxKernel, Size
 from ._conv import convolve, convolve_transposed
 from ._tensor import SparseTensor
 
@@ -48,6 +48,10 @@ class _Convolution(nn.Module):
         if self.bias is not None:
             nn.init.uniform_(self.bias, -bound, bound)
 
+    def _keeps_sites(self) -> bool:
+        """Whether the result is known to lie on the input's sites."""
+        return False
+
     def extra_repr(self) -> str:
         return (
             f"{self.in_channels}, {self.out_channels}, kernel_size={self.kernel_size}, stride={self.stride},"
@@ -84,6 +88,9 @@ class Conv3d(_Convolution):
     def _convolve(self, x: SparseTensor, fusion: Fusion) -> SparseTensor:
         window = self.stride, self.padding, self.dilation
         return convolve(x, self.weight, self.bias, *window, self.groups, self.expand, fusion)
+
+    def _keeps_sites(self) -> bool:
+        return self.stride == ONES and not self.expand
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, expand={self.expand}"

@@ -5,8 +5,7 @@ from torch import Tensor, nn
 
 from .._core.checks import Checker
 from .._core.dtypes import acc_dtype
-from .._core.torch_internals import can_bypass
-from ..fusion.norm import call_norm, can_fuse, check_channels, fused_norm, plain_norm
+from ..fusion.norm import apply_norm, call_norm, check_channels
 from ._clouds import CloudSums
 from ._tensor import SparseTensor, check_sparse
 
@@ -33,12 +32,8 @@ class BatchNorm(nn.Module):
         self.norm = nn.BatchNorm1d(num_features, eps, momentum, affine, track_running_stats, device, dtype)
 
     def forward(self, x: SparseTensor) -> SparseTensor:
-        check = Checker("BatchNorm")
-        feats = check_sparse(check, "x", x).feats
-        norm = self.norm
-        if type(norm) is nn.BatchNorm1d and can_fuse(norm, feats) and can_bypass(norm):
-            return x.with_feats(fused_norm(norm, feats)[0])
-        return x.with_feats(plain_norm(check, norm, feats, norm))
+        feats = check_sparse(Checker("BatchNorm"), "x", x).feats
+        return x.with_feats(apply_norm(self.norm, feats)[0])
 
 
 def _widened(check: Checker, x: SparseTensor, channels: int, state: Tensor | None) -> Tensor:

@@ -11,9 +11,10 @@ from torch.utils.checkpoint import checkpoint
 
 from points_kernels.compat import torchsparse
 from points_kernels.compat.spconv import pytorch as spconv
+from points_kernels.fusion.sequence import Shortcut, run_layers
 from points_kernels.models import SparseUNet
 from points_kernels.sparse import BatchNorm, Conv3d, ConvTranspose3d, ReLU, Sequential, SparseTensor
-from points_kernels.sparse._fusion import Shortcut, run_layers
+from points_kernels.sparse._fusion import NATIVE
 from support.clouds import FLOATS, voxel_coords
 from support.routes import plain_paths
 
@@ -60,7 +61,7 @@ def test_a_training_norm_equals_torchs_in_float64(device, dtype, rows, channels,
     x = SparseTensor(inputs[0], voxel_coords(rows, 12).to(device))
     steps = [layer.to(device), *[Shortcut(lambda: x.with_feats(inputs[1]))] * residual, *[ReLU()] * relu]
     with Calls() as calls:
-        out = run_layers(steps, x).feats
+        out = run_layers(NATIVE, steps, x).feats
     grads = torch.autograd.grad(out, [*inputs[: 1 + residual], *layer.parameters()], grad.to(device))
     assert calls.names.count("points_kernels::batch_norm") == 1 and not calls.ran_torchs_norm()
 
@@ -101,7 +102,7 @@ def test_evaluation_folds_everything_into_the_convolution(device, dtype, channel
         x, steps = x.to(device), [conv.to(device), norm.to(device)]
         conv(x)  # builds the map
         with Calls() as calls:
-            out = run_layers([*steps, Shortcut(lambda: x), ReLU()], x).feats
+            out = run_layers(NATIVE, [*steps, Shortcut(lambda: x), ReLU()], x).feats
     assert [name for name in calls.names if "points_kernels" in name] == ["points_kernels::convolve"]
     assert not calls.ran_torchs_norm() and out.dtype == dtype
     assert_within([out], [expected], torch.finfo(dtype).eps + 16 * torch.finfo(wide).eps)

@@ -19,10 +19,11 @@ from points_kernels.compat.spconv import pytorch as spconv
 from points_kernels.compat.torch_points_kernels.chamfer_dist import ChamferFunction
 from points_kernels.compat.torch_points_kernels.cubic_feature_sampling import CubicFeatureSamplingFunction
 from points_kernels.compat.torch_points_kernels.gridding import GriddingFunction
+from points_kernels.fusion.sequence import Shortcut, run_layers
 from points_kernels.models import PointNet2Segmenter, SparseUNet
 from points_kernels.ops.spaced_neighbours import spaced_neighbours
 from points_kernels.sparse import SparseTensor, conv3d, conv_transpose3d
-from points_kernels.sparse._fusion import Shortcut, run_layers
+from points_kernels.sparse._fusion import NATIVE
 from support import box_calls
 from support.call_parts import floats, indices, untracked, with_parameters
 from support.clouds import batch_of, voxel_coords
@@ -128,7 +129,7 @@ def with_residual(*layers, training=True):
     def run(feats, coords):
         x = SparseTensor(feats, coords)
         with torch.set_grad_enabled(training):
-            return run_layers([net, Shortcut(lambda: x), sparse.ReLU()], x).feats
+            return run_layers(NATIVE, [net, Shortcut(lambda: x), sparse.ReLU()], x).feats
 
     return run, rand(9, 3), voxel_coords(9, 2)
 

@@ -8,8 +8,8 @@ from torch import nn
 from ... import sparse
 from ..._core.checks import Checker
 from ..._core.dtypes import acc_dtype
-from ..._core.torch_internals import AnyBatchNorm, can_bypass, children_of
-from ...fusion.norm import can_fuse, check_channels, fused_norm, plain_norm, synchronised_copy
+from ..._core.torch_internals import AnyBatchNorm, children_of
+from ...fusion.norm import apply_norm, check_channels, synchronised_copy
 from ...nn import SyncBatchNorm
 from ._base import MinkowskiModuleBase
 from ._clouds import as_native
@@ -33,16 +33,11 @@ class MinkowskiBatchNorm(nn.Module):
         self.bn = nn.BatchNorm1d(num_features, eps, momentum, affine, track_running_stats)
 
     def forward(self, input: TensorBase) -> TensorBase:
-        check, norm = Checker(type(self).__name__), self.bn
+        check = Checker(type(self).__name__)
         check_tensor(check, "input", input)._checked(check)
-        features = input.F
-        if not isinstance(norm, AnyBatchNorm):  # a model has put a layer of its own there
-            return input._like(norm(features))
-        if not (type(norm) is nn.BatchNorm1d and can_fuse(norm, features) and can_bypass(norm)):
-            return input._like(plain_norm(check, norm, features, norm))
-        features, recipe = fused_norm(norm, features)
+        features, recipe = apply_norm(self.bn, input.F, caller=check.op)
         out = input._like(features)
-        out._provenance = remember(recipe) if features.requires_grad else None
+        out._provenance = remember(recipe) if recipe and features.requires_grad else None
         return out
 
 

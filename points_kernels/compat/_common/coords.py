@@ -40,6 +40,10 @@ class CoordsFormat(NamedTuple):
         return self if self.spacing is None else self._replace(spacing=times(self.spacing, stride))
 
 
+def centre(size: Triple) -> Triple:
+    return (size[0] - 1) // 2, (size[1] - 1) // 2, (size[2] - 1) // 2
+
+
 def times(first: Triple, second: Triple) -> Triple:
     return first[0] * second[0], first[1] * second[1], first[2] * second[2]
 

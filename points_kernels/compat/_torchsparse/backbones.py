@@ -1,45 +1,25 @@
 """Reference networks. A dialect's subclasses name the parts that they are built from."""
 
-from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from itertools import pairwise
 from typing import Any, ClassVar
 
 from torch import nn
 
-from ..._core.torch_internals import can_bypass, is_eager
-from ...fusion.norm import can_fuse, fused_norm
+from ...fusion.sequence import Library, Shortcut, run_layers
 from ...topology.kernel import ONES, Size
 from .layers import BatchNorm, ReLU
 from .tensor import SparseBase, cat, make_ntuple, with_feats
 
 Part = Callable[..., nn.Module]
 
-
-def _run(layers: Iterable[nn.Module], x: Any, shortcut: Callable[[], Any] | None = None) -> Any:
-    """Runs layers in turn, fusing each norm with its ReLU. `shortcut` is added before the last layer."""
-    pending = deque(layers)
-    while pending:
-        layer = pending.popleft()
-        residual = shortcut() if shortcut is not None and len(pending) == 1 else None
-        if pending and _fuses(layer, pending[0], x, residual):
-            pending.popleft()
-            feats, _ = fused_norm(layer, x.feats, None if residual is None else residual.feats, relu=True)
-            x = with_feats(x, feats)
-        else:
-            x = layer(x) if residual is None else layer(x) + residual
-    return x
-
-
-def _fuses(norm: nn.Module, relu: nn.Module, x: Any, residual: Any) -> bool:
-    if type(norm) is not BatchNorm or type(relu) is not ReLU or not isinstance(x, SparseBase):
-        return False
-    if residual is not None and not (
-        isinstance(residual, SparseBase)
-        and (residual.feats.shape, residual.feats.dtype) == (x.feats.shape, x.feats.dtype)
-    ):
-        return False
-    return can_fuse(norm, x.feats) and can_bypass(norm) and can_bypass(relu)
+_LIBRARY = Library(
+    features=lambda x: x.feats if isinstance(x, SparseBase) else None,
+    with_features=with_feats,
+    norm=BatchNorm,
+    relu=ReLU,
+    containers=(nn.Sequential,),
+)
 
 
 def _outputs_of(stages: Iterable[nn.Module], x: SparseBase) -> list[SparseBase]:
@@ -64,7 +44,7 @@ class SparseConvBlock(nn.Sequential):
         super().__init__(conv, BatchNorm(out_channels), ReLU(True))
 
     def forward(self, input: Any) -> Any:
-        return _run(self, input)
+        return run_layers(_LIBRARY, self, input)
 
 
 class SparseResBlock(nn.Module):
@@ -88,8 +68,7 @@ class SparseResBlock(nn.Module):
         self.relu = ReLU(True)
 
     def forward(self, x: SparseBase) -> SparseBase:
-        opened = is_eager() and type(self.main) is nn.Sequential and len(self.main) and can_bypass(self.main)
-        return _run([*(self.main if opened else [self.main]), self.relu], x, lambda: self.shortcut(x))
+        return run_layers(_LIBRARY, [self.main, Shortcut(lambda: self.shortcut(x)), self.relu], x)
 
 
 class SparseResNet(nn.ModuleList):

@@ -42,19 +42,16 @@ class _Route(NamedTuple):
     kernel: BoxKernel
 
 
-def centre(size: Triple) -> Triple:
-    return (size[0] - 1) // 2, (size[1] - 1) // 2, (size[2] - 1) // 2
-
-
 def steps_by_size(kernel: BoxKernel) -> bool:
     """Whether each axis is unstrided, or strided by the kernel's size."""
     return all(step in (1, taps) for step, taps in zip(kernel.stride, kernel.size, strict=True))
 
 
 def checked_kernel(
-    check: Checker, size: Size, stride: Size, padding: Size = 0, dilation: Size = 1
+    check: Checker, size: Size, stride: Size, padding: Size = (0, 0, 0), dilation: Size = 1
 ) -> BoxKernel:
-    kernel = BoxKernel.checked(check, size, stride, padding, dilation)
+    steps = (dilation,) * 3 if type(dilation) is int else dilation  # tuples are checked only once
+    kernel = BoxKernel.checked(check, size, stride, padding, steps)
     if any(step > 1 and taps > 1 for step, taps in zip(kernel.dilation, kernel.size, strict=True)):
         warnings.warn(
             f"{check.op}: dilation={dilation} is ignored, as torchsparse ignores it, so that checkpoints give"

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from ... import sparse
 from ..._core.checks import Checker
 from ..._core.dtypes import FLOATS
-from ...fusion.norm import can_fuse, fused_norm, plain_norm, synchronised_copy
+from ...fusion.norm import apply_norm, synchronised_copy
 from ...nn import SyncBatchNorm
 from .functional import global_avg_pool, global_max_pool, spcrop
 from .tensor import SparseBase, as_native, check_sparse, fapply, with_feats
@@ -56,9 +56,7 @@ class BatchNorm(_Convertible):
         check = Checker("BatchNorm")
         check_sparse(check, input)
         feats = check.tensor("feats", input.feats, FLOATS, ("N", "C"), ("N", "C", "L"))
-        if can_fuse(self, feats):
-            return with_feats(input, fused_norm(self, feats)[0])
-        return with_feats(input, plain_norm(check, self, feats, super().forward))
+        return with_feats(input, apply_norm(self, feats, stock=super().forward)[0])
 
 
 class _SyncBatchNorm(_OnFeatures, SyncBatchNorm, _Convertible): ...

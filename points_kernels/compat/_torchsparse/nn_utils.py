@@ -5,8 +5,8 @@ from torch import Tensor
 
 from ..._core.checks import Checker
 from ...topology.kernel import BoxKernel, Size
+from .._common.coords import centre
 from .._weights import torchsparse_taps
-from .convolution import centre
 from .tensor import fapply
 
 __all__ = ["fapply", "get_kernel_offsets"]

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from ...._core.checks import Checker
 from ...._core.dtypes import FLOATS
-from ....fusion.norm import can_fuse, fused_norm, plain_norm, synchronised_copy
+from ....fusion.norm import apply_norm, synchronised_copy
 from ....nn import SyncBatchNorm
 from .core import SparseConvTensor
 
@@ -31,18 +31,14 @@ class _Norm(_OnFeatures):
     def _on_features(self: Any, features: Tensor) -> Tensor:
         check = Checker(type(self).__name__)
         check.tensor("features", features, FLOATS, ("N", "C"), ("N", "C", "L"))
-        return plain_norm(check, self, features, super()._on_features)
+        return apply_norm(self, features, caller=check.op, stock=super()._on_features)[0]
 
     def _to_sync_batchnorm(self: Any, process_group: Any) -> nn.Module:
         """What `convert_sync_batchnorm` makes of it must still take sparse tensors."""
         return synchronised_copy(_ConvertedNorm, self, process_group)
 
 
-class SparseBatchNorm(_Norm, nn.BatchNorm1d):
-    def _on_features(self, features: Tensor) -> Tensor:
-        if isinstance(features, Tensor) and can_fuse(self, features):
-            return fused_norm(self, features)[0]
-        return super()._on_features(features)
+class SparseBatchNorm(_Norm, nn.BatchNorm1d): ...
 
 
 class SparseSyncBatchNorm(_Norm, nn.SyncBatchNorm): ...

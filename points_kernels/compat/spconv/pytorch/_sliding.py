@@ -10,7 +10,7 @@ from ...._core.checks import Checker
 from ....ops.kernel_map import KernelMap
 from ....topology.kernel import ONES, BoxKernel, Size
 from ..._common.axes import axis_values
-from ..._common.coords import CoordsBinding, output_shape
+from ..._common.coords import CoordsBinding, centre, output_shape, times
 from .core import SparseConvTensor, bind, check_sparse, on_binding
 from .modules import SparseModule
 
@@ -127,7 +127,7 @@ class Window(SparseModule):
     def _route_subm(self, check: Checker, x: SparseConvTensor) -> Route:
         """To the input's own rows."""
         size, _, _, dilation = self._kernel(check)
-        kernel = BoxKernel.checked(check, size, ONES, None, dilation)
+        kernel = BoxKernel(size, ONES, times(centre(size), dilation), dilation)
         shared = x.indice_dict.get(self.indice_key)
         if shared is not None and not (shared.subm and shared.kernel == kernel):
             raise check.error(

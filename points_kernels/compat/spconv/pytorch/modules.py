@@ -1,13 +1,13 @@
 """Containers, and the layers that need no coordinates."""
 
-from collections import OrderedDict, deque
+from collections import OrderedDict
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ...._core.torch_internals import can_bypass
-from ....fusion.norm import call_norm, can_fuse, fused_norm
+from ....fusion.norm import call_norm
+from ....fusion.sequence import Library, run_layers
 from ....nn import SyncBatchNorm
 from ._rowwise import SparseBatchNorm, SparseIdentity, SparseReLU, SparseSyncBatchNorm
 from .core import SparseConvTensor
@@ -89,21 +89,21 @@ class SparseSequential(SparseModule):
         return len(self._modules)
 
     def forward(self, input: Any) -> Any:
-        pending: deque[Any] = deque(self._modules.values())
-        while pending:
-            module = pending.popleft()
-            if is_spconv_module(module) or not isinstance(input, SparseConvTensor):
-                input = module(input)
-            elif torch.compiler.is_exporting() or len(input.indices) or _runs_on_no_rows(module):
-                input = input.replace_feature(_run_on_features(module, input.features, pending))
-        return input
+        return run_layers(_LIBRARY, self._modules.values(), input)
 
 
-def _run_on_features(module: nn.Module, features: Tensor, pending: deque[nn.Module]) -> Tensor:
-    """A batch norm takes the next of the `pending` modules with it, if that is a ReLU."""
-    if not (type(module) is nn.BatchNorm1d and can_fuse(module, features) and can_bypass(module)):
-        return call_norm(module, features)
-    relu = bool(pending) and type(pending[0]) is nn.ReLU and can_bypass(pending[0])
-    if relu:
-        pending.popleft()
-    return fused_norm(module, features, relu=relu)[0]
+def _call(module: nn.Module, x: Any) -> Any:
+    if is_spconv_module(module) or not isinstance(x, SparseConvTensor):
+        return module(x)
+    if torch.compiler.is_exporting() or len(x.indices) or _runs_on_no_rows(module):
+        return x.replace_feature(call_norm(module, x.features))
+    return x
+
+
+_LIBRARY = Library(
+    features=lambda x: x.features if isinstance(x, SparseConvTensor) else None,
+    with_features=lambda x, features: x.replace_feature(features),
+    norm=nn.BatchNorm1d,
+    relu=nn.ReLU,
+    call=_call,
+)

@@ -10,9 +10,9 @@ from torch import Tensor
 from ...._core.checks import Checker
 from ...._core.dtypes import INTEGERS
 from ....topology.kernel import ONES, BoxKernel, Size
-from ..._common.coords import CoordsBinding, output_shape, times
+from ..._common.coords import CoordsBinding, centre, output_shape, times
 from ..._torchsparse.caches import Range
-from ..._torchsparse.convolution import Conv3dBase, centre, checked_kernel, convolve, steps_by_size
+from ..._torchsparse.convolution import Conv3dBase, checked_kernel, convolve, steps_by_size
 from ..._torchsparse.tensor import check_sparse
 from .. import backends
 from ..tensor import DIALECT, SparseTensor, get_allow_negative_coordinates

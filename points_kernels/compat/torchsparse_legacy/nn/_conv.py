@@ -7,9 +7,9 @@ from torch import Tensor
 from ...._core.checks import Checker
 from ...._core.dtypes import INTEGERS
 from ....topology.kernel import BoxKernel, Size
-from ..._common.coords import CoordsBinding
+from ..._common.coords import CoordsBinding, centre
 from ..._torchsparse.caches import Range
-from ..._torchsparse.convolution import Conv3dBase, centre, checked_kernel, convolve, steps_by_size
+from ..._torchsparse.convolution import Conv3dBase, checked_kernel, convolve, steps_by_size
 from ..._torchsparse.tensor import check_sparse
 from ..tensor import DIALECT, SparseTensor
 
