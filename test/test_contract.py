@@ -9,7 +9,6 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import points_kernels as pk
 from emulator import emulated
 from points_kernels._core.derivatives import FORMULAS
-from points_kernels.ops.conv import SparseConv
 from points_kernels.sparse import SparseTensor
 from support.calls import TABLE, Kind, rows
 from support.recording import copied, kernel_calls, name_of, new_forms, our_ops, values_and_gradients
@@ -110,18 +109,6 @@ def test_autocast_narrows_matrix_products_alone(device, name, dtype):
             assert [grad.dtype for grad in actual[1:]] == [wide for t in inputs if t.is_floating_point()]
         else:
             torch.testing.assert_close(actual, values_and_gradients(op, inputs))
-
-
-def test_applying_the_function_obeys_autocast():
-    args = next(args for op, args in kernel_calls("conv") if op.name().endswith("sparse_conv"))
-    floats = [t.detach().bfloat16().float().requires_grad_() for t in args[:3]]
-    with torch.autocast("cpu", torch.bfloat16):
-        out = SparseConv.apply(*floats, *args[3:])
-    exact = SparseConv.apply(*floats, *args[3:])
-    torch.testing.assert_close(out, exact.bfloat16())
-    for ours, theirs in zip(*(torch.autograd.grad(y.sum(), floats) for y in (out, exact)), strict=True):
-        assert ours.dtype == torch.float32
-        torch.testing.assert_close(ours.bfloat16(), theirs.bfloat16())
 
 
 @pytest.mark.parametrize(

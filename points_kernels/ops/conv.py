@@ -17,11 +17,13 @@ _WIRING_SCHEMA = f"{OPERANDS_SCHEMA}, int groups, bool tf32"
 
 
 class _Wiring(NamedTuple):
-    """The last arguments of both differentiable ops: everything but the tensors that they multiply."""
+    """Everything about a convolution but the tensors that it multiplies."""
 
     pairs: KernelMap
     groups: int
     tf32: bool
+    rounded: bool = False
+    """In eager mode: whether the kernel rounds the weight to the features' dtype as it reads it."""
 
     @staticmethod
     def of(*arguments: Any) -> "_Wiring":
@@ -29,16 +31,17 @@ class _Wiring(NamedTuple):
         return _Wiring(KernelMap(*operands), groups, tf32)
 
     def arguments(self) -> tuple[Any, ...]:
+        """The last arguments of both differentiable ops."""
         return *self.pairs.operands(), self.groups, self.tf32
 
-    def save(self, ctx: Any, first: Tensor, second: Tensor) -> None:
-        ctx.save_for_backward(first, second, *self.pairs.operands())
-        ctx.groups, ctx.tf32 = self.groups, self.tf32
+    def save(self, ctx: Any, *tensors: Tensor | None) -> None:
+        ctx.save_for_backward(*self.pairs[:OPERAND_COUNT], *tensors)
+        ctx.known, ctx.settings = self.pairs[OPERAND_COUNT:], self[1:]
 
     @staticmethod
-    def restore(ctx: Any) -> tuple[Tensor, Tensor, "_Wiring"]:
-        first, second, *operands = ctx.saved_tensors
-        return first, second, _Wiring(KernelMap(*operands), ctx.groups, ctx.tf32)
+    def restore(ctx: Any) -> tuple["_Wiring", tuple[Any, ...]]:
+        saved = ctx.saved_tensors
+        return _Wiring(KernelMap(*saved[:OPERAND_COUNT], *ctx.known), *ctx.settings), saved[OPERAND_COUNT:]
 
 
 class Fusion(NamedTuple):
@@ -73,7 +76,7 @@ def _conv(features: Tensor, weight: Tensor, bias: Tensor | None, *wiring: Any) -
 
 @define(f"sparse_conv_weight_grad(Tensor features, Tensor grad, {_WIRING_SCHEMA}) -> Tensor")
 def _weight_grad(features: Tensor, grad: Tensor, *wiring: Any) -> Tensor:
-    pairs, groups, _ = _Wiring.of(*wiring)
+    pairs, groups, *_ = _Wiring.of(*wiring)
     shape = (pairs.tap_starts.shape[0] - 1, features.shape[1] // groups, grad.shape[1])
     return features.new_empty(shape, dtype=acc_dtype(features.dtype))
 
@@ -87,21 +90,6 @@ def _convolve(features: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any)
     _sources, _targets, _tap_starts, _source_rows, target_rows, _plan, groups, _tf32, transposed, *_ = rest
     channels = weight.shape[1] * groups if transposed else weight.shape[2]
     return features.new_empty(target_rows.shape[0], channels)
-
-
-def _input_grad(grad: Tensor, weight: Tensor, wiring: _Wiring) -> Tensor:
-    pairs, groups, tf32 = wiring
-    taps, group_in, group_out = weight.shape[0], weight.shape[1], weight.shape[2] // groups
-    by_group = weight.reshape(taps, group_in, groups, group_out)
-    transposed = by_group.transpose(1, 3).reshape(taps, group_out, groups * group_in)
-    return _conv(grad, transposed, None, *_Wiring(pairs.reversed(), groups, tf32).arguments())
-
-
-def _cast_and_convolve(features: Tensor, weight: Tensor, bias: Tensor | None, *wiring: Any) -> Tensor:
-    features = autocast(features)
-    wide = acc_dtype(features.dtype)
-    bias = None if bias is None else autocast(bias).to(wide)
-    return _conv(features, autocast(weight).to(wide), bias, *wiring)
 
 
 def sparse_conv(
@@ -118,11 +106,12 @@ def sparse_conv(
 
     `tf32` lets a GPU round float32 operands to TF32, in the backward pass too. The CPU ignores it.
     """
-    if not is_eager():
-        wiring = _Wiring(pairs, groups, tf32)
-        return _cast_and_convolve(features, weight.flatten(0, -3), bias, *wiring.arguments())
     dtype, recipe = autocast_dtype(features), fusion.recipe
     wide = acc_dtype(dtype)
+    if not is_eager():
+        bias = None if bias is None else autocast(bias).to(wide)
+        taps = autocast(weight.flatten(0, -3)).to(wide)
+        return _conv(features.to(dtype), taps, bias, *_Wiring(pairs, groups, tf32).arguments())
     if features.dtype != dtype:
         features, recipe = features.to(dtype), None
     cast_to = autocast_dtype(weight)
@@ -132,36 +121,48 @@ def sparse_conv(
         weight, rounded = weight.to(cast_to).to(wide), False
     if bias is not None and not bias.dtype == autocast_dtype(bias) == wide:
         bias = autocast(bias).to(wide)
-    settings = _Settings(groups, tf32 and dtype == torch.float32, rounded)
+    wiring = _Wiring(pairs, groups, tf32 and dtype == torch.float32, rounded)
     if torch.is_grad_enabled():
-        return _EagerConv.apply(features, weight, bias, pairs, settings, recipe)
-    return settings.convolve(features, weight, bias, pairs, fusion.epilogue)
+        return _EagerConv.apply(features, weight, bias, wiring, recipe)
+    return _forward(features, weight, bias, wiring, fusion.epilogue)
 
 
-class _Settings(NamedTuple):
-    groups: int
-    tf32: bool
-    rounded: bool
+def _forward(
+    features: Tensor, weight: Tensor, bias: Tensor | None, wiring: _Wiring, last: Epilogue
+) -> Tensor:
+    pairs, groups, tf32, rounded = wiring
+    transposed = mirrored = False
+    options = pairs.plan, groups, tf32, transposed, mirrored, rounded
+    return _convolve.kernel(features, weight.flatten(0, -3), bias, *pairs.lists(), *options, *last)
 
-    def convolve(
-        self, features: Tensor, weight: Tensor, bias: Tensor | None, pairs: KernelMap, epilogue: Epilogue
-    ) -> Tensor:
-        transposed = mirrored = False
-        options = pairs.plan, self.groups, self.tf32, transposed, mirrored, self.rounded
-        return _convolve.kernel(features, weight.flatten(0, -3), bias, *pairs.lists(), *options, *epilogue)
 
-    def input_grad(self, grad: Tensor, weight: Tensor, pairs: KernelMap) -> Tensor:
-        taps = weight.flatten(0, -3)
-        if torch.is_grad_enabled() or not is_eager():  # for a higher derivative
-            taps = (taps.to(grad.dtype) if self.rounded else taps).to(acc_dtype(grad.dtype))
-            return _input_grad(grad, taps, _Wiring(pairs, self.groups, self.tf32))
+def _input_grad(grad: Tensor, weight: Tensor, wiring: _Wiring) -> Tensor:
+    """`weight` is `[taps, Cin / groups, Cout]`."""
+    pairs, groups, tf32, rounded = wiring
+    if not torch.is_grad_enabled() and is_eager():  # the kernel reads the weight transposed, with no copy
         transposed, mirrored = True, pairs.symmetric
         backwards = pairs if mirrored else pairs.reversed()
-        options = backwards.plan, self.groups, self.tf32, transposed, mirrored, self.rounded
-        return _convolve.kernel(grad, taps, None, *backwards.lists(), *options, *NO_FUSION.epilogue)
+        options = backwards.plan, groups, tf32, transposed, mirrored, rounded
+        return _convolve.kernel(grad, weight, None, *backwards.lists(), *options, *NO_FUSION.epilogue)
+    weight = (weight.to(grad.dtype) if rounded else weight).to(acc_dtype(grad.dtype))
+    taps, group_in, group_out = weight.shape[0], weight.shape[1], weight.shape[2] // groups
+    by_group = weight.reshape(taps, group_in, groups, group_out)
+    swapped = by_group.transpose(1, 3).reshape(taps, group_out, groups * group_in)
+    return _conv(grad, swapped, None, *_Wiring(pairs.reversed(), groups, tf32).arguments())
 
-    def weight_grad(self, features: Tensor, grad: Tensor, pairs: KernelMap) -> Tensor:
-        return _weight_grad(features, grad, *pairs.operands(), self.groups, self.tf32)
+
+def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    """Of the features, weight and bias. `ctx` has the weight, and then the features or their recipe."""
+    wiring, (weight, *kept) = _Wiring.restore(ctx)
+    needs_features, needs_weight, needs_bias, *others = ctx.needs_input_grad
+    grad, grad_weight = grad.contiguous(), None
+    if needs_weight:  # first, so that remade features are freed before the other gradient is allocated
+        features = Recipe(*kept, *ctx.recipe_settings).make() if len(kept) > 1 else kept[0]
+        grad_weight = _weight_grad(features, grad, *wiring.arguments()).view(weight.shape)
+        del features
+    grad_features = _input_grad(grad, weight.flatten(0, -3), wiring) if needs_features else None
+    grad_bias = grad.sum(0, dtype=acc_dtype(grad.dtype)) if needs_bias else None
+    return grad_features, grad_weight, grad_bias, *[None] * len(others)
 
 
 class _EagerConv(torch.autograd.Function):
@@ -169,57 +170,26 @@ class _EagerConv(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, features: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
-        pairs, ctx.settings, recipe = rest
+        wiring, recipe = rest
         _, needs_weight, *_ = ctx.needs_input_grad
-        ctx.distinct, ctx.symmetric, ctx.recipe_settings = pairs.distinct, pairs.symmetric, None
-        kept: tuple[Tensor | None, ...] = ()
         if needs_weight and recipe:
-            kept, ctx.recipe_settings = recipe.tensors(), (recipe.eps, recipe.relu)
-        elif needs_weight:
-            kept = (features,)
-        ctx.save_for_backward(weight, *pairs.operands(), *kept)
-        return ctx.settings.convolve(features, weight, bias, pairs, NO_FUSION.epilogue)
+            wiring.save(ctx, weight, *recipe.tensors())
+            ctx.recipe_settings = recipe.eps, recipe.relu
+        else:
+            wiring.save(ctx, weight, features if needs_weight else None)
+        return _forward(features, weight, bias, wiring, NO_FUSION.epilogue)
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        weight, *saved = ctx.saved_tensors
-        operands, kept = saved[:OPERAND_COUNT], saved[OPERAND_COUNT:]
-        pairs = KernelMap(*operands)._replace(distinct=ctx.distinct, symmetric=ctx.symmetric)
-        grad = grad.contiguous()
-        needs_features, needs_weight, needs_bias, *_ = ctx.needs_input_grad
-        grad_features = grad_weight = grad_bias = None
-        if needs_weight:  # first, so that remade features are freed before the other gradient is allocated
-            features = Recipe(*kept, *ctx.recipe_settings).make() if ctx.recipe_settings else kept[0]
-            grad_weight = ctx.settings.weight_grad(features, grad, pairs).view(weight.shape)
-            del features
-        if needs_features:
-            grad_features = ctx.settings.input_grad(grad, weight, pairs)
-        if needs_bias:
-            grad_bias = grad.sum(0, dtype=acc_dtype(grad.dtype))
-        return grad_features, grad_weight, grad_bias, None, None, None
+    backward = staticmethod(_gradients)
 
 
 @derivative_of(_conv)
 class SparseConv(torch.autograd.Function):
-    forward = staticmethod(_cast_and_convolve)
-
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         features, weight, _, *wiring = inputs
-        _Wiring.of(*wiring).save(ctx, features, weight)
+        _Wiring.of(*wiring).save(ctx, weight, features)
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        features, weight, wiring = _Wiring.restore(ctx)
-        needs_features, needs_weight, needs_bias, *others = ctx.needs_input_grad
-        wide, grad = acc_dtype(grad.dtype), grad.contiguous()
-        # The casts matter only after `apply`, which saves its inputs as they were before autocast.
-        return (
-            _input_grad(grad, weight.to(wide), wiring) if needs_features else None,
-            _weight_grad(features.to(grad.dtype), grad, *wiring.arguments()) if needs_weight else None,
-            grad.sum(0, dtype=wide) if needs_bias else None,
-            *[None] * len(others),
-        )
+    backward = staticmethod(_gradients)
 
     @staticmethod
     def tangent(inputs: list[Any], tangents: list[Any], output: Tensor) -> Tensor:
@@ -242,7 +212,7 @@ class SparseConvWeightGrad(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, weight_like: Tensor) -> tuple[Tensor | None, ...]:
-        features, grad, wiring = _Wiring.restore(ctx)
+        wiring, (features, grad) = _Wiring.restore(ctx)
         needs_features, needs_grad, *others = ctx.needs_input_grad
         return (
             _input_grad(grad, weight_like, wiring) if needs_features else None,
