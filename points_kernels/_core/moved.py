@@ -9,6 +9,7 @@ from typing import Any
 # For each module that is gone, where its classes are now.
 MOVED = {
     "sparse._geometry": {"Geometry": "topology.kernel:BoxKernel"},
+    "compat.MinkowskiEngine._field": {"TensorField": "compat.MinkowskiEngine._sparse_tensor:TensorField"},
     "compat._level": {
         "Layout": "compat._common.coords:CoordsFormat",
         "Level": "compat._common.coords:CoordsBinding",

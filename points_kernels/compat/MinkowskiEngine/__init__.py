@@ -40,7 +40,6 @@ from ._enums import (
     SparseTensorOperationMode,
     SparseTensorQuantizationMode,
 )
-from ._field import TensorField
 from ._joins import (
     MinkowskiStackCat,
     MinkowskiStackMean,
@@ -104,7 +103,7 @@ from ._settings import (
     set_sparse_tensor_operation_mode,
     sparse_tensor_operation_mode,
 )
-from ._sparse_tensor import SparseTensor
+from ._sparse_tensor import SparseTensor, TensorField
 
 __version__ = "0.5.4"
 

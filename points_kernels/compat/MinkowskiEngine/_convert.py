@@ -10,8 +10,7 @@ from ..._core.checks import Checker
 from ._axes import check_dimension
 from ._base import MinkowskiModuleBase
 from ._corners import corners_of, listed
-from ._field import TensorField
-from ._sparse_tensor import SparseTensor, check_sparse
+from ._sparse_tensor import SparseTensor, TensorField, check_sparse
 from ._tensor import Device, TensorBase, check_tensor
 
 

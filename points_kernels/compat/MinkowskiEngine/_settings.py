@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import torch
 
-from ... import _C
 from ..._core.checks import Checker
+from ..._core.library import extension
 from ._enums import GPUMemoryAllocatorType, SparseTensorOperationMode
 from ._manager import CoordinateManager
 
@@ -61,4 +61,4 @@ set_memory_manager_backend = set_gpu_allocator
 
 def is_cuda_available() -> bool:
     """Whether the kernels were built for CUDA, and there is a GPU to run them."""
-    return bool(_C.build_info()["cuda_architectures"]) and torch.cuda.is_available()
+    return bool(extension.build_info()["cuda_architectures"]) and torch.cuda.is_available()

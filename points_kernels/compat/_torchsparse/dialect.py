@@ -2,18 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..._core.checks import Triple
 from .._common.coords import CoordsFormat
 
-if TYPE_CHECKING:
-    from .tensor import SparseBase
-
 
 @dataclass(frozen=True)
 class Dialect:
-    tensor_class: "type[SparseBase]"
+    tensor_class: type[Any]
     """Results are of this class. Never of a caller's subclass, whose constructor could take anything."""
     batch_first: bool
     divides_coords: bool
