@@ -12,21 +12,18 @@ from ..nn import FeaturePropagation, SetAbstraction
 
 
 class PointNet2Segmenter(nn.Module):
-    """Classifies every point: `xyz[B, N, 3]` and `features[B, in_channels, N]` give `[B, num_classes, N]`.
-
-    Packed clouds of any sizes, `xyz[N, 3]`, `features[N, in_channels]` and `batch[N]`, give
-    `[N, num_classes]`.
+    """A PointNet++ that classifies every point.
 
     It sees positions only relative to each other; add height as a feature if it matters. The default radii
     suit a cloud a few units across.
 
     Args:
-        in_channels: Features per point. With 0, `features` may be None.
-        num_classes: Logits per point.
-        npoints: The centres of each level. A dense cloud needs at least as many points as the first.
-        radii: The ball radius of each level.
-        channels: The width of each level.
-        nsample: Neighbours per ball.
+        in_channels: The number of features of each point. If it is 0, `features` may be None.
+        num_classes: The number of logits for each point.
+        npoints: The number of centres at each level. A dense cloud must have as many points as the first.
+        radii: The radius of the balls at each level.
+        channels: The number of features at each level.
+        nsample: The number of neighbours in each ball.
 
     Example:
         >>> import torch
@@ -59,6 +56,13 @@ class PointNet2Segmenter(nn.Module):
         self.head = nn.Linear(widths[0], check.integer("num_classes", num_classes, 1))
 
     def forward(self, xyz: Tensor, features: Tensor | None = None, batch: Tensor | None = None) -> Tensor:
+        """Gives the logits: dense, `[B, num_classes, N]`, or packed, `[N, num_classes]`.
+
+        Args:
+            xyz: The positions, either dense, `[B, N, 3]`, or packed, `[N, 3]`, from clouds of any sizes.
+            features: The features, either dense, `[B, in_channels, N]`, or packed, `[N, in_channels]`.
+            batch: For packed points, the `[N]` id of each one's cloud, in ascending order.
+        """
         check = Checker("PointNet2Segmenter")
         check.batch("batch", batch, check.tensor("xyz", xyz, POSITIONS, ("B", "N", 3), ("N", 3)))
         dense = xyz.dim() == 3

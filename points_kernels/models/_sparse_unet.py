@@ -40,13 +40,13 @@ def _stage(in_channels: int, out_channels: int, blocks: int) -> list[_Residual]:
 
 
 class SparseUNet(nn.Module):
-    """Classifies every voxel: `SparseTensor` in, `[N, num_classes]` logits out, in the input's row order.
+    """A residual U-Net that takes a `SparseTensor`, and gives `[N, num_classes]` logits for its rows.
 
     Args:
-        in_channels: Features per voxel.
-        num_classes: Logits per voxel.
-        channels: The width of each level. Every level after the first halves the resolution.
-        blocks: Residual blocks per level, on the way down and again on the way up.
+        in_channels: The number of features of each voxel.
+        num_classes: The number of logits for each voxel.
+        channels: The number of features at each level. Every level after the first halves the resolution.
+        blocks: The number of residual blocks at each level, on the way down and again on the way up.
 
     Example:
         >>> import torch

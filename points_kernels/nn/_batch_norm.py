@@ -19,8 +19,9 @@ class SyncBatchNorm(nn.BatchNorm1d, Synchronised):
     Fewer than two rows in all are normalised by the running statistics, which they leave unchanged.
 
     Args:
-        num_features, eps, momentum, affine, track_running_stats, device, dtype: As `torch.nn.BatchNorm1d`.
-        process_group: The ranks to pool; by default all.
+        num_features: The number of channels.
+        eps, momentum, affine, track_running_stats, device, dtype: These mean what they do in torch's norms.
+        process_group: The ranks whose statistics are pooled. By default that is all of them.
 
     Example:
         >>> SyncBatchNorm(1)(torch.tensor([[1.0], [3]], dtype=torch.float16)).tolist()
@@ -58,8 +59,12 @@ def convert_sync_batchnorm(module: nn.Module, process_group: Any = None) -> nn.M
     It knows torch's norms, the sparse one and those of the compatibility layers. Parameters and buffers stay
     the same objects, under the same names. Call it before wrapping the model in `DistributedDataParallel`.
 
+    Args:
+        module: The model, or a single norm.
+        process_group: The ranks whose statistics are pooled. By default that is all of them.
+
     Returns:
-        `module`, changed in place; or its replacement, if it is itself a norm.
+        `module`, which has been changed in place. If it is itself a norm, its replacement is returned.
 
     Example:
         >>> type(convert_sync_batchnorm(nn.Sequential(nn.BatchNorm2d(8)))[0]).__name__

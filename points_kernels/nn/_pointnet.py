@@ -42,18 +42,13 @@ class SetAbstraction(nn.Module):
     The MLP sees each neighbour's offset from the centre, in radii, and then its features. A ball keeps its
     lowest indices, so shuffle points that come in scan order.
 
-    Dense, it maps `xyz[B, N, 3]` and `features[B, in_channels, N]` to `centres[B, npoint, 3]` and
-    `features[B, out_channels, npoint]`, where `out_channels` sums the scales' last widths.
-
-    Packed, it maps `xyz[N, 3]`, `features[N, in_channels]` and `batch[N]` to the same three for the centres.
-    A cloud with fewer than `npoint` points keeps them all.
-
     Args:
-        in_channels: Features per point. With 0, `features` may be None.
-        npoint: Centres per cloud. None pools the whole cloud around one centre, the origin.
-        radii: Each scale's radius; unused if `npoint` is None.
-        nsamples: Each scale's neighbours per ball; likewise.
-        mlps: Each scale's layer widths, without the input's.
+        in_channels: The number of features of each point. If it is 0, `features` may be None.
+        npoint: The number of centres in each cloud. A packed cloud with fewer points keeps them all. With
+            None, the whole cloud is pooled around one centre, the origin.
+        radii: The radius of each scale's balls. It is unused if `npoint` is None.
+        nsamples: The number of neighbours in each scale's balls. It too is unused if `npoint` is None.
+        mlps: For each scale, the output width of each layer of its MLP.
 
     Example:
         >>> layer = SetAbstraction(4, 16, radii=[0.2, 0.4], nsamples=[8, 16], mlps=[[16, 32], [16, 64]])
@@ -94,7 +89,20 @@ class SetAbstraction(nn.Module):
         *,
         contiguous: bool = True,
     ) -> tuple[Any, ...]:
-        """`contiguous=False` keeps a dense result's channels adjacent, as both layers read them best."""
+        """Describes a batch of clouds by fewer points.
+
+        Args:
+            xyz: The positions, either dense, `[B, N, 3]`, or packed, `[N, 3]`.
+            features: The features, either dense, `[B, in_channels, N]`, or packed, `[N, in_channels]`.
+            batch: For packed points, the `[N]` id of each one's cloud, in ascending order.
+            contiguous: If false, a dense result keeps each point's channels adjacent in memory, which is how
+                this layer and `FeaturePropagation` read them fastest.
+
+        Returns:
+            For dense input, the `[B, npoint, 3]` centres and their `[B, out_channels, npoint]` features,
+            where `out_channels` is the sum of the scales' last widths. For packed input, the centres, their
+            features and their batch ids, all packed.
+        """
         check = Checker("SetAbstraction")
         check.tensor("xyz", xyz, POSITIONS, ("B", "N", 3), ("N", 3))
         rows = None if features is None else _channels_last(check, "features", features, xyz).flatten(0, -2)
@@ -158,15 +166,9 @@ class SetAbstraction(nn.Module):
 class FeaturePropagation(nn.Module):
     """Carries coarse features onto finer points as `knn_interpolate` does, joins `skip`, and applies an MLP.
 
-    Dense, it maps `xyz[B, N, 3]`, `skip[B, C1, N]` or None, `coarse_xyz[B, M, 3]` and
-    `coarse_features[B, C2, M]` to `[B, mlp[-1], N]`.
-
-    Packed, it maps `xyz[N, 3]`, `skip[N, C1]` or None, `coarse_xyz[M, 3]`, `coarse_features[M, C2]`,
-    `batch[N]` and `coarse_batch[M]` to `[N, mlp[-1]]`.
-
     Args:
-        in_channels: `C1 + C2`.
-        mlp: The layer widths, without the input's.
+        in_channels: The number of channels in `skip` and `coarse_features` together.
+        mlp: The output width of each layer of the MLP.
 
     Example:
         >>> xyz = torch.rand(2, 100, 3)
@@ -192,7 +194,16 @@ class FeaturePropagation(nn.Module):
         *,
         contiguous: bool = True,
     ) -> Tensor:
-        """`contiguous` is as in `SetAbstraction`."""
+        """Gives the fine points' features: dense, `[B, mlp[-1], N]`, or packed, `[N, mlp[-1]]`.
+
+        Args:
+            xyz: The fine positions, either dense, `[B, N, 3]`, or packed, `[N, 3]`.
+            skip: Their own features, `[B, C1, N]` or `[N, C1]`, or None if they have none.
+            coarse_xyz: The coarse positions, `[B, M, 3]` or `[M, 3]`.
+            coarse_features: Their features, `[B, C2, M]` or `[M, C2]`.
+            batch, coarse_batch: For packed points, the ascending cloud ids of the fine and the coarse ones.
+            contiguous: This means what it does in `SetAbstraction`.
+        """
         check = Checker("FeaturePropagation")
         check.tensor("xyz", xyz, POSITIONS, ("B", "N", 3), ("N", 3))
         check.tensor("coarse_xyz", coarse_xyz, POSITIONS, (*xyz.shape[:-2], "M", 3))

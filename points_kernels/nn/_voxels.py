@@ -37,15 +37,15 @@ class Voxelization(_OnGrid):
 
     A point's cell is `floor((p - min) / voxel_size)`, computed in float64. The upper bounds are outside.
 
-    With a limit of -1 it is dynamic, and returns each point's int32 (z, y, x), all -1 outside the grid.
+    If either limit is -1, it returns each point's int32 (z, y, x), which are all -1 outside the grid.
     Otherwise it returns zero-padded `[V, max_num_points, C]` points, int32 `[V, 3]` (z, y, x), and int32
     `[V]` counts. Voxels come in the order of their first points; the earliest voxels and points are kept.
 
     Args:
-        voxel_size: Edge lengths along x, y, z.
-        point_cloud_range: The least x, y, z, then the greatest.
-        max_num_points: Points kept per voxel.
-        max_voxels: Voxels kept; or two limits, for training and for evaluation.
+        voxel_size: The lengths of a voxel's edges along x, y and z.
+        point_cloud_range: Six numbers: the grid's least x, y and z, and then its greatest.
+        max_num_points: The most points to keep in one voxel, or -1.
+        max_voxels: The most voxels to keep, or -1. A pair has the limits for training and for evaluation.
 
     Example:
         >>> points = torch.tensor([[2.5, 0, 0], [0.5, 1, 0], [9, 0, 0]])
@@ -100,12 +100,10 @@ class Voxelization(_OnGrid):
 class DynamicScatter(_OnGrid):
     """Reduces the features of the points in each voxel, in any float dtype.
 
-    It takes `[N, C]` features and integer coordinates, (z, y, x) or (batch, z, y, x), in any order. It
-    returns `[V, C]` features and their sorted coordinates. Rows with a negative coordinate are dropped.
-
     Args:
         voxel_size, point_cloud_range: The grid, as for `Voxelization`. The result does not depend on them.
-        average_points: Takes the mean, rather than the maximum, whose gradient goes to the lowest tied row.
+        average_points: If true it takes the mean, and otherwise the maximum. Where several rows tie for the
+            maximum, the first gets the gradient.
 
     Example:
         >>> layer = DynamicScatter(1, [0, 0, 0, 4, 4, 4], True)
@@ -120,6 +118,13 @@ class DynamicScatter(_OnGrid):
         self.average_points = average_points
 
     def forward(self, feats: Tensor, coors: Tensor) -> tuple[Tensor, Tensor]:
+        """Gives the `[V, C]` features of the occupied voxels, and their coordinates, sorted.
+
+        Args:
+            feats: The points' `[N, C]` features.
+            coors: Each point's integer (z, y, x) or (batch, z, y, x), in any order of rows. A point with a
+                negative coordinate is dropped.
+        """
         check = Checker("DynamicScatter")
         rows = check.tensor("feats", feats, FLOATS, ("N", "C")).shape[0]
         check.tensor("coors", coors, INDICES, (rows, 3), (rows, 4))

@@ -86,21 +86,24 @@ def conv3d(
 
     `out[o] = bias + sum over taps t of x[stride * o + dilation * t - padding] @ weight[t]`
 
-    The sites are the input rows, in their order, at stride 1, and otherwise the distinct
-    `floor(coords / stride)`, sorted.
+    At stride 1, the output has the input's sites, in their order. At any other stride, it has the distinct
+    values of `floor(coords / stride)`, sorted.
 
     On a GPU, float32 is multiplied in TF32 wherever `torch.nn.Conv3d` would do so, which is the default.
     Set `torch.backends.cudnn.allow_tf32 = False` for full precision.
 
     Args:
         x: The input, with `Cin` channels.
-        weight: `[kx, ky, kz, Cin / groups, Cout]`; `weight.permute(4, 3, 0, 1, 2)` is `torch.nn.Conv3d`'s.
-        bias: `[Cout]`.
-        stride, dilation: An int, or one per axis.
-        padding: Likewise. With `span = dilation * (k - 1)`, the default is
-            `min(span // 2, max(0, span + 1 - stride))`.
-        groups: As in torch.
-        expand: Outputs every site that the kernel reaches instead, sorted.
+        weight: A matrix for each tap, `[kx, ky, kz, Cin / groups, Cout]`. `weight.permute(4, 3, 0, 1, 2)` is
+            the weight of the same `torch.nn.Conv3d`.
+        bias: A `[Cout]` vector to add to each output row.
+        stride: How far the kernel moves between outputs, as an int or one for each axis.
+        padding: How far before `stride * o` the first tap lies, as an int or one for each axis. The default
+            centres an odd kernel at stride 1, and is 0 if the stride equals the kernel's size. With
+            `span = dilation * (k - 1)`, it is `min(span // 2, max(0, span + 1 - stride))`.
+        dilation: The distance between taps, as an int or one for each axis.
+        groups: The number of equal groups into which the channels are split, each convolved by itself.
+        expand: If true, the output has every site that the kernel reaches, sorted, and so it grows.
 
     Example:
         >>> import torch
@@ -143,15 +146,19 @@ def conv_transpose3d(
     target: SparseTensor | None = None,
     generative: bool = False,
 ) -> SparseTensor:
-    """The adjoint pairing of `conv3d`: `out[stride * i + dilation * t - padding] += x[i] @ weight[t]`.
+    """Upsamples, as the transpose of `conv3d`.
 
-    By default the sites are those that `x` had when it was last at `x.stride / stride`, in their order.
+    `out[stride * i + dilation * t - padding] += x[i] @ weight[t]`
+
+    By default the output has the sites that `x` had when it was last at `x.stride / stride`, in their order.
 
     Args:
-        x, weight, bias, stride, padding, dilation, groups: As for `conv3d`; `weight` is again
-            `[kx, ky, kz, Cin / groups, Cout]`. `stride` must divide `x.stride`.
-        target: A tensor of stride `x.stride / stride`, whose rows are the output sites instead.
-        generative: Outputs every site that the kernel reaches instead, sorted.
+        x: The input, with `Cin` channels.
+        weight: A matrix for each tap, `[kx, ky, kz, Cin / groups, Cout]`.
+        stride: The factor by which the output is finer, which must divide `x.stride`.
+        bias, padding, dilation, groups: These mean what they do in `conv3d`.
+        target: A tensor of stride `x.stride / stride`. If it is given, the output has its sites.
+        generative: If true, the output has every site that the kernel reaches, sorted.
 
     Example:
         >>> import torch

@@ -42,7 +42,7 @@ class _Convolution(nn.Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        """Uniform within `1 / sqrt(fan_in)`, as `torch.nn.Conv3d` starts."""
+        """Draws the parameters uniformly within `1 / sqrt(fan_in)` of zero, as `torch.nn.Conv3d` does."""
         bound = 1 / math.sqrt(math.prod(self.weight.shape[:4]))
         nn.init.uniform_(self.weight, -bound, bound)
         if self.bias is not None:
@@ -61,7 +61,15 @@ class _Convolution(nn.Module):
 
 
 class Conv3d(_Convolution):
-    """`conv3d` with its own `weight`, `[kx, ky, kz, in_channels / groups, out_channels]`, and `bias`."""
+    """`conv3d` with its own `weight`, `[kx, ky, kz, in_channels / groups, out_channels]`, and `bias`.
+
+    Args:
+        in_channels, out_channels: The number of features in each row of the input, and of the output.
+        kernel_size: The number of taps along an axis, as an int or one for each axis.
+        stride, padding, dilation, groups, expand: These mean what they do in `conv3d`.
+        bias: Whether the layer learns a bias.
+        device, dtype: Where the parameters are made, and in which dtype.
+    """
 
     def __init__(
         self,
@@ -97,7 +105,15 @@ class Conv3d(_Convolution):
 
 
 class ConvTranspose3d(_Convolution):
-    """`conv_transpose3d` with its own `weight` and `bias`, laid out as `Conv3d`'s."""
+    """`conv_transpose3d` with its own `weight` and `bias`, which are laid out as in `Conv3d`.
+
+    Args:
+        in_channels, out_channels: The number of features in each row of the input, and of the output.
+        kernel_size: The number of taps along an axis, as an int or one for each axis.
+        stride, padding, dilation, groups, generative: These mean what they do in `conv_transpose3d`.
+        bias: Whether the layer learns a bias.
+        device, dtype: Where the parameters are made, and in which dtype.
+    """
 
     def __init__(
         self,
@@ -119,6 +135,12 @@ class ConvTranspose3d(_Convolution):
         self.generative = generative
 
     def forward(self, x: SparseTensor, target: SparseTensor | None = None) -> SparseTensor:
+        """Upsamples a tensor.
+
+        Args:
+            x: The input.
+            target: A tensor whose sites the output is to have, in place of those that `x` came from.
+        """
         return self._convolve(x, NO_FUSION, target)
 
     def _convolve(self, x: SparseTensor, fusion: Fusion, target: SparseTensor | None = None) -> SparseTensor:

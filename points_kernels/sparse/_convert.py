@@ -20,13 +20,13 @@ _CORNERS = BoxKernel(size=(2, 2, 2), stride=ONES, padding=(0, 0, 0), dilation=ON
 def to_dense(x: SparseTensor, shape: Size, origin: Size = (0, 0, 0), batch_size: int | None = None) -> Tensor:
     """The contiguous `[B, C, X, Y, Z]` grid, with zeros where there is no voxel.
 
-    Of duplicate rows it holds the first, which is the one that a convolution reads.
+    If several rows share a site, it holds the first, which is the one that a convolution reads.
 
     Args:
         x: The input. A voxel outside the grid is an error.
-        shape: X, Y, Z, in units of `x.stride`.
+        shape: The grid's lengths X, Y and Z, in units of `x.stride`.
         origin: The coordinates of the grid's first cell, in the same units.
-        batch_size: The number of clouds; by default the largest id plus one.
+        batch_size: The number of clouds. By default it is the largest batch id plus one.
 
     Example:
         >>> x = SparseTensor(torch.tensor([[7.0]]), torch.tensor([[0, 0, 0, -1]]))
@@ -71,9 +71,9 @@ def devoxelize(
 
     Args:
         x: The input, at any stride.
-        points: Packed positions `[N, 3]`.
+        points: The packed `[N, 3]` positions at which to interpolate.
         voxel_size, origin: The grid at stride 1, as given to `SparseTensor.from_points`.
-        batch: Ascending cloud ids `[N]`.
+        batch: The `[N]` id of each point's cloud, in ascending order. Without it, all are in cloud 0.
 
     Returns:
         `[N, C]`, in the features' dtype.

@@ -15,6 +15,10 @@ class BatchNorm(nn.Module):
 
     The parameters live in the child `norm`. Fewer than two rows have no variance, so they are normalised by
     the running statistics, which they leave unchanged.
+
+    Args:
+        num_features: The number of channels.
+        eps, momentum, affine, track_running_stats, device, dtype: These mean what they do in torch's layer.
     """
 
     def __init__(
@@ -60,9 +64,15 @@ def _standardise(feats: Tensor, sums: CloudSums, groups: int, eps: float) -> tup
 
 
 class GroupNorm(nn.GroupNorm):
-    """`torch.nn.GroupNorm` over the voxels of each cloud. Passing `batch_size` saves a host sync."""
+    """`torch.nn.GroupNorm` over the voxels of each cloud."""
 
     def forward(self, x: SparseTensor, batch_size: int | None = None) -> SparseTensor:  # type: ignore[override]
+        """Normalises each cloud by itself.
+
+        Args:
+            x: The input.
+            batch_size: The number of clouds. Passing it saves a wait for the GPU.
+        """
         check = Checker("GroupNorm")
         feats = _widened(check, x, self.num_channels, self.weight)
         normalised, _, _ = _standardise(feats, CloudSums(check, x, batch_size), self.num_groups, self.eps)
@@ -70,12 +80,18 @@ class GroupNorm(nn.GroupNorm):
 
 
 class InstanceNorm(nn.InstanceNorm1d):
-    """`torch.nn.InstanceNorm1d` over the voxels of each cloud. Passing `batch_size` saves a host sync.
+    """`torch.nn.InstanceNorm1d` over the voxels of each cloud.
 
     Running statistics, if tracked, average over the clouds that have two voxels or more.
     """
 
     def forward(self, x: SparseTensor, batch_size: int | None = None) -> SparseTensor:  # type: ignore[override]
+        """Normalises each cloud by itself.
+
+        Args:
+            x: The input.
+            batch_size: The number of clouds. Passing it saves a wait for the GPU.
+        """
         check = Checker("InstanceNorm")
         mean, variance = self.running_mean, self.running_var
         feats = _widened(check, x, self.num_features, mean if self.weight is None else self.weight)

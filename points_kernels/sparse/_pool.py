@@ -36,9 +36,9 @@ class MaxPool3d(_Pool):
     A window that holds no voxel gives zeros.
 
     Args:
-        kernel_size: An int, or one per axis.
-        stride: Likewise; `kernel_size` by default.
-        padding: As for `conv3d`.
+        kernel_size: The window's length along an axis, as an int or one for each axis.
+        stride: How far the window moves between outputs. By default it is `kernel_size`.
+        padding: This means what it does in `conv3d`.
 
     Example:
         >>> import torch
@@ -51,7 +51,11 @@ class MaxPool3d(_Pool):
 
 
 class AvgPool3d(_Pool):
-    """As `MaxPool3d`, but the mean. Absent voxels do not count."""
+    """The mean of the voxels present in each window. Absent voxels do not count.
+
+    Args:
+        kernel_size, stride, padding: These mean what they do in `MaxPool3d`.
+    """
 
     _maximum = False
 
@@ -61,8 +65,8 @@ def global_pool(x: SparseTensor, reduce: str = "mean", batch_size: int | None = 
 
     Args:
         x: The input.
-        reduce: `"sum"`, `"mean"`, `"max"` or `"min"`.
-        batch_size: The number of clouds; by default the largest id plus one.
+        reduce: How to combine the rows: `"sum"`, `"mean"`, `"max"` or `"min"`.
+        batch_size: The number of clouds. By default it is the largest batch id plus one.
 
     Example:
         >>> import torch

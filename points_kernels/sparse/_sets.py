@@ -28,6 +28,9 @@ def _check_alike(check: Checker, tensors: Mapping[str, object]) -> None:
 def union(a: SparseTensor, b: SparseTensor) -> SparseTensor:
     """The sum of two tensors of one stride and width, on the sorted union of their sites.
 
+    Args:
+        a, b: The tensors to add. A site that only one of them has keeps its features.
+
     Example:
         >>> a = SparseTensor(torch.ones(2, 1), torch.tensor([[0, 5, 0, 0], [0, 1, 0, 0]]))
         >>> union(a, SparseTensor(torch.ones(1, 1), torch.tensor([[0, 5, 0, 0]]))).feats.tolist()
@@ -40,7 +43,11 @@ def union(a: SparseTensor, b: SparseTensor) -> SparseTensor:
 
 
 def prune(x: SparseTensor, keep: Tensor) -> SparseTensor:
-    """The rows of `x` where the bool `[N]` mask `keep` is true, in their order. There may be none.
+    """Keeps some of a tensor's rows, in their order.
+
+    Args:
+        x: The input.
+        keep: A bool `[N]` mask, which is true for the rows to keep. It may be false everywhere.
 
     Example:
         >>> x = SparseTensor(torch.ones(2, 1), torch.tensor([[0, 5, 0, 0], [0, 1, 0, 0]]))
@@ -88,6 +95,9 @@ def collate(samples: Sequence[Any]) -> Any:
     Sample `i`, which must be one cloud with batch id 0, gets batch id `i`. Plain tensors and arrays are
     concatenated, so per-voxel labels stay in line with the rows; their values are not shifted. Scalars are
     stacked, and anything else is listed.
+
+    Args:
+        samples: A list or tuple of the data set's samples, which must all have the same structure.
 
     Example:
         >>> x = SparseTensor(torch.ones(1, 8), torch.tensor([[0, 1, 2, 3]]))

@@ -24,9 +24,10 @@ class SparseTensor:
     """Features at integer voxel sites. It never changes: every method returns a new tensor.
 
     Args:
-        feats: Float `[N, C]`.
-        coords: Integer `[N, 4]`: batch, x, y, z, in units of `stride`, in any order. They are copied.
-        stride: How many of the finest voxels one site spans: an int, or one per axis.
+        feats: The float `[N, C]` features, with a row for each site.
+        coords: The integer `[N, 4]` sites: a batch id, and then x, y and z in units of `stride`. The rows may
+            come in any order. They are copied.
+        stride: How many of the finest voxels one site spans, as an int or one for each axis.
 
     Example:
         >>> import torch
@@ -60,7 +61,14 @@ class SparseTensor:
         *,
         origin: PerAxis | None = None,
     ) -> tuple["SparseTensor", Tensor]:
-        """Voxelises `[N, 3]` points as `voxelize` does, averaging their `[N, C]` features.
+        """Puts points into voxels as `voxelize` does, and averages the features in each voxel.
+
+        Args:
+            points: The packed `[N, 3]` positions.
+            feats: Their float `[N, C]` features.
+            voxel_size: The length of a voxel's edge, as a number or one for each axis.
+            batch: The `[N]` id of each point's cloud, in ascending order. Without it, all are in cloud 0.
+            origin: The position at which voxel (0, 0, 0) starts. By default it is zero.
 
         Returns:
             The tensor, and each point's row in it. A non-finite point has row -1, so carry results back with
@@ -75,35 +83,46 @@ class SparseTensor:
 
     @property
     def feats(self) -> Tensor:
-        """`[N, C]`."""
+        """The `[N, C]` features."""
         return self._feats
 
     @property
     def coords(self) -> Tensor:
-        """int32 `[N, 4]`. A fresh copy, so editing it leaves this tensor and its kernel maps intact."""
+        """A fresh copy of the int32 `[N, 4]` sites, so editing it leaves this tensor intact."""
         return self._sites.coords.clone()
 
     @property
     def stride(self) -> Triple:
+        """How many of the finest voxels one site spans along x, y and z."""
         return self._stride
 
     @property
     def dtype(self) -> torch.dtype:
+        """The dtype of the features."""
         return self._feats.dtype
 
     @property
     def device(self) -> torch.device:
+        """The device that holds the features and the sites."""
         return self._feats.device
 
     def with_feats(self, feats: Tensor) -> "SparseTensor":
-        """Other `[N, C']` features on the same sites, sharing their kernel maps."""
+        """A tensor with other features on the same sites, which shares their kernel maps.
+
+        Args:
+            feats: Float features of any width, with a row for each of this tensor's rows.
+        """
         check = Checker("SparseTensor.with_feats")
         check.tensor("coords", self._sites.coords, INTEGERS, ("N", 4))
         check.tensor("feats", feats, FLOATS, (self._feats.shape[0], "C"))
         return assemble(feats, self._sites, self._stride, self._ancestors)
 
     def to(self, *args: Any, **kwargs: Any) -> "SparseTensor":
-        """Takes the arguments of `Tensor.to`. A dtype applies to the features alone."""
+        """The same tensor on another device, or with features of another dtype.
+
+        Args:
+            *args, **kwargs: The arguments of `torch.Tensor.to`. A dtype applies to the features alone.
+        """
         feats = self._feats.to(*args, **kwargs)
         if feats.device == self.device:
             return self.with_feats(feats)
@@ -113,12 +132,14 @@ class SparseTensor:
         return self._moved(feats, lambda coords: Sites.copy_of(coords, feats.device, non_blocking))
 
     def pin_memory(self) -> "SparseTensor":
+        """A copy in pinned memory. A `DataLoader` with `pin_memory=True` calls this."""
         return self._moved(self._feats.pin_memory(), lambda coords: Sites(coords.pin_memory()))
 
     def record_stream(self, stream: torch.Stream) -> None:
         """As `Tensor.record_stream`, for the features, coordinates, ancestors and kernel maps.
 
-        Call it on a tensor that was made on one stream, as by a prefetcher, before using it on `stream`.
+        Args:
+            stream: The stream that is about to use a tensor that was made on another, as by a prefetcher.
         """
         self._feats.record_stream(stream)
         for sites in (self._sites, *self._ancestors.values()):
@@ -126,7 +147,11 @@ class SparseTensor:
                 tensor.record_stream(stream)
 
     def coalesce(self, reduce: str = "mean") -> "SparseTensor":
-        """Merges the rows at each site by `"mean"`, `"sum"`, `"max"` or `"min"`, and sorts the sites."""
+        """Merges the rows that share a site, and sorts the sites.
+
+        Args:
+            reduce: How to combine their features: `"mean"`, `"sum"`, `"max"` or `"min"`.
+        """
         Checker("SparseTensor.coalesce").choice("reduce", reduce, REDUCTIONS)
         distinct, site_of_row = self._sites.merged()
         feats = scatter(self._feats, site_of_row, distinct.coords.shape[0], reduce)
@@ -225,7 +250,11 @@ def _check_same_sites(check: Checker, first: SparseTensor, other: SparseTensor) 
 
 
 def cat(tensors: Sequence[SparseTensor]) -> SparseTensor:
-    """Joins the channels of tensors that have the same coordinates."""
+    """Joins the channels of several tensors, as a U-Net's skip connection does.
+
+    Args:
+        tensors: A list or tuple of tensors that have the same stride, and the same sites in the same order.
+    """
     check = Checker("cat")
     if not isinstance(tensors, list | tuple):
         raise check.type_error("tensors", "a list or tuple", tensors)
