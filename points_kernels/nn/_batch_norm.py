@@ -56,7 +56,7 @@ class SyncBatchNorm(nn.BatchNorm1d, Synchronised):
 def convert_sync_batchnorm(module: nn.Module, process_group: Any = None) -> nn.Module:
     """Makes every batch norm in `module` pool its statistics, as `SyncBatchNorm` does.
 
-    It knows torch's norms, the sparse one and those of the compatibility layers. Parameters and buffers stay
+    It knows torch's norms, the sparse one and those of the drop-in layers. Parameters and buffers stay
     the same objects, under the same names. Call it before wrapping the model in `DistributedDataParallel`.
 
     Args:

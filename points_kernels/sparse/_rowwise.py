@@ -17,35 +17,35 @@ class _OnFeatures(nn.Module):
 
 
 class ReLU(_OnFeatures, nn.ReLU):
-    """`torch.nn.ReLU`. `inplace` overwrites the input's features, as it does there."""
+    """`torch.nn.ReLU`, applied to the features. `inplace` overwrites those of the input."""
 
 
 class LeakyReLU(_OnFeatures, nn.LeakyReLU):
-    """`torch.nn.LeakyReLU`."""
+    """`torch.nn.LeakyReLU`, applied to the features."""
 
 
 class ELU(_OnFeatures, nn.ELU):
-    """`torch.nn.ELU`."""
+    """`torch.nn.ELU`, applied to the features."""
 
 
 class GELU(_OnFeatures, nn.GELU):
-    """`torch.nn.GELU`."""
+    """`torch.nn.GELU`, applied to the features."""
 
 
 class SiLU(_OnFeatures, nn.SiLU):
-    """`torch.nn.SiLU`."""
+    """`torch.nn.SiLU`, applied to the features."""
 
 
 class Sigmoid(_OnFeatures, nn.Sigmoid):
-    """`torch.nn.Sigmoid`."""
+    """`torch.nn.Sigmoid`, applied to the features."""
 
 
 class Tanh(_OnFeatures, nn.Tanh):
-    """`torch.nn.Tanh`."""
+    """`torch.nn.Tanh`, applied to the features."""
 
 
 class Dropout(_OnFeatures, nn.Dropout):
-    """`torch.nn.Dropout`."""
+    """`torch.nn.Dropout`, applied to the features."""
 
 
 class Linear(nn.Linear):

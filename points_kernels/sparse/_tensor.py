@@ -23,6 +23,8 @@ _FORMAT_VERSION = 1
 class SparseTensor:
     """Features at integer voxel sites. It never changes: every method returns a new tensor.
 
+    `+`, `-` and `*` combine its features with a number, or with those of a tensor on the same sites.
+
     Args:
         feats: The float `[N, C]` features, with a row for each site.
         coords: The integer `[N, 4]` sites: a batch id, and then x, y and z in units of `stride`. The rows may
