@@ -91,101 +91,33 @@ class MinkowskiPReLU(MinkowskiNonlinearityBase):
         return _with_weights(self, input, self.module)
 
 
-class MinkowskiELU(MinkowskiNonlinearityBase):
-    MODULE = nn.ELU
+def _wrapping(module: type[nn.Module]) -> type[MinkowskiNonlinearityBase]:
+    members = {"MODULE": module, "__module__": __name__}
+    return type(f"Minkowski{module.__name__}", (MinkowskiNonlinearityBase,), members)
 
 
-class MinkowskiHardshrink(MinkowskiNonlinearityBase):
-    MODULE = nn.Hardshrink
-
-
-class MinkowskiHardsigmoid(MinkowskiNonlinearityBase):
-    MODULE = nn.Hardsigmoid
-
-
-class MinkowskiHardtanh(MinkowskiNonlinearityBase):
-    MODULE = nn.Hardtanh
-
-
-class MinkowskiHardswish(MinkowskiNonlinearityBase):
-    MODULE = nn.Hardswish
-
-
-class MinkowskiLeakyReLU(MinkowskiNonlinearityBase):
-    MODULE = nn.LeakyReLU
-
-
-class MinkowskiLogSigmoid(MinkowskiNonlinearityBase):
-    MODULE = nn.LogSigmoid
-
-
-class MinkowskiReLU6(MinkowskiNonlinearityBase):
-    MODULE = nn.ReLU6
-
-
-class MinkowskiRReLU(MinkowskiNonlinearityBase):
-    MODULE = nn.RReLU
-
-
-class MinkowskiSELU(MinkowskiNonlinearityBase):
-    MODULE = nn.SELU
-
-
-class MinkowskiCELU(MinkowskiNonlinearityBase):
-    MODULE = nn.CELU
-
-
-class MinkowskiGELU(MinkowskiNonlinearityBase):
-    MODULE = nn.GELU
-
-
-class MinkowskiSigmoid(MinkowskiNonlinearityBase):
-    MODULE = nn.Sigmoid
-
-
-class MinkowskiSiLU(MinkowskiNonlinearityBase):
-    MODULE = nn.SiLU
-
-
-class MinkowskiSoftplus(MinkowskiNonlinearityBase):
-    MODULE = nn.Softplus
-
-
-class MinkowskiSoftshrink(MinkowskiNonlinearityBase):
-    MODULE = nn.Softshrink
-
-
-class MinkowskiSoftsign(MinkowskiNonlinearityBase):
-    MODULE = nn.Softsign
-
-
-class MinkowskiTanh(MinkowskiNonlinearityBase):
-    MODULE = nn.Tanh
-
-
-class MinkowskiTanhshrink(MinkowskiNonlinearityBase):
-    MODULE = nn.Tanhshrink
-
-
-class MinkowskiThreshold(MinkowskiNonlinearityBase):
-    MODULE = nn.Threshold
-
-
-class MinkowskiSoftmin(MinkowskiNonlinearityBase):
-    MODULE = nn.Softmin
-
-
-class MinkowskiSoftmax(MinkowskiNonlinearityBase):
-    MODULE = nn.Softmax
-
-
-class MinkowskiLogSoftmax(MinkowskiNonlinearityBase):
-    MODULE = nn.LogSoftmax
-
-
-class MinkowskiDropout(MinkowskiNonlinearityBase):
-    MODULE = nn.Dropout
-
-
-class MinkowskiAlphaDropout(MinkowskiNonlinearityBase):
-    MODULE = nn.AlphaDropout
+MinkowskiAlphaDropout = _wrapping(nn.AlphaDropout)
+MinkowskiCELU = _wrapping(nn.CELU)
+MinkowskiDropout = _wrapping(nn.Dropout)
+MinkowskiELU = _wrapping(nn.ELU)
+MinkowskiGELU = _wrapping(nn.GELU)
+MinkowskiHardshrink = _wrapping(nn.Hardshrink)
+MinkowskiHardsigmoid = _wrapping(nn.Hardsigmoid)
+MinkowskiHardswish = _wrapping(nn.Hardswish)
+MinkowskiHardtanh = _wrapping(nn.Hardtanh)
+MinkowskiLeakyReLU = _wrapping(nn.LeakyReLU)
+MinkowskiLogSigmoid = _wrapping(nn.LogSigmoid)
+MinkowskiLogSoftmax = _wrapping(nn.LogSoftmax)
+MinkowskiRReLU = _wrapping(nn.RReLU)
+MinkowskiReLU6 = _wrapping(nn.ReLU6)
+MinkowskiSELU = _wrapping(nn.SELU)
+MinkowskiSiLU = _wrapping(nn.SiLU)
+MinkowskiSigmoid = _wrapping(nn.Sigmoid)
+MinkowskiSoftmax = _wrapping(nn.Softmax)
+MinkowskiSoftmin = _wrapping(nn.Softmin)
+MinkowskiSoftplus = _wrapping(nn.Softplus)
+MinkowskiSoftshrink = _wrapping(nn.Softshrink)
+MinkowskiSoftsign = _wrapping(nn.Softsign)
+MinkowskiTanh = _wrapping(nn.Tanh)
+MinkowskiTanhshrink = _wrapping(nn.Tanhshrink)
+MinkowskiThreshold = _wrapping(nn.Threshold)

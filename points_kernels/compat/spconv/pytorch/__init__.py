@@ -1,95 +1,15 @@
+# ruff: noqa: F403
 from ..core import ConvAlgo
 from . import conv, core, functional, modules, pool, tables, utils
-from .conv import (
-    SparseConv1d,
-    SparseConv2d,
-    SparseConv3d,
-    SparseConv4d,
-    SparseConvolution,
-    SparseConvTranspose1d,
-    SparseConvTranspose2d,
-    SparseConvTranspose3d,
-    SparseConvTranspose4d,
-    SparseInverseConv1d,
-    SparseInverseConv2d,
-    SparseInverseConv3d,
-    SparseInverseConv4d,
-    SubMConv1d,
-    SubMConv2d,
-    SubMConv3d,
-    SubMConv4d,
-)
-from .core import SparseConvTensor
-from .modules import (
-    Identity,
-    RemoveGrid,
-    SparseBatchNorm,
-    SparseIdentity,
-    SparseModule,
-    SparseReLU,
-    SparseSequential,
-    ToDense,
-    assign_name_for_sparse_modules,
-)
-from .pool import (
-    SparseAvgPool1d,
-    SparseAvgPool2d,
-    SparseAvgPool3d,
-    SparseGlobalAvgPool,
-    SparseGlobalMaxPool,
-    SparseMaxPool1d,
-    SparseMaxPool2d,
-    SparseMaxPool3d,
-    SparseMaxPool4d,
-)
-from .tables import AddTable, ConcatTable, JoinTable
+from .conv import *
+from .core import *
+from .modules import *
+from .pool import *
+from .tables import *
 
-__all__ = [
-    "AddTable",
-    "ConcatTable",
-    "ConvAlgo",
-    "Identity",
-    "JoinTable",
-    "RemoveGrid",
-    "SparseAvgPool1d",
-    "SparseAvgPool2d",
-    "SparseAvgPool3d",
-    "SparseBatchNorm",
-    "SparseConv1d",
-    "SparseConv2d",
-    "SparseConv3d",
-    "SparseConv4d",
-    "SparseConvTensor",
-    "SparseConvTranspose1d",
-    "SparseConvTranspose2d",
-    "SparseConvTranspose3d",
-    "SparseConvTranspose4d",
-    "SparseConvolution",
-    "SparseGlobalAvgPool",
-    "SparseGlobalMaxPool",
-    "SparseIdentity",
-    "SparseInverseConv1d",
-    "SparseInverseConv2d",
-    "SparseInverseConv3d",
-    "SparseInverseConv4d",
-    "SparseMaxPool1d",
-    "SparseMaxPool2d",
-    "SparseMaxPool3d",
-    "SparseMaxPool4d",
-    "SparseModule",
-    "SparseReLU",
-    "SparseSequential",
-    "SubMConv1d",
-    "SubMConv2d",
-    "SubMConv3d",
-    "SubMConv4d",
-    "ToDense",
-    "assign_name_for_sparse_modules",
-    "conv",
-    "core",
-    "functional",
-    "modules",
-    "pool",
-    "tables",
-    "utils",
-]
+__all__ = ["ConvAlgo", "conv", "core", "functional", "modules", "pool", "tables", "utils"]
+__all__ += conv.__all__
+__all__ += core.__all__
+__all__ += modules.__all__
+__all__ += pool.__all__
+__all__ += tables.__all__
