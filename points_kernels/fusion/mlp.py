@@ -57,10 +57,7 @@ class Balls(NamedTuple):
         return [Balls(self.xyz, centres, idx, self.unit) for centres, idx in pairs]
 
 
-def can_fuse_mlp(mlp: Any, x: Tensor | None, balls: Balls | None) -> bool:
-    """Whether `fused_mlp` serves. If not, the plain layers do, or say what is wrong with the call."""
-    if not is_eager():
-        return False
+def _serves(mlp: Any, x: Tensor | None, balls: Balls | None) -> bool:
     layers = list(zip(mlp.linears, mlp.norms, strict=True))
     for linear, norm in layers:
         is_stock = type(linear) is nn.Linear and linear.bias is None and type(norm) is nn.BatchNorm1d
@@ -78,8 +75,13 @@ def can_fuse_mlp(mlp: Any, x: Tensor | None, balls: Balls | None) -> bool:
     )
 
 
-def fused_mlp(mlp: Any, x: Tensor | None, balls: Balls | None) -> Tensor:
-    """The MLP of rows `x`; or with `balls`, its maximum over each one's offsets and rows of `x`."""
+def fused_mlp(mlp: Any, x: Tensor | None, balls: Balls | None) -> Tensor | None:
+    """The MLP of rows `x`; or with `balls`, its maximum over each one's offsets and rows of `x`.
+
+    It gives None where the plain layers must run, or must say what is wrong with the call.
+    """
+    if not (is_eager() and _serves(mlp, x, balls)):
+        return None
     norms, dtype = list(mlp.norms), autocast_dtype(mlp.linears[0].weight)
     x = None if x is None else x.to(dtype)
     if uses_running_statistics(norms[0]):

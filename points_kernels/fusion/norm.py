@@ -1,4 +1,7 @@
-"""Runs a batch norm module: in our kernels, with the residual and ReLU after it, or else in torch's ops."""
+"""Runs a batch norm module: in our kernels, with the residual and ReLU after it, or else in torch's ops.
+
+Layers call `apply_norm`, which chooses. Only this package asks `can_fuse`.
+"""
 
 import math
 from collections.abc import Callable, Sequence

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from .._core.checks import Checker
 from .._core.dtypes import autocast_dtype
 from .._core.torch_internals import can_bypass, is_eager
-from ..fusion.mlp import Balls, can_fuse_mlp, fused_mlp
+from ..fusion.mlp import Balls, fused_mlp
 from ..fusion.norm import call_norm, plain_norm
 
 
@@ -37,7 +37,8 @@ class SharedMLP(nn.Module):
         """Joins the parts' channels first."""
         dtype = autocast_dtype(self.linears[0].weight)  # type: ignore[arg-type]
         rows = torch.cat([part.to(dtype) for part in parts], dim=-1).flatten(0, -2)
-        rows = fused_mlp(self, rows, None) if can_fuse_mlp(self, rows, None) else self._layer_by_layer(rows)
+        fused = fused_mlp(self, rows, None)
+        rows = self._layer_by_layer(rows) if fused is None else fused
         return rows.view(*parts[0].shape[:-1], rows.shape[1])
 
     def _layer_by_layer(self, rows: Tensor) -> Tensor:
@@ -53,7 +54,7 @@ class SharedMLP(nn.Module):
 
 def pool_over_balls(mlp: nn.Module, balls: Balls, features: Tensor | None, shape: Sequence[int]) -> Tensor:
     """The maximum of `mlp` over each ball, `[*shape, C]`, where `shape` is that of the centres."""
-    if is_eager() and type(mlp) is SharedMLP and can_bypass(mlp) and can_fuse_mlp(mlp, features, balls):
-        pooled = fused_mlp(mlp, features, balls)
+    stock = is_eager() and type(mlp) is SharedMLP and can_bypass(mlp)
+    if stock and (pooled := fused_mlp(mlp, features, balls)) is not None:
         return pooled.view(*shape, pooled.shape[1])
     return mlp(*(part.view(*shape, *part.shape[1:]) for part in balls.group(features))).max(-2).values

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from points_kernels.compat import torchsparse
 from points_kernels.compat.spconv import pytorch as spconv
+from points_kernels.fusion.norm import apply_norm
 from points_kernels.fusion.sequence import Shortcut, run_layers
 from points_kernels.models import SparseUNet
 from points_kernels.sparse import BatchNorm, Conv3d, ConvTranspose3d, ReLU, Sequential, SparseTensor
@@ -221,14 +222,19 @@ def test_checkpointing(use_reentrant):
 
 
 @pytest.mark.parametrize("training", [True, False])
-def test_every_hook_sees_its_own_layers_result(training):
-    model, run, feats = prepared(native_unet, "cpu")
+@pytest.mark.parametrize("make", [native_unet, torchsparse_resnet, spconv_block])
+def test_every_hook_sees_its_own_layers_result(make, training):
+    model, run, feats = prepared(make, "cpu")
     model.train(training)
+
+    def features_of(out):
+        out = out[-1] if isinstance(out, list) else out
+        return getattr(out, "feats", getattr(out, "features", out)).clone()
 
     def seen_by_a_hook_on(layer):
         seen = []
         with (
-            layer.register_forward_hook(lambda _, args, out: seen.append(getattr(out, "feats", out).clone())),
+            layer.register_forward_hook(lambda _, args, out: seen.append(features_of(out))),
             torch.set_grad_enabled(training),
         ):
             seen.append(run(model, feats))
@@ -247,6 +253,26 @@ def test_a_replaced_layer_is_called():
 
     x, norm = SparseTensor(torch.randn(9, 2), voxel_coords(9)), BatchNorm(2)
     torch.testing.assert_close(Sequential(norm, Negated())(x).feats, -norm(x).feats)
+
+
+def test_a_norms_replaced_child_is_called():
+    x, layer = SparseTensor(torch.randn(9, 2), voxel_coords(9)), BatchNorm(2)
+    layer.norm = nn.Tanh()
+    torch.testing.assert_close(Sequential(layer, ReLU())(x).feats, x.feats.tanh().relu())
+
+
+@pytest.mark.parametrize("hooked", [False, True])
+@pytest.mark.parametrize("residual", [False, True])
+def test_apply_norm_gives_a_recipe_only_where_it_fused_and_added_nothing(hooked, residual):
+    norm, (x, other) = randomised(nn.BatchNorm1d(3)), torch.randn(2, 9, 3)
+    expected = (copy.deepcopy(norm)(x) + residual * other).relu()
+    if hooked:
+        norm.register_forward_hook(lambda *_: None)
+    with Calls() as calls:
+        out, recipe = apply_norm(norm, x, residual=other if residual else None, relu=True)
+    torch.testing.assert_close(out, expected)
+    assert calls.ran_torchs_norm() == hooked and (recipe is None) == (hooked or residual)
+    assert recipe is None or torch.equal(recipe.make(), out)
 
 
 @pytest.mark.parametrize("options", [{"momentum": None}, {"affine": False}, {"track_running_stats": False}])

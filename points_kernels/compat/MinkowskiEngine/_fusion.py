@@ -23,13 +23,13 @@ def _edits(recipe: Recipe) -> list[int | None]:
     return [edit_count(tensor) for tensor in recipe.tensors() if tensor is not None]
 
 
-def _can_fuse() -> bool:
+def _recipes_serve() -> bool:
     # A checkpoint must save the same tensors in both its passes, whatever was seen between them.
     return torch.is_grad_enabled() and is_eager() and not saved_tensors_are_hooked()
 
 
 def remember(recipe: Recipe | None) -> Provenance | None:
-    return Provenance(recipe) if recipe is not None and _can_fuse() else None
+    return Provenance(recipe) if recipe is not None and _recipes_serve() else None
 
 
 def forget(provenance: Provenance | None) -> None:
@@ -39,6 +39,6 @@ def forget(provenance: Provenance | None) -> None:
 
 def recall(provenance: Provenance | None) -> Recipe | None:
     """The recipe, if it still gives the same result and this call may use it."""
-    if provenance is None or provenance.recipe is None or not _can_fuse():
+    if provenance is None or provenance.recipe is None or not _recipes_serve():
         return None
     return provenance.recipe if _edits(provenance.recipe) == provenance.edits else None
