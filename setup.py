@@ -26,7 +26,7 @@ import build_driver as driver
 from schemas import read_schemas
 
 LIBRARY = "libpoints_kernels"
-MODULE_SOURCE = "cpu/support/module.cpp"
+MODULE_SOURCE = "cpu/runtime/module.cpp"
 
 ISAS = ["baseline", "avx2", "avx512"] if platform.machine() in ("x86_64", "AMD64") else ["baseline"]
 
@@ -114,7 +114,7 @@ def cpu_steps(python_flags: list[str]) -> list[driver.Step]:
     compiler += [*driver.CXX_FLAGS, *driver.PREPROCESSOR_FLAGS]
     compiler += [f"-isystem{folder}" for folder in cpp_extension.include_paths()]
     sources = [source for isa in ISAS for source in driver.cpu_kernel_files(isa)]
-    sources += [source for source in driver.files("cpu/support/*.cpp") if source != MODULE_SOURCE]
+    sources += [source for source in driver.files("cpu/*/*.cpp") if source != MODULE_SOURCE]
     return compile_steps(compiler, sources, "build/cpu")
 
 
@@ -182,7 +182,7 @@ def shared_object(name: str, sources: list[str], library: str, link_flag: str) -
     target = cpp_extension.CppExtension(
         name,
         sources=sources,
-        depends=driver.files("cpu/support/*.h") + driver.files("include/**/*.h"),
+        depends=driver.files("cpu/*/*.h") + driver.files("include/**/*.h"),
         include_dirs=[str(driver.ROOT / "include"), *pybind11_includes()],
         define_macros=[driver.STABLE_ABI],
         extra_compile_args={"cxx": driver.CXX_FLAGS},

@@ -1,9 +1,9 @@
 // Turns a batch vector into the row at which each cloud starts, and dense indices into packed ones.
 #include "args/batch.h"
 
-#include "support/batch.h"
-#include "support/indices.h"
-#include "support/isa.h"
+#include "runtime/batch.h"
+#include "runtime/indices.h"
+#include "runtime/isa.h"
 
 PK_ISA_BEGIN
 namespace {

@@ -2,7 +2,7 @@
 // whose bounds meet its own, so no thread shares a result.
 #include "args/box_overlap.h"
 
-#include "support/box_tree.h"
+#include "spatial/box_tree.h"
 
 PK_ISA_BEGIN
 namespace {

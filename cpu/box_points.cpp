@@ -4,8 +4,8 @@
 
 #include <numeric>
 
-#include "support/batch.h"
-#include "support/box_tree.h"
+#include "runtime/batch.h"
+#include "spatial/box_tree.h"
 
 PK_ISA_BEGIN
 namespace {

@@ -5,9 +5,9 @@
 // pointers, against weights packed in the order that it consumes them. Every output adds its taps in
 // ascending order.
 #include "args/conv.h"
-#include "support/epilogue.h"
-#include "support/micro_kernel.h"
-#include "support/pairs.h"
+#include "gemm/epilogue.h"
+#include "gemm/micro_kernel.h"
+#include "sparse/pairs.h"
 
 PK_ISA_BEGIN
 namespace {

@@ -6,10 +6,10 @@
 #include <utility>
 
 #include "args/conv.h"
-#include "support/convert.h"
-#include "support/memory.h"
-#include "support/micro_kernel.h"
-#include "support/pairs.h"
+#include "gemm/micro_kernel.h"
+#include "runtime/convert.h"
+#include "runtime/memory.h"
+#include "sparse/pairs.h"
 
 PK_ISA_BEGIN
 namespace {

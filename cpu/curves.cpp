@@ -1,9 +1,9 @@
 // Morton and Hilbert codes of grid coordinates.
 #include "args/curves.h"
 
-#include "support/isa.h"
-#include "support/memory.h"
-#include "support/parallel.h"
+#include "runtime/isa.h"
+#include "runtime/memory.h"
+#include "runtime/parallel.h"
 
 PK_ISA_BEGIN
 namespace {

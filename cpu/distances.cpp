@@ -1,8 +1,8 @@
 // Distances to known neighbours, and the weights that interpolation gives them.
 #include "args/distances.h"
 
-#include "support/indices.h"
-#include "support/isa.h"
+#include "runtime/indices.h"
+#include "runtime/isa.h"
 
 PK_ISA_BEGIN
 namespace {

@@ -1,7 +1,7 @@
 // Gathering and grouping: plain copies, so one kernel serves every dtype of a width.
 #include "args/gather.h"
-#include "support/indices.h"
-#include "support/simd.h"
+#include "runtime/indices.h"
+#include "runtime/simd.h"
 
 PK_ISA_BEGIN
 namespace {

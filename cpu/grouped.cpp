@@ -1,8 +1,8 @@
 // The first layer of a set abstraction, which writes each neighbour's row once and never groups its input.
 #include "args/grouped.h"
 
-#include "support/epilogue.h"
-#include "support/indices.h"
+#include "gemm/epilogue.h"
+#include "runtime/indices.h"
 
 PK_ISA_BEGIN
 namespace {

@@ -1,7 +1,7 @@
 // Grows clusters over a neighbour table, depth first. A capped table is a directed graph, so the clusters
 // depend on the order of the walk, which therefore has no parallel form.
-#include "support/indices.h"
-#include "support/isa.h"
+#include "runtime/indices.h"
+#include "runtime/isa.h"
 #include "tensor.h"
 
 PK_ISA_BEGIN

@@ -3,8 +3,8 @@
 // Vectors always run along channels. Packed features lie that way already. Dense ones are transposed a
 // vector's worth of channels at a time, so that each neighbour costs one load rather than one per channel.
 #include "args/interpolate.h"
-#include "support/convert.h"
-#include "support/indices.h"
+#include "runtime/convert.h"
+#include "runtime/indices.h"
 
 PK_ISA_BEGIN
 namespace {

@@ -7,9 +7,9 @@
 #include <numeric>
 
 #include "args/kernel_map.h"
-#include "support/parallel.h"
-#include "support/simd.h"
-#include "support/site_order.h"
+#include "runtime/parallel.h"
+#include "runtime/simd.h"
+#include "sparse/site_order.h"
 
 PK_ISA_BEGIN
 namespace {

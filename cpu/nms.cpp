@@ -2,8 +2,8 @@
 // that still stand. So no pair is stored, and a box that is already struck out costs nothing more.
 #include "args/nms.h"
 
-#include "support/batch.h"
-#include "support/box_tree.h"
+#include "runtime/batch.h"
+#include "spatial/box_tree.h"
 
 PK_ISA_BEGIN
 namespace {

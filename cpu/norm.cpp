@@ -3,8 +3,8 @@
 // A channel is summed in short blocks of rows, and the blocks in float64. Slabs of blocks depend on the sizes
 // alone and are added in order, so the threads do not affect the result.
 #include "args/norm.h"
-#include "support/epilogue.h"
-#include "support/parallel.h"
+#include "gemm/epilogue.h"
+#include "runtime/parallel.h"
 
 PK_ISA_BEGIN
 namespace {

@@ -4,8 +4,8 @@
 // Only it is normalised. The first of equals wins, and a NaN beats everything.
 #include "args/norm_max.h"
 
-#include "support/epilogue.h"
-#include "support/parallel.h"
+#include "gemm/epilogue.h"
+#include "runtime/parallel.h"
 
 PK_ISA_BEGIN
 namespace {

@@ -1,8 +1,8 @@
 // The normal of each neighbourhood.
 #include "args/normals.h"
 
-#include "support/indices.h"
-#include "support/isa.h"
+#include "runtime/indices.h"
+#include "runtime/isa.h"
 
 PK_ISA_BEGIN
 namespace {

@@ -2,8 +2,8 @@
 // tap by tap. Nothing is shared between tasks, and nothing is stored for each pair.
 #include "args/pool.h"
 
-#include "support/convert.h"
-#include "support/pairs.h"
+#include "runtime/convert.h"
+#include "sparse/pairs.h"
 
 PK_ISA_BEGIN
 namespace {

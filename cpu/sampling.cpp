@@ -1,8 +1,8 @@
 // Exact farthest point sampling, a cloud to a thread.
 #include "args/sampling.h"
 
-#include "support/sampler.h"
-#include "support/wide_sampler.h"
+#include "spatial/sampler.h"
+#include "spatial/wide_sampler.h"
 
 PK_ISA_BEGIN
 namespace {

@@ -1,7 +1,7 @@
 // Reduces rows into groups. Each output row walks its own members in ascending order, so nothing is shared.
 #include "args/scatter.h"
-#include "support/convert.h"
-#include "support/indices.h"
+#include "runtime/convert.h"
+#include "runtime/indices.h"
 
 PK_ISA_BEGIN
 namespace {

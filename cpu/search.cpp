@@ -8,10 +8,10 @@
 
 #include <atomic>
 
-#include "support/all_pairs.h"
-#include "support/batch.h"
-#include "support/collectors.h"
-#include "support/wide_tree.h"
+#include "runtime/batch.h"
+#include "spatial/all_pairs.h"
+#include "spatial/collectors.h"
+#include "spatial/wide_tree.h"
 
 PK_ISA_BEGIN
 namespace {

@@ -1,9 +1,9 @@
 // Sorts a coordinate set, and derives the output sites of strided and expanding convolutions.
 #include "args/sites.h"
 
-#include "support/isa.h"
-#include "support/parallel.h"
-#include "support/site_order.h"
+#include "runtime/isa.h"
+#include "runtime/parallel.h"
+#include "sparse/site_order.h"
 
 PK_ISA_BEGIN
 namespace {

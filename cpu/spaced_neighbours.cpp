@@ -6,10 +6,10 @@
 #include <bit>
 #include <numeric>
 
-#include "support/isa.h"
-#include "support/memory.h"
-#include "support/parallel.h"
-#include "support/simd.h"
+#include "runtime/isa.h"
+#include "runtime/memory.h"
+#include "runtime/parallel.h"
+#include "runtime/simd.h"
 
 PK_ISA_BEGIN
 namespace {

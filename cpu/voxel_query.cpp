@@ -1,9 +1,9 @@
 // A ball query that looks only at the voxels around each centre's own, in the order of the table.
 #include "args/voxel_query.h"
 
-#include "support/isa.h"
-#include "support/memory.h"
-#include "support/parallel.h"
+#include "runtime/isa.h"
+#include "runtime/memory.h"
+#include "runtime/parallel.h"
 
 PK_ISA_BEGIN
 namespace {

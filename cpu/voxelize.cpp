@@ -3,10 +3,10 @@
 #include <bit>
 
 #include "args/voxelize.h"
-#include "support/batch.h"
-#include "support/parallel.h"
-#include "support/simd.h"
-#include "support/site_order.h"
+#include "runtime/batch.h"
+#include "runtime/parallel.h"
+#include "runtime/simd.h"
+#include "sparse/site_order.h"
 
 PK_ISA_BEGIN
 namespace {

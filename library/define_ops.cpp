@@ -1,7 +1,7 @@
 // Does for a C++ program what importing the package does for Python. The kernels register themselves.
 #include <torch/csrc/stable/library.h>
 
-#include "../cpu/support/isa.h"
+#include "../cpu/runtime/isa.h"
 #include "../points_kernels/include/points_kernels.h"
 
 namespace {

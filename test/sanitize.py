@@ -23,9 +23,9 @@ def sanitized_package():
 
     built = _C.build_info()
     python = [f"-isystem{pybind11.get_include()}", f"-isystem{sysconfig.get_path('include')}"]
-    sources = driver.cpu_kernel_files(built["cpu_isa"]) + driver.files("cpu/support/*.cpp")
+    sources = driver.cpu_kernel_files(built["cpu_isa"]) + driver.files("cpu/*/*.cpp")
     units = dict.fromkeys(sources, SANITIZERS)
-    units["cpu/support/module.cpp"] = ["-O0", *python]  # it has no kernel, and pybind11 is slow to optimise
+    units["cpu/runtime/module.cpp"] = ["-O0", *python]  # it has no kernel, and pybind11 is slow to optimise
     units[driver.architectures_source("build/sanitized", built["cuda_architectures"])] = []
     library = build_library("sanitized-extension", units, SANITIZERS)
     package = library.with_name("points_kernels")

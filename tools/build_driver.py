@@ -70,7 +70,7 @@ def _unity_files(sources: list[str], stem: str, prelude: str = "") -> list[str]:
 
 
 def cpu_kernel_files(isa: str) -> list[str]:
-    """The CPU kernels, for one instruction set (see cpu/support/isa.h)."""
+    """The CPU kernels, for one instruction set (see cpu/runtime/isa.h)."""
     return _unity_files(files("cpu/*.cpp"), isa, f"#define PK_ISA_{isa.upper()}\n")
 
 

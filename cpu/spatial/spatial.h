@@ -3,8 +3,8 @@
 
 #include <limits>
 
+#include "../runtime/simd.h"
 #include "geometry.h"
-#include "simd.h"
 
 PK_ISA_BEGIN
 

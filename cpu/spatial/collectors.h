@@ -12,7 +12,7 @@
 #include <bit>
 #include <vector>
 
-#include "simd.h"
+#include "../runtime/simd.h"
 
 namespace pk {
 

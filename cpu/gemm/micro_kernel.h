@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "simd.h"
+#include "../runtime/simd.h"
 
 PK_ISA_BEGIN
 

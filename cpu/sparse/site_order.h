@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "memory.h"
+#include "../runtime/memory.h"
 #include "site.h"
 
 namespace pk {

@@ -5,10 +5,10 @@
 #include <atomic>
 #include <bit>
 
+#include "../runtime/memory.h"
+#include "../runtime/parallel.h"
+#include "../runtime/sort.h"
 #include "cell_sort.h"
-#include "memory.h"
-#include "parallel.h"
-#include "sort.h"
 
 PK_ISA_BEGIN
 

@@ -1,8 +1,8 @@
 // Searches without a tree: a packet of centres, one per lane, meets every point.
 #pragma once
 
+#include "../gemm/micro_kernel.h"
 #include "kd_order.h"
-#include "micro_kernel.h"
 
 PK_ISA_BEGIN
 

@@ -3,10 +3,10 @@
 
 #include <algorithm>
 
+#include "../runtime/memory.h"
+#include "../runtime/parallel.h"
+#include "../runtime/simd.h"
 #include "args/pairs.h"
-#include "memory.h"
-#include "parallel.h"
-#include "simd.h"
 
 PK_ISA_BEGIN
 

@@ -5,9 +5,9 @@
 #include <bit>
 #include <vector>
 
+#include "../runtime/simd.h"
 #include "box.h"
 #include "kd_order.h"
-#include "simd.h"
 
 PK_ISA_BEGIN
 

@@ -1,9 +1,9 @@
 // The epilogue of include/epilogue.h, a vector of channels at a time.
 #pragma once
 
+#include "../runtime/convert.h"
+#include "../runtime/memory.h"
 #include "args/epilogue.h"
-#include "convert.h"
-#include "memory.h"
 
 PK_ISA_BEGIN
 

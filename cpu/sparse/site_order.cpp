@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "parallel.h"
-#include "sort.h"
+#include "../runtime/parallel.h"
+#include "../runtime/sort.h"
 
 namespace pk {
 

@@ -8,9 +8,9 @@
 #include <array>
 #include <vector>
 
+#include "../runtime/parallel.h"
+#include "../runtime/sort.h"
 #include "hilbert.h"
-#include "parallel.h"
-#include "sort.h"
 
 PK_ISA_BEGIN
 

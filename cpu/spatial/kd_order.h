@@ -5,8 +5,8 @@
 #include <utility>
 #include <vector>
 
-#include "memory.h"
-#include "parallel.h"
+#include "../runtime/memory.h"
+#include "../runtime/parallel.h"
 #include "spatial.h"
 
 PK_ISA_BEGIN
