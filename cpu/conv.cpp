@@ -5,8 +5,8 @@
 // pointers, against weights packed in the order that it consumes them. Every output adds its taps in
 // ascending order.
 #include "args/conv.h"
+#include "gemm/blocking.h"
 #include "gemm/epilogue.h"
-#include "gemm/micro_kernel.h"
 #include "sparse/pairs.h"
 
 PK_ISA_BEGIN

@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "args/conv.h"
-#include "gemm/micro_kernel.h"
+#include "gemm/blocking.h"
 #include "runtime/convert.h"
 #include "runtime/memory.h"
 #include "sparse/pairs.h"

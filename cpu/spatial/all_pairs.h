@@ -1,7 +1,7 @@
 // Searches without a tree: a packet of centres, one per lane, meets every point.
 #pragma once
 
-#include "../gemm/micro_kernel.h"
+#include "../gemm/blocking.h"
 #include "kd_order.h"
 
 PK_ISA_BEGIN
