@@ -1,6 +1,7 @@
 // Voxel sites, their bounding boxes and the keys that order them.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <vector>
 
@@ -66,10 +67,12 @@ struct SiteBox {
   // Refuses what a sparse tensor cannot hold.
   void validate(const char* op) const {
     require(lo.at[0] >= 0, op, "coords must have batch ids of at least 0, got ", lo.at[0]);
-    const unsigned __int128 cells =
-        static_cast<unsigned __int128>(extent(0)) * extent(1) * extent(2) * extent(3);
-    require(cells < uint64_t{1} << 62, op, "coords must fit a box of under 2^62 cells, got ", extent(0),
-            " x ", extent(1), " x ", extent(2), " x ", extent(3));
+    int64_t room = (int64_t{1} << 62) - 1;  // divided by each extent, since their product could overflow
+    for (int column = 0; column < 4; ++column) {
+      room /= std::max<int64_t>(1, extent(column));
+    }
+    require(room > 0, op, "coords must fit a box of under 2^62 cells, got ", extent(0), " x ", extent(1),
+            " x ", extent(2), " x ", extent(3));
   }
 };
 

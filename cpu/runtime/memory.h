@@ -1,12 +1,12 @@
 // Scratch memory, prefetches, and cheaper first touches of large results.
 #pragma once
 
-#include <sys/mman.h>
-
 #include <cstdint>
 #include <cstdlib>
 #include <memory>
 #include <new>
+
+#include "os.h"
 
 namespace pk {
 
@@ -20,19 +20,6 @@ template <class T>
   for (int64_t at = 0; at < count; at += kCacheLine / sizeof(T)) {
     prefetch(row + at);
   }
-}
-
-// Page faults on fresh memory can cost more than the kernel that fills it; huge pages need 512 times fewer.
-inline void prefer_huge_pages([[maybe_unused]] void* memory, [[maybe_unused]] int64_t bytes) {
-#ifdef MADV_HUGEPAGE
-  constexpr uintptr_t kHugePage = 2 << 20;
-  const uintptr_t address = reinterpret_cast<uintptr_t>(memory);
-  const uintptr_t begin = (address + kHugePage - 1) & -kHugePage;
-  const uintptr_t end = (address + bytes) & -kHugePage;
-  if (begin < end) {
-    madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
-  }
-#endif
 }
 
 // The memory of a result that the kernel is about to fill.

@@ -3,7 +3,7 @@
 #include <pybind11/pybind11.h>
 
 #include "isa.h"
-#include "memory.h"
+#include "os.h"
 
 namespace py = pybind11;
 

@@ -1,17 +1,18 @@
 #include "parallel.h"
 
-#include <pthread.h>
 #include <torch/csrc/stable/ops.h>
 
 #include <atomic>
 #include <exception>
 #include <mutex>
 
+#include "os.h"
+
 namespace pk {
 namespace {
 
 bool forked = false;
-[[maybe_unused]] const int fork_handler = pthread_atfork(nullptr, nullptr, [] { forked = true; });
+[[maybe_unused]] const bool watches_forks = call_in_forked_child([] { forked = true; });
 thread_local bool inside_loop = false;
 
 }  // namespace

@@ -25,8 +25,9 @@
 #else
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
-#include <dlfcn.h>
 #include <torch/csrc/stable/accelerator.h>
+
+#include "os.h"
 
 #define PK_REGISTER_CUDA_OPS STABLE_TORCH_LIBRARY_IMPL(points_kernels, CUDA, library)
 #define PK_SHARED(name, ...) __shared__ std::type_identity_t<__VA_ARGS__> name
@@ -37,11 +38,8 @@ using torch::stable::accelerator::DeviceGuard;
 
 // Looked up late, so that the extension also loads beside a torch that has no libtorch_cuda.
 inline cudaStream_t current_stream(int device) {
-  static const auto find_stream = [] {
-    void* library = dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD);
-    void* symbol = dlsym(library ? library : RTLD_DEFAULT, "aoti_torch_get_current_cuda_stream");
-    return reinterpret_cast<int32_t (*)(int32_t, void**)>(symbol);
-  }();
+  static const auto find_stream = find_loaded_function<int32_t(int32_t, void**)>(
+      "libtorch_cuda.so", "aoti_torch_get_current_cuda_stream");
   void* stream = nullptr;
   if (!find_stream || find_stream(device, &stream) != 0) {
     throw std::runtime_error("points_kernels: this build of torch does not give its current CUDA stream");

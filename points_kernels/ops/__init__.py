@@ -10,4 +10,5 @@ from . import spaced_neighbours, voxel_query  # noqa: F401
 
 # A forked child hangs on the thread pool that it inherits. Our kernels avoid the pool there, but the ops also
 # call torch's, so the child must give it up altogether, as a DataLoader's worker does.
-os.register_at_fork(after_in_child=partial(torch.set_num_threads, 1))
+if hasattr(os, "register_at_fork"):  # Windows has no fork
+    os.register_at_fork(after_in_child=partial(torch.set_num_threads, 1))
