@@ -5,8 +5,8 @@
 // pointers, against weights packed in the order that it consumes them. Every output adds its taps in
 // ascending order.
 #include "args/conv.h"
-#include "gemm/blocking.h"
 #include "gemm/epilogue.h"
+#include "gemm/micro_kernel.h"
 #include "sparse/pairs.h"
 
 PK_ISA_BEGIN
@@ -15,90 +15,8 @@ namespace {
 // A tile's sums take this much of the L2 cache, which leaves room for inputs and weights.
 constexpr int64_t kTileBytes = 128 << 10;
 constexpr int64_t kMinTileRows = 256;  // fewer leave rare taps too few pairs to pay for reading their weights
-constexpr int kPairsPerBatch = 48;     // a multiple of every kBlockRows, whose inputs fit the L1 cache
 
-// Each pair's input row and row of sums, and one input row of the next batch.
-template <class T>
-struct BatchRows {
-  const acc_t<T>* inputs[kPairsPerBatch];
-  acc_t<T>* sums[kPairsPerBatch];
-  const T* ahead[kPairsPerBatch];
-  int count;
-};
-
-// The weights from `k_size` input channels, starting at `channel`, to a block of columns.
-template <class Acc>
-struct Panel {
-  const Acc* weights;
-  int64_t channel;
-  int64_t k_size;
-  int64_t column;
-  bool prefetches;  // only the last panel does: any earlier, the next batch's rows could evict this one's
-};
-
-// sums[r][column...] += inputs[r][channel...] x panel, for `Rows` pairs from `first`.
-template <int Rows, int Vectors, class T, class Acc>
-PK_INLINE void multiply_block(const BatchRows<T>& batch, int first, const Panel<Acc>& panel) {
-  constexpr int64_t kPerLine = kCacheLine / sizeof(T);
-  Vec<Acc> block[Rows][Vectors] = {};
-  const Acc* input[Rows];
-  PK_UNROLL
-  for (int r = 0; r < Rows; ++r) {
-    input[r] = batch.inputs[first + r];
-  }
-  const Acc* next_weights = panel.weights;
-  const int64_t end = panel.channel + panel.k_size;
-  for (int64_t k = panel.channel; k < end;) {
-    int64_t stop = end;
-    if (panel.prefetches) {
-      stop = min(end, k + kPerLine);
-      PK_UNROLL
-      for (int r = 0; r < Rows; ++r) {
-        prefetch(batch.ahead[first + r] + k);
-      }
-    }
-    for (; k < stop; ++k) {
-      Vec<Acc> weights[Vectors];
-      PK_UNROLL
-      for (int v = 0; v < Vectors; ++v) {
-        weights[v] = load(next_weights + v * kLanes<Acc>);
-      }
-      next_weights += Vectors * kLanes<Acc>;
-      PK_UNROLL
-      for (int r = 0; r < Rows; ++r) {
-        const Vec<Acc> value = splat(input[r][k]);
-        PK_UNROLL
-        for (int v = 0; v < Vectors; ++v) {
-          block[r][v] = multiply_add(value, weights[v], block[r][v]);
-        }
-      }
-    }
-  }
-  // Rows are added one after another, since duplicate coordinates can send two to the same sum.
-  PK_UNROLL
-  for (int r = 0; r < Rows; ++r) {
-    Acc* sum = batch.sums[first + r] + panel.column;
-    PK_UNROLL
-    for (int v = 0; v < Vectors; ++v) {
-      store(sum + v * kLanes<Acc>, load(sum + v * kLanes<Acc>) + block[r][v]);
-    }
-  }
-}
-
-template <int Vectors, class T, class Acc>
-PK_MICRO_KERNEL void multiply_panel(const BatchRows<T>& batch, const Panel<Acc>& panel) {
-  constexpr int kRows = kBlockRows<Vectors>;
-  static_assert(kPairsPerBatch % kRows == 0);
-  int first = 0;
-  for (; batch.count - first > kRows / 2; first += kRows) {
-    multiply_block<kRows, Vectors>(batch, first, panel);
-  }
-  if (first < batch.count) {
-    multiply_block<kRows / 2, Vectors>(batch, first, panel);
-  }
-}
-
-template <class T>
+template <class T, class Product>
 class Convolution {
  public:
   explicit Convolution(const ConvArgs<T>& args)
@@ -109,7 +27,7 @@ class Convolution {
         run_length_(channels_.out / runs_),
         run_pitch_(round_up(run_length_, kLanes<Acc>)),
         pitch_(runs_ * run_pitch_),
-        panels_(args.map.taps * channels_.group_in * pitch_),
+        weights_(args.map.taps * runs_, channels_.group_in, run_length_),
         epilogue_(args.epilogue, channels_.out),
         out_(writable(args.out)) {
     const int64_t grain = grain_for(channels_.group_in * pitch_);
@@ -130,58 +48,27 @@ class Convolution {
     const int64_t threads = available_threads();
     const int64_t most = max(kMinTileRows, kTileBytes / (pitch_ * int64_t{sizeof(Acc)}));
     const int64_t tile =
-        ceil_divide(rows, round_up(ceil_divide(rows, most), rows > kPairsPerBatch ? threads : 1));
+        ceil_divide(rows, round_up(ceil_divide(rows, most), rows > kBatchRows ? threads : 1));
     parallel_ranges(rows, tile, [this](int64_t first, int64_t last) { run_tile(first, last); });
   }
 
  private:
-  using Acc = acc_t<T>;
+  using Operand = typename Product::Operand;
+  using Acc = typename Product::Acc;
+  using Rows = IndirectRows<T, Product>;
 
-  Acc* panel(int64_t tap, int64_t column) const {
-    return &panels_[(tap * pitch_ + column) * channels_.group_in];
-  }
-
-  // A panel holds one block of columns for every input channel in turn.
   template <class Stored>
   void pack_weights(int64_t tap) const {
     const WeightLayout& layout = args_.layout;
-    const int64_t k_size = channels_.group_in;
-    const int64_t column_pitch = channels_.depthwise() ? layout.group_pitch : layout.out_pitch;
+    const auto round = [rounded = args_.rounded](Vec<Acc> weights) {
+      return rounded ? rounded_to<T>(weights) : weights;
+    };
     for (int64_t run = 0; run < runs_; ++run) {
-      const Stored* matrix = static_cast<const Stored*>(args_.weight.cpu_data()) + layout.at(tap, run, 0, 0);
-      for_each_block(run_pitch_ / kLanes<Acc>, [&]<int Vectors>(int64_t vector) {
-        Acc* to = panel(tap, run * run_pitch_ + vector * kLanes<Acc>);
-        for (int v = 0; v < Vectors; ++v) {
-          const int64_t column = (vector + v) * kLanes<Acc>;
-          const auto put = [&](int64_t k, Vec<Acc> weights) {
-            store(to + (k * Vectors + v) * kLanes<Acc>, args_.rounded ? rounded_to<T>(weights) : weights);
-          };
-          if (column_pitch == 1) {
-            for (int64_t k = 0; k < k_size; ++k) {
-              put(k, load_wide(matrix + k * layout.in_pitch + column, run_length_ - column));
-            }
-          } else {
-            transpose_columns(matrix + column * column_pitch, column_pitch, run_length_ - column, put);
-          }
-        }
-      });
-    }
-  }
-
-  // Calls `put(k, a vector of columns)` for each input channel, where each column is a row in memory.
-  template <class Stored, class Put>
-  PK_INLINE void transpose_columns(const Stored* columns, int64_t pitch, int64_t count,
-                                   const Put& put) const {
-    const int64_t k_size = channels_.group_in;
-    for (int64_t first = 0; first < k_size; first += kLanes<Acc>) {
-      Vec<Acc> square[kLanes<Acc>] = {};
-      for (int lane = 0; lane < min<int64_t>(kLanes<Acc>, count); ++lane) {
-        square[lane] = load_wide(columns + lane * pitch + first, k_size - first);
-      }
-      transpose(square);
-      for (int k = 0; k < min<int64_t>(kLanes<Acc>, k_size - first); ++k) {
-        put(first + k, square[k]);
-      }
+      const StoredMatrix<Stored> matrix = {
+          .data = static_cast<const Stored*>(args_.weight.cpu_data()) + layout.at(tap, run, 0, 0),
+          .row_pitch = layout.in_pitch,
+          .column_pitch = channels_.depthwise() ? layout.group_pitch : layout.out_pitch};
+      weights_.pack(tap * runs_ + run, matrix, round);
     }
   }
 
@@ -189,14 +76,13 @@ class Convolution {
     const int64_t rows = last - first;
     const Buffer<Acc> sums((rows + 1) * pitch_);  // the extra row takes what padding computes
     std::fill_n(sums.get(), (rows + 1) * pitch_, Acc{0});
-    const Buffer<Acc> widened(std::is_same_v<T, Acc> ? 0
-                                                     : kPairsPerBatch * round_up(channels_.in, kLanes<Acc>));
+    const Buffer<Operand> widened(
+        std::is_same_v<T, Operand> ? 0 : kBatchRows * round_up(channels_.in, kLanes<Acc>));
     const auto sums_of = [&](int64_t pair) { return &sums[(pairs_.target_rank(pair) - first) * pitch_]; };
     // Each batch prefetches a few output rows, so that all are in cache by the end. Narrow rows share their
     // cache lines, and are not worth prefetching.
-    const int64_t rows_per_batch = channels_.out < kLanes<Acc>
-                                       ? 0
-                                       : ceil_divide(kPairsPerBatch * args_.map.outputs, args_.map.pairs + 1);
+    const int64_t rows_per_batch =
+        channels_.out < kLanes<Acc> ? 0 : ceil_divide(kBatchRows * args_.map.outputs, args_.map.pairs + 1);
     int64_t unfetched = first;
     const auto add_batch = [&](Pairs::Batch batch, Pairs::Batch next) {
       for (const int64_t end = min(last, unfetched + rows_per_batch); unfetched < end; ++unfetched) {
@@ -205,21 +91,17 @@ class Convolution {
       if (channels_.depthwise()) {
         return scale_rows(batch, sums_of);
       }
-      BatchRows<T> own;
+      Rows own;
       own.count = batch.count;
       for (int at = 0; at < batch.count; ++at) {
         own.inputs[at] = widened_row(batch.first + at, widened.get(), at);
         own.sums[at] = sums_of(batch.first + at);
         own.ahead[at] = input_row(next.first + min(at, next.count - 1));
       }
-      for (int at = batch.count; at < min(kPairsPerBatch, batch.count + kMaxBlockRows); ++at) {
-        own.inputs[at] = own.inputs[0];
-        own.sums[at] = &sums[rows * pitch_];
-        own.ahead[at] = own.ahead[0];
-      }
+      own.pad(&sums[rows * pitch_]);
       multiply_batch(batch.tap, own);
     };
-    pairs_.for_each_batch({0, args_.map.taps}, {first, last}, kPairsPerBatch, add_batch);
+    pairs_.for_each_batch({0, args_.map.taps}, {first, last}, kBatchRows, add_batch);
 
     for (int64_t row = 0; row < rows; ++row) {
       for (int64_t run = 0; run < runs_; ++run) {
@@ -234,29 +116,20 @@ class Convolution {
   }
 
   // The row itself, or a widened copy of it.
-  PK_INLINE const Acc* widened_row(int64_t pair, Acc* widened, int slot) const {
+  PK_INLINE const Operand* widened_row(int64_t pair, Operand* widened, int slot) const {
     const T* row = input_row(pair);
-    if constexpr (std::is_same_v<T, Acc>) {
+    if constexpr (std::is_same_v<T, Operand>) {
       return row;
     } else {
-      Acc* copy = widened + slot * round_up(channels_.in, kLanes<Acc>);
+      Operand* copy = widened + slot * round_up(channels_.in, kLanes<Acc>);
       widen_row(row, channels_.in, copy);
       return copy;
     }
   }
 
-  void multiply_batch(int64_t tap, const BatchRows<T>& batch) const {
-    const int64_t k_size = channels_.group_in;
-    const int64_t vectors = run_pitch_ / kLanes<Acc>;
-    for (int64_t group = 0; group < channels_.groups; ++group) {
-      for_each_block(vectors, [&]<int Vectors>(int64_t vector) {
-        const int64_t column = group * run_pitch_ + vector * kLanes<Acc>;
-        multiply_panel<Vectors>(batch, Panel<Acc>{.weights = panel(tap, column),
-                                                  .channel = group * k_size,
-                                                  .k_size = k_size,
-                                                  .column = column,
-                                                  .prefetches = vector + Vectors == vectors});
-      });
+  void multiply_batch(int64_t tap, const Rows& batch) const {
+    for (int64_t group = 0; group < runs_; ++group) {
+      multiply_rows(batch, group * channels_.group_in, weights_, tap * runs_ + group, group * run_pitch_);
     }
   }
 
@@ -264,7 +137,7 @@ class Convolution {
   PK_INLINE void scale_rows(Pairs::Batch batch, const SumsOf& sums_of) const {
     const int64_t channels = channels_.in;
     const int64_t end = batch.first + batch.count;
-    const Acc* weight = panel(batch.tap, 0);
+    const Operand* weight = weights_.panel(batch.tap, 0);
     if (channels == 1) {  // as when neighbours are counted, or a mask is dilated
       for (int64_t pair = batch.first; pair < end; ++pair) {
         *sums_of(pair) += Acc(args_.features.cpu_data()[pairs_.source_row(pair)]) * weight[0];
@@ -275,7 +148,7 @@ class Convolution {
       const T* row = input_row(pair);
       Acc* sum = sums_of(pair);
       for (int64_t c = 0; c < channels; c += kLanes<Acc>) {
-        store(sum + c, multiply_add(load_wide(row + c, channels - c), load(weight + c), load(sum + c)));
+        store(sum + c, multiply_add(load_wide(row + c, channels - c), load_wide(weight + c), load(sum + c)));
       }
     }
   }
@@ -289,7 +162,7 @@ class Convolution {
   int64_t run_length_;
   int64_t run_pitch_;
   int64_t pitch_;
-  Buffer<Acc> panels_;
+  PackedWeights<Product> weights_;  // a matrix for each tap and run
   Epilogue<T> epilogue_;
   T* out_;
 };
@@ -319,7 +192,7 @@ Tensor convolve(Tensor features, Tensor weight, OptionalTensor bias, Tensor sour
                                       .relu = relu};
     const ConvArgs<T> args(features, weight, bias, map, groups, options, epilogue);
     if (args.out.numel() > 0) {
-      Convolution<T>(args).run();
+      Convolution<T, FmaProduct<acc_t<T>>>(args).run();
     }
     return args.out.tensor();
   });

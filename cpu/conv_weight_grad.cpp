@@ -7,6 +7,7 @@
 
 #include "args/conv.h"
 #include "gemm/blocking.h"
+#include "gemm/product.h"
 #include "runtime/convert.h"
 #include "runtime/memory.h"
 #include "sparse/pairs.h"
@@ -82,23 +83,6 @@ struct Operands {
   int64_t ahead_offset;
 };
 
-template <int Rows, int Vectors, class Acc>
-PK_INLINE void add_outer_product(const Acc* inputs, const Acc* grads, Vec<Acc> (&block)[Rows][Vectors]) {
-  Vec<Acc> grad[Vectors];
-  PK_UNROLL
-  for (int v = 0; v < Vectors; ++v) {
-    grad[v] = load(grads + v * kLanes<Acc>);
-  }
-  PK_UNROLL
-  for (int r = 0; r < Rows; ++r) {
-    const Vec<Acc> value = splat(inputs[r]);
-    PK_UNROLL
-    for (int v = 0; v < Vectors; ++v) {
-      block[r][v] = multiply_add(value, grad[v], block[r][v]);
-    }
-  }
-}
-
 // sums[r][...] += the sum over the pairs of inputs[pair][r] * grads[pair][...], for `rows` of one block.
 template <int Rows, int Vectors, class Cursor, class Acc>
 PK_MICRO_KERNEL void add_outer_products(const Operands<Cursor>& operands, Acc* sums, int64_t sum_pitch,
@@ -108,11 +92,11 @@ PK_MICRO_KERNEL void add_outer_products(const Operands<Cursor>& operands, Acc* s
   if (ahead) {
     for (int64_t pair = 0; pair < count; ++pair) {
       prefetch(ahead[pair] + ahead_offset);
-      add_outer_product(inputs.next(), grads.next(), block);
+      add_outer_product<FmaProduct<Acc>>(inputs.next(), grads.next(), block);
     }
   } else {
     for (int64_t pair = 0; pair < count; ++pair) {
-      add_outer_product(inputs.next(), grads.next(), block);
+      add_outer_product<FmaProduct<Acc>>(inputs.next(), grads.next(), block);
     }
   }
   PK_UNROLL

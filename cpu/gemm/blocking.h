@@ -1,4 +1,4 @@
-// The register blocking that convolution and its weight gradient share.
+// How a matrix product is cut into blocks whose sums stay in registers.
 #pragma once
 
 #include <algorithm>

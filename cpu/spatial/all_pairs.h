@@ -2,6 +2,7 @@
 #pragma once
 
 #include "../gemm/blocking.h"
+#include "../gemm/product.h"
 #include "kd_order.h"
 
 PK_ISA_BEGIN
@@ -110,17 +111,13 @@ class ProductFilter {
   static constexpr int kPanel = 12;  // points whose sums stay in registers together
 
   PK_MICRO_KERNEL static void multiply(const T* centres, const T* panel, int64_t dims, Vec<T>* dots) {
-    Vec<T> sums[kPanel] = {};
+    Vec<T> sums[kPanel][1] = {};
     for (int64_t axis = 0; axis < dims; ++axis) {
-      const Vec<T> along = load(centres + axis * kLanes<T>);
-      PK_UNROLL
-      for (int at = 0; at < kPanel; ++at) {
-        sums[at] = multiply_add(along, splat(panel[axis * kPanel + at]), sums[at]);
-      }
+      add_outer_product<FmaProduct<T>>(panel + axis * kPanel, centres + axis * kLanes<T>, sums);
     }
     PK_UNROLL
     for (int at = 0; at < kPanel; ++at) {
-      dots[at] = sums[at];
+      dots[at] = sums[at][0];
     }
   }
 
