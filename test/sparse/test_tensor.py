@@ -181,6 +181,16 @@ def test_bad_input(call, error, message):
         call()
 
 
+def test_the_largest_box_has_one_cell_under_2_to_the_62():
+    def spanning(x, y):
+        coords = torch.tensor([[0, 0, 0, 0], [0, x - 1, y - 1, 0]]) - torch.tensor([0, 2**30, 2**30, 0])
+        return SparseTensor(torch.ones(2, 1), coords.int())
+
+    assert len(spanning(2**31 - 1, 2**31 + 1).coords) == 2
+    with pytest.raises(ValueError, match=r"under 2\^62 cells, got 1 x 2147483648 x 2147483648 x 1"):
+        spanning(2**31, 2**31)
+
+
 def test_a_tree_map_cannot_round_the_coordinates(x):
     with pytest.raises(TypeError, match="coords must stay integers"):
         pytree.tree_map(torch.Tensor.half, x)
