@@ -11,7 +11,7 @@ from torch import Tensor
 
 from points_kernels import boxes
 
-from .harness import Job, Jobs, Run, deferred, installed
+from .harness import Job, Jobs, Peer, Run, in_torch
 from .scenes import Scenes
 
 CAR = torch.tensor([4.2, 1.8, 1.6])
@@ -56,13 +56,13 @@ def _iou(rows: int, columns: int, device: torch.device) -> Job:
     def agree(ours: Tensor, theirs: Tensor) -> None:
         torch.testing.assert_close(ours.cpu(), theirs, rtol=0, atol=1e-6)
 
-    peers = {"shapely": deferred("shapely", with_shapely)} if installed("shapely") else {}
+    peers = {"shapely": Peer("shapely", with_shapely, only_on="cpu")}
     return Job(partial(boxes.iou_bev, a.to(device), b.to(device)), peers, agree)
 
 
-def _nms(count: int, device: torch.device) -> Job:
+def _nms(cars: int, device: torch.device) -> Job:
     """Proposals gather around cars, of which there is one to every 50 square metres."""
-    cars = count // PROPOSALS_PER_CAR
+    count = cars * PROPOSALS_PER_CAR
     proposals = _cars(cars, math.sqrt(50 * cars)).repeat(PROPOSALS_PER_CAR, 1)
     proposals += torch.randn(count, 7) * torch.tensor([0.3, 0.3, 0.1, 0.2, 0.1, 0.1, 0.1])
     scores = torch.rand(count)
@@ -86,7 +86,7 @@ def _nms(count: int, device: torch.device) -> Job:
     def agree(ours: Tensor, theirs: Tensor) -> None:
         torch.testing.assert_close(ours.cpu(), theirs)
 
-    peers = {"shapely": deferred("shapely", with_shapely)} if installed("shapely") else {}
+    peers = {"shapely": Peer("shapely", with_shapely, only_on="cpu")}
     return Job(partial(boxes.nms, proposals.to(device), scores.to(device), NMS_THRESHOLD), peers, agree)
 
 
@@ -110,14 +110,20 @@ def _points_in_boxes(points: Tensor, count: int) -> Job:
         wrong = int((ours != theirs).sum())
         assert wrong <= 1e-4 * len(points), f"{wrong} points differ"
 
-    peers: dict[str, Run] = {"plain torch": partial(_lowest_boxes_in_torch, points, cars)}
+    peers = {"plain torch": in_torch(partial(_lowest_boxes_in_torch, points, cars))}
     return Job(partial(boxes.points_in_boxes, points, cars), peers, agree)
 
 
 def jobs(scenes: Scenes) -> Jobs:
     for rows in (1_000, 10_000):
-        yield f"Box IoU, {rows:,} x 1,000", partial(_iou, rows, 1_000, scenes.device)
-    for count in (9_000, 90_000):
-        yield f"Box NMS, {count:,} proposals", partial(_nms, count, scenes.device)
-    yield "Points in 200 boxes, sweep", lambda: _points_in_boxes(scenes.sweep, 200)
-    yield "Points in 200 boxes, ten sweeps", lambda: _points_in_boxes(scenes.sweep.repeat(10, 1), 200)
+        yield f"Box IoU, {rows:,} x 1,000", partial(_iou, scenes.count(rows), 1_000, scenes.device)
+    for cars in (200, 2_000):
+        yield (
+            f"Box NMS, {cars * PROPOSALS_PER_CAR:,} proposals",
+            partial(_nms, scenes.count(cars), scenes.device),
+        )
+    yield "Points in 200 boxes, sweep", lambda: _points_in_boxes(scenes.sweep, scenes.count(200))
+    yield (
+        "Points in 200 boxes, ten sweeps",
+        lambda: _points_in_boxes(scenes.sweep.repeat(10, 1), scenes.count(200)),
+    )

@@ -1,17 +1,22 @@
-"""Checks and times one job beside its peers. A peer that fails, disagrees or dawdles costs only itself."""
+"""Checks and times a job beside its peers. Each peer's package has a process of its own, and so do we.
 
-import signal
-from collections.abc import Iterator
-from contextlib import contextmanager
+So a peer that fails, hangs or spoils its GPU context costs only itself.
+"""
+
+import math
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import NamedTuple, NoReturn
+from functools import partial
+from typing import Any, NamedTuple
 
-import numpy as np
-import torch
+from .harness import OURS, best_turns
+from .worker import Worker, WorkerError, WorkerTimeoutError
 
-from .harness import OURS, Job, Run, best_times, kernel_seconds, peak_bytes, synchronize, tf32_allowed
-
-MAX_PROFILED_SECONDS = 0.1  # a longer call may hold more launches than the profiler gets through in time
+MAX_TIMEOUTS = 2  # a package that hangs in every row would otherwise use up everybody's time
+LONG_CALL = 5  # times the limit for a hang, to load the scenes or to measure a whole ratio
 
 
 class Limits(NamedTuple):
@@ -20,91 +25,115 @@ class Limits(NamedTuple):
     """Seconds for a peer's first call, in which it may compile and tune its kernels."""
     timing: float
     """Seconds after which a contender gets no more turns."""
+    hang: float
+    """Seconds for any other call."""
 
 
 @dataclass
 class Outcome:
-    cells: list[str] = field(default_factory=list)
-    ratio: float | None = None
+    row: str
+    ms: dict[str, float] = field(default_factory=dict)
+    """By contender."""
+    peak_mb: dict[str, float] = field(default_factory=dict)
+    """On a GPU: ours, and the fastest peer's."""
+    peers: list[str] = field(default_factory=list)
+    """All that are installed, whether or not they ran."""
     notes: list[str] = field(default_factory=list)
     """Which peers were left out, and why."""
     failures: list[str] = field(default_factory=list)
 
+    @property
+    def fastest_peer(self) -> str | None:
+        return min((name for name in self.ms if name != OURS), key=self.ms.__getitem__, default=None)
 
-class _OverBudget(BaseException):
-    """Not an Exception, which a peer might catch and carry on."""
-
-
-def three_digits(value: float) -> str:
-    return np.format_float_positional(value, precision=3, fractional=False, trim="-")
-
-
-def one_line(error: BaseException) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split())}"[:300]
+    @property
+    def ratio(self) -> float:
+        return self.ms[self.fastest_peer or OURS] / self.ms[OURS]
 
 
-def columns(device: torch.device) -> list[str]:
-    on_gpu = ["Kernels, ms: ours / peer", "Peak MB: ours / peer"] if device.type == "cuda" else []
-    return ["Job", "Ours, ms", "Fastest peer", "Peer, ms", "Ratio", *on_gpu]
+class Comparison:
+    """`make_suite` gives a `Suite` in each process."""
 
+    def __init__(self, make_suite: Callable[[], object], limits: Limits) -> None:
+        self._limits = limits
+        self._workers: dict[str, Worker] = defaultdict(partial(Worker, make_suite))
+        self._timeouts: Counter[str] = Counter()
 
-@contextmanager
-def _time_limit(seconds: float) -> Iterator[None]:
-    def interrupt(*_: object) -> NoReturn:
-        raise _OverBudget
+    def close(self) -> None:
+        for worker in self._workers.values():
+            worker.stop()
 
-    before = signal.signal(signal.SIGALRM, interrupt)
-    signal.setitimer(signal.ITIMER_REAL, seconds)
-    try:
-        yield
-    finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)
-        signal.signal(signal.SIGALRM, before)
+    def ask(self, method: str, *arguments: object) -> Any:
+        return self._workers[OURS].call(LONG_CALL * self._limits.hang, method, *arguments)
 
-
-def _usable_peers(job: Job, device: torch.device, seconds: float, outcome: Outcome) -> dict[str, Run]:
-    expected, usable = job.ours(), {}
-    synchronize(device)  # so that no peer is blamed for a fault of ours
-    for name, run in job.peers.items():
+    def measure(self, row: str, wanted: str = "", needs_peer: bool = False) -> Outcome | None:
+        """Beside the peers whose names match `wanted`. With `needs_peer`, a row that has none gives None."""
+        outcome = Outcome(row)
         try:
-            with _time_limit(seconds):
-                result = run()
-                synchronize(device)
-        except _OverBudget:
-            outcome.notes.append(f"{name} took over {seconds:g} s for its first call")
-            continue
-        except Exception as error:
-            outcome.notes.append(f"{name} does not run: {one_line(error)}")
-            continue
+            packages = self._call(OURS, "peers", row)
+            outcome.peers = list(packages)
+            packages = {peer: package for peer, package in packages.items() if re.search(wanted, peer)}
+            if needs_peer and not packages:
+                return None
+            self._call(OURS, "run_ours", row)
+            admitted = {
+                peer: package for peer, package in packages.items() if self._admit(outcome, peer, package)
+            }
+            self._time(outcome, {OURS: OURS, **admitted})
+        except WorkerError as error:
+            outcome.failures.append(str(error))
+        finally:
+            self._free_memory()
+        return outcome
+
+    def _call(self, package: str, method: str, *arguments: object, seconds: float | None = None) -> Any:
         try:
-            if name not in job.unchecked:
-                job.agree(expected, result)
-            usable[name] = run
-        except AssertionError as error:
-            outcome.failures.append(f"{name} disagrees: {one_line(error)}")
-    return usable
+            return self._workers[package].call(seconds or self._limits.hang, method, *arguments)
+        except WorkerTimeoutError:
+            self._timeouts[package] += 1
+            raise
 
+    def _admit(self, outcome: Outcome, peer: str, package: str) -> bool:
+        """Whether the peer's first call ends in time, and agrees with ours."""
+        if self._timeouts[package] >= MAX_TIMEOUTS:
+            outcome.notes.append(f"{peer} is left out, having run out of time {MAX_TIMEOUTS} times")
+            return False
+        try:
+            self._call(package, "run_ours", outcome.row)
+            difference = self._call(package, "try_peer", outcome.row, peer, seconds=self._limits.first_call)
+        except WorkerError as error:
+            outcome.notes.append(f"{peer} does not run: {error}")
+            return False
+        if difference:
+            outcome.failures.append(f"{peer} disagrees: {difference}")
+        return not difference
 
-def _kernel_time(run: Run, seconds: float) -> str:
-    return three_digits(1e3 * kernel_seconds(run)) if seconds < MAX_PROFILED_SECONDS else "-"
+    def _time(self, outcome: Outcome, packages: dict[str, str]) -> None:
+        lost = set()
 
+        def ask(contender: str, method: str) -> Any:
+            """A peer that fails gives NaN from then on. Our own failure fails the row."""
+            try:
+                if contender not in lost:
+                    return self._call(packages[contender], method, outcome.row, contender)
+            except WorkerError as error:
+                if contender == OURS:
+                    raise
+                lost.add(contender)
+                outcome.notes.append(f"{contender} stopped running: {error}")
+            return math.nan
 
-def compare(job: Job, device: torch.device, limits: Limits) -> Outcome:
-    """The cells are those of `columns`, after the job's name."""
-    outcome = Outcome()
-    with tf32_allowed(job.tf32):
-        peers = _usable_peers(job, device, limits.first_call, outcome)
-        contenders = {OURS: job.ours, **peers}
-        times = best_times(contenders, limits.rounds, device, limits.timing)
-        outcome.cells = [three_digits(1e3 * times[OURS]), "none", "", ""]
-        shown = [OURS]
-        if peers:
-            fastest = min(peers, key=times.__getitem__)
-            outcome.ratio = times[fastest] / times[OURS]
-            outcome.cells[1:] = fastest, three_digits(1e3 * times[fastest]), f"{three_digits(outcome.ratio)}x"
-            shown.append(fastest)
-        if device.type == "cuda":
-            kernels = (_kernel_time(contenders[name], times[name]) for name in shown)
-            peaks = (three_digits(peak_bytes(contenders[name], device) / 1e6) for name in shown)
-            outcome.cells += " / ".join(kernels), " / ".join(peaks)
-    return outcome
+        turns = {contender: partial(ask, contender, "turn") for contender in packages}
+        best = best_turns(turns, self._limits.rounds, self._limits.timing)
+        outcome.ms = {
+            contender: 1e3 * seconds for contender, seconds in best.items() if contender not in lost
+        }
+        for contender in filter(None, (OURS, outcome.fastest_peer)):
+            if (peak := ask(contender, "gpu_peak")) is not None and contender not in lost:
+                outcome.peak_mb[contender] = peak / 1e6
+
+    def _free_memory(self) -> None:
+        for package, worker in self._workers.items():
+            if worker.running:
+                with suppress(WorkerError):  # a process that has died holds none
+                    self._call(package, "free_memory")

@@ -5,10 +5,8 @@ import math
 import re
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
-from importlib import import_module
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
@@ -16,15 +14,31 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import DeviceType
-from torch.profiler import ProfilerActivity, profile
 
 OURS = "points-kernels"
 
 # A GPU's turn is a burst of calls that lasts about this long, so that the host runs ahead as in training.
-BURST_SECONDS = 0.02
+BURST_SECONDS = 0.04
 
 Run = Callable[[], Any]
+
+
+@dataclass(frozen=True)
+class Peer:
+    """`prepare` takes the imported package and gives the run. Both happen in that package's own process."""
+
+    package: str
+    prepare: Callable[[ModuleType], Run]
+    only_on: str | None = None
+    """A device type."""
+    checked: bool = True
+    """A peer with a known fault is timed all the same."""
+    convolves_by_products: bool = False
+    """Whether its matrix products may use TF32 wherever a convolution may. Distances never do."""
+
+
+def in_torch(run: Run, **options: Any) -> Peer:
+    return Peer("torch", lambda _: run, **options)
 
 
 @dataclass(frozen=True)
@@ -32,10 +46,10 @@ class Job:
     """`agree(ours, theirs)` raises unless a peer's result answers the same question as ours."""
 
     ours: Run
-    peers: dict[str, Run]
+    peers: dict[str, Peer]
     agree: Callable[[Any, Any], None]
-    unchecked: tuple[str, ...] = ()  # peers with known faults, which are timed all the same
-    tf32: bool = False
+    tf32: bool = True
+    """Whether float32 convolutions on a GPU may use TF32, as they do by default."""
 
 
 Jobs = Iterator[tuple[str, Callable[[], Job]]]  # by name; nothing is built until it is wanted
@@ -45,20 +59,8 @@ def installed(package: str) -> bool:
     return find_spec(package) is not None
 
 
-def deferred(module: str, prepare: Callable[[ModuleType], Run]) -> Run:
-    """Imports and prepares a peer in its first call, where a failure costs only that peer."""
-    prepared = cache(lambda: prepare(import_module(module)))
-    return lambda: prepared()()
-
-
-@contextmanager
-def tf32_allowed(allowed: bool) -> Iterator[None]:
-    before = torch.get_float32_matmul_precision()
-    torch.set_float32_matmul_precision("high" if allowed else "highest")
-    try:
-        yield
-    finally:
-        torch.set_float32_matmul_precision(before)
+def one_line(error: BaseException) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())}"[:300]
 
 
 def synchronize(device: torch.device) -> None:
@@ -75,7 +77,8 @@ def _seconds(run: Run, device: torch.device, calls: int = 1) -> float:
     return (time.perf_counter() - began) / calls
 
 
-def _take_turn(run: Run, device: torch.device) -> float:
+def take_turn(run: Run, device: torch.device) -> float:
+    """Seconds a call."""
     if device.type == "cuda":
         alone = _seconds(run, device)
         calls = int(BURST_SECONDS / alone)
@@ -84,34 +87,23 @@ def _take_turn(run: Run, device: torch.device) -> float:
     return min(_seconds(run, device), _seconds(run, device))  # by the second, its own are awake
 
 
-def best_times(
-    contenders: Mapping[str, Run], rounds: int, device: torch.device, budget: float = math.inf
+def best_turns(
+    turns: Mapping[str, Callable[[], float]], rounds: int, budget: float = math.inf
 ) -> dict[str, float]:
-    """Each contender's seconds a call, in its best turn. One that has used `budget` seconds sits out."""
-    best, used = dict.fromkeys(contenders, math.inf), dict.fromkeys(contenders, 0.0)
+    """Each contender's least result. One that has used `budget` seconds sits out."""
+    best, used = dict.fromkeys(turns, math.inf), dict.fromkeys(turns, 0.0)
     for _ in range(rounds):
-        for name, run in contenders.items():
+        for name, turn in turns.items():
             if used[name] <= budget:
                 began = time.perf_counter()
-                best[name] = min(best[name], _take_turn(run, device))
+                best[name] = min(best[name], turn())
                 used[name] += time.perf_counter() - began
     return best
 
 
-def profiled(run: Run, calls: int = 1) -> tuple[list[Any], list[Any]]:
-    """The profiler's totals over some calls on a GPU: those of all events, and those of the GPU's alone."""
-    with profile(activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA], acc_events=True) as profiler:
-        for _ in range(calls):
-            run()
-        torch.cuda.synchronize()
-    events = [event for event in profiler.key_averages() if not event.is_user_annotation]
-    return events, [event for event in events if event.device_type == DeviceType.CUDA]
-
-
-def kernel_seconds(run: Run, calls: int = 3) -> float:
-    """How long a call keeps the GPU busy. What remains of its wall time is the host's."""
-    _, kernels = profiled(run, calls)
-    return sum(event.self_device_time_total for event in kernels) / calls / 1e6
+def best_times(contenders: Mapping[str, Run], rounds: int, device: torch.device) -> dict[str, float]:
+    """Each contender's seconds a call, in its best turn."""
+    return best_turns({name: partial(take_turn, run, device) for name, run in contenders.items()}, rounds)
 
 
 def peak_bytes(run: Run, device: torch.device) -> int:
@@ -150,13 +142,12 @@ def with_backward(forward: Callable[[], Tensor], *inputs: Tensor) -> Callable[[]
     """Runs `forward`, then backward from a fixed gradient, laid out as the result is."""
     with torch.no_grad():
         like = forward()
-        grad = torch.empty_like(like).copy_(
-            torch.randn(like.shape, generator=torch.Generator().manual_seed(0))
-        )
+        generator = torch.Generator(like.device).manual_seed(0)
+        grad = torch.empty_like(like).copy_(torch.randn(like.shape, generator=generator, device=like.device))
 
     def run() -> tuple[Tensor, ...]:
         out = forward()
-        return out, *torch.autograd.grad(out, inputs, grad)
+        return out.detach(), *torch.autograd.grad(out, inputs, grad)
 
     return run
 

@@ -15,11 +15,18 @@ from points_kernels.models import PointNet2Segmenter, SparseUNet
 from points_kernels.sparse import SparseTensor
 
 from . import plain_torch, spconv_peer
-from .harness import Job, Jobs, Run, deferred, installed, kept_bytes
+from .harness import Job, Jobs, Peer, Run, in_torch, kept_bytes
 from .point_jobs import sample_with_torch_fps
-from .scenes import Scenes, subsets
+from .scenes import SWEEPS, Scenes, subsets
 
 CLASSES = 20
+CENTRES = (1024, 256, 64, 16)  # of PointNet++'s levels
+
+_same_loss = partial(torch.testing.assert_close, rtol=1e-3, atol=0)
+
+
+def _autocast(device: torch.device, precision: str) -> torch.autocast:
+    return torch.autocast(device.type, torch.float16, enabled=precision == "float16")
 
 
 def _step(model: nn.Module, logits: Callable[[], Tensor], labels: Tensor, precision: str) -> Run:
@@ -27,7 +34,7 @@ def _step(model: nn.Module, logits: Callable[[], Tensor], labels: Tensor, precis
 
     def run() -> Tensor:
         optimiser.zero_grad()
-        with torch.autocast(labels.device.type, enabled=precision == "autocast"):
+        with _autocast(labels.device, precision):
             loss = nn.functional.cross_entropy(logits(), labels)
         loss.backward()
         optimiser.step()
@@ -40,26 +47,40 @@ def _evaluation(model: nn.Module, logits: Callable[[], Tensor], labels: Tensor, 
     model.eval()
 
     def run() -> Tensor:
-        with torch.no_grad(), torch.autocast(labels.device.type, enabled=precision == "autocast"):
+        with torch.no_grad(), _autocast(labels.device, precision):
             return nn.functional.cross_entropy(logits(), labels)
 
     return run
 
 
-def unet(scenes: Scenes, precision: str, *, training: bool = True) -> Job:
-    coords, step = scenes.voxels["sweep"], _step if training else _evaluation
+def _unet_and_data(scenes: Scenes, scene: str) -> tuple[SparseUNet, Tensor, Tensor, Tensor]:
+    """A model, features, coordinates and labels."""
+    coords = scenes.coords(scene)
     feats = torch.randn(len(coords), 4).to(scenes.device)
     labels = torch.randint(CLASSES, coords.shape[:1]).to(scenes.device)
-    model = SparseUNet(4, CLASSES).to(scenes.device)
+    return SparseUNet(4, CLASSES).to(scenes.device), feats, coords, labels
+
+
+def _unet(scenes: Scenes, scene: str, precision: str, *, training: bool) -> Job:
+    (model, feats, coords, labels), step = _unet_and_data(scenes, scene), _step if training else _evaluation
 
     def with_spconv(spconv: ModuleType) -> Run:
-        twin, grid = spconv_peer.unet_like(spconv, model), spconv_peer.on_grid(coords)
-        return step(twin, lambda: twin(spconv.SparseConvTensor(feats, *grid, 1)), labels, precision)
+        twin, grid, inputs = spconv_peer.unet_like(spconv, model), spconv_peer.on_grid(coords), feats
+        if precision == "float16" and not training:  # where its layers ignore autocast
+            twin, inputs = twin.half(), feats.half()
+        return step(twin, lambda: twin(spconv.SparseConvTensor(inputs, *grid)), labels, precision)
 
-    peers = {"plain torch": step(model, lambda: plain_torch.unet(model, feats, coords), labels, precision)}
-    peers |= spconv_peer.peers(scenes.device, with_spconv, float32=precision != "autocast")
+    plain = step(model, lambda: plain_torch.unet(model, feats, coords), labels, precision)
+    peers = {"plain torch": in_torch(plain, convolves_by_products=True)}
+    peers |= spconv_peer.peers(with_spconv, precision)
     ours = step(model, lambda: model(SparseTensor(feats, coords)), labels, precision)
-    return Job(ours, peers, partial(torch.testing.assert_close, rtol=1e-3, atol=0), tf32=precision == "TF32")
+    return Job(ours, peers, _same_loss, tf32=precision != "full float32")
+
+
+def unet_on_built_maps(scenes: Scenes, precision: str, *, training: bool) -> Job:
+    """After its first call, it never waits for the GPU."""
+    (model, feats, coords, labels), step = _unet_and_data(scenes, "sweep"), _step if training else _evaluation
+    return Job(step(model, partial(model, SparseTensor(feats, coords)), labels, precision), {}, _same_loss)
 
 
 def _mlp(*widths: int) -> nn.Sequential:
@@ -72,10 +93,9 @@ def _mlp(*widths: int) -> nn.Sequential:
 class _PointNet2(nn.Module):
     """The usual single-scale segmenter, written against whichever library `ops` is."""
 
-    LEVELS = ((1024, 0.1), (256, 0.2), (64, 0.4), (16, 0.8))
-
-    def __init__(self) -> None:
+    def __init__(self, npoints: list[int]) -> None:
         super().__init__()
+        self.levels = list(zip(npoints, (0.1, 0.2, 0.4, 0.8), strict=True))
         self.down = nn.ModuleList(
             _mlp(3 + c, w, w, 2 * w) for c, w in ((3, 32), (64, 64), (128, 128), (256, 256))
         )
@@ -84,7 +104,7 @@ class _PointNet2(nn.Module):
 
     def forward(self, ops: Any, xyz: Tensor) -> Tensor:
         features, skips = xyz.mT.contiguous(), []
-        for mlp, (npoint, radius) in zip(self.down, self.LEVELS, strict=True):
+        for mlp, (npoint, radius) in zip(self.down, self.levels, strict=True):
             skips.append((xyz, features))
             centres = xyz.gather(
                 1, ops.furthest_point_sample(xyz, npoint)[..., None].expand(-1, -1, 3).long()
@@ -103,14 +123,18 @@ class _PointNet2(nn.Module):
         return self.head(features)
 
 
+def _npoints(scenes: Scenes) -> list[int]:
+    return [scenes.count(npoint, least=32) for npoint in CENTRES]
+
+
 def _rooms(scenes: Scenes) -> tuple[Tensor, Tensor]:
     """Points and labels."""
-    xyz = subsets(scenes.room, 8, 4096)
+    xyz = subsets(scenes.room, scenes.count(8), scenes.count(4096, least=128))
     return xyz, torch.randint(CLASSES, xyz.shape[:2]).to(scenes.device)
 
 
 def _pointnet(scenes: Scenes, precision: str) -> Job:
-    model, (xyz, labels) = _PointNet2().to(scenes.device), _rooms(scenes)
+    model, (xyz, labels) = _PointNet2(_npoints(scenes)).to(scenes.device), _rooms(scenes)
 
     def step_on(ops: Any) -> Run:
         return _step(model, lambda: model(ops, xyz), labels, precision)
@@ -119,16 +143,14 @@ def _pointnet(scenes: Scenes, precision: str) -> Job:
         sampler = {"furthest_point_sample": partial(sample_with_torch_fps, torch_fps)}
         return step_on(SimpleNamespace(**vars(plain_torch) | sampler))
 
-    peers = {}
-    if xyz.is_cuda:
-        peers["plain torch"] = step_on(plain_torch)
-    if xyz.is_cuda and installed("torch_fps"):
-        peers["plain torch with torch-fps"] = deferred("torch_fps", with_torch_fps)
-    if installed("torch_points_kernels"):
-        peers["torch-points-kernels"] = deferred("torch_points_kernels", step_on)
+    peers = {
+        "plain torch": in_torch(step_on(plain_torch), only_on="cuda"),
+        "plain torch with torch-fps": Peer("torch_fps", with_torch_fps, only_on="cuda"),
+        "torch-points-kernels": Peer("torch_points_kernels", step_on),
+    }
     # Loosely, since torch-points-kernels samples at random.
     agree = partial(torch.testing.assert_close, rtol=0.02, atol=0)
-    return Job(step_on(pk), peers, agree, tf32=precision == "TF32")
+    return Job(step_on(pk), peers, agree)
 
 
 def _through_torchs_layers(model: nn.Module) -> nn.Module:
@@ -141,14 +163,13 @@ def _through_torchs_layers(model: nn.Module) -> nn.Module:
 
 
 def segmenter(scenes: Scenes, precision: str, *, training: bool = True) -> Job:
-    model, (xyz, labels) = PointNet2Segmenter(3, CLASSES).to(scenes.device), _rooms(scenes)
-    step = _step if training else _evaluation
+    model = PointNet2Segmenter(3, CLASSES, npoints=_npoints(scenes)).to(scenes.device)
+    (xyz, labels), step = _rooms(scenes), _step if training else _evaluation
     ours, theirs = (
         step(each, partial(each, xyz, xyz.mT), labels, precision)
         for each in (model, _through_torchs_layers(model))
     )
-    agree = partial(torch.testing.assert_close, rtol=1e-3, atol=0)
-    return Job(ours, {"torch's layers on our searches": theirs}, agree, tf32=precision == "TF32")
+    return Job(ours, {"torch's layers on our searches": in_torch(theirs)}, _same_loss)
 
 
 def segmenter_memory(scenes: Scenes) -> float:
@@ -159,12 +180,12 @@ def segmenter_memory(scenes: Scenes) -> float:
 
 
 def jobs(scenes: Scenes) -> Jobs:
-    precisions = ("autocast", "TF32", "float32") if scenes.device.type == "cuda" else ("float32",)
-    for precision in precisions:
-        yield f"SparseUNet training step, sweep, maps included, {precision}", partial(unet, scenes, precision)
-        inference = partial(unet, scenes, precision, training=False)
-        yield f"SparseUNet inference, sweep, maps included, {precision}", inference
-    for precision in precisions:
+    for scene in ("sweep", SWEEPS) if scenes.rows_for == "cuda" else ("sweep",):
+        for precision in scenes.precisions(full=scene == "sweep"):
+            for what, training in (("training step", True), ("inference", False)):
+                make = partial(_unet, scenes, scene, precision, training=training)
+                yield f"SparseUNet {what}, {scene}, maps included, {precision}", make
+    for precision in scenes.precisions():
         yield f"PointNet2Segmenter training step, 8x4096, {precision}", partial(segmenter, scenes, precision)
         inference = partial(segmenter, scenes, precision, training=False)
         yield f"PointNet2Segmenter inference, 8x4096, {precision}", inference

@@ -2,8 +2,11 @@
 
 import math
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
+from importlib import import_module
 from types import ModuleType
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,7 +16,7 @@ from torch.nn.functional import embedding_bag
 import points_kernels as pk
 
 from . import plain_torch
-from .harness import Job, Jobs, Run, agree_within_rounding, deferred, installed, with_backward
+from .harness import Job, Jobs, Peer, Run, agree_within_rounding, in_torch, with_backward
 from .scenes import Scenes, subsets
 
 
@@ -45,47 +48,44 @@ def _sampling(clouds: Tensor, npoint: int, heights: range) -> Job:
     def agree(ours: Tensor, theirs: Tensor) -> None:  # peers start elsewhere, so compare what is covered
         torch.testing.assert_close(largest_gap(ours).mean(), largest_gap(theirs).mean(), rtol=0.05, atol=0)
 
-    peers: dict[str, Run] = {}
-    if clouds.is_cuda:
-        peers["plain torch"] = partial(plain_torch.furthest_point_sample, clouds, npoint)
-    if clouds.is_cuda and installed("torch_fps"):
-        peers["torch-fps"] = deferred("torch_fps", with_torch_fps)
+    peers = {
+        "plain torch": in_torch(partial(plain_torch.furthest_point_sample, clouds, npoint), only_on="cuda"),
+        "torch-fps": Peer("torch_fps", with_torch_fps, only_on="cuda"),
+    }
     for height in heights:
-        if installed("torch_quickfps"):
-            peers[f"torch-quickfps h={height}"] = deferred("torch_quickfps", partial(with_quickfps, height))
-        if clouds.is_cpu and installed("fpsample"):
-            peers[f"fpsample h={height}"] = deferred("fpsample", partial(with_fpsample, height))
+        peers[f"torch-quickfps h={height}"] = Peer("torch_quickfps", partial(with_quickfps, height))
+        peers[f"fpsample h={height}"] = Peer("fpsample", partial(with_fpsample, height), only_on="cpu")
     return Job(lambda: pk.furthest_point_sample(clouds, npoint), peers, agree)
 
 
-def _search_peers(x: Tensor, y: Tensor, k: int, radius: float = math.inf) -> dict[str, Run]:
+def _search_peers(x: Tensor, y: Tensor, k: int, radius: float = math.inf) -> dict[str, Peer]:
     """Each gives `[M, k]` squared distances per cloud, tree building included."""
-    if x.is_cuda:
-        return {"plain torch": partial(plain_torch.nearest_dist2, x, y, k)}
     threads, bounded = torch.get_num_threads(), radius < math.inf
-    pool = ThreadPoolExecutor(threads)
 
-    def with_pykdtree(support: np.ndarray, centres: np.ndarray) -> np.ndarray:
-        from pykdtree.kdtree import KDTree
+    def with_pykdtree(_: ModuleType) -> Run:
+        tree_of, bound = import_module("pykdtree.kdtree").KDTree, radius if bounded else None
 
-        bound = radius if bounded else None
-        return KDTree(support).query(centres, k, distance_upper_bound=bound, sqr_dists=True)[0]
+        def search(support: np.ndarray, centres: np.ndarray) -> np.ndarray:
+            return tree_of(support).query(centres, k, distance_upper_bound=bound, sqr_dists=True)[0]
 
-    def with_napf(support: np.ndarray, centres: np.ndarray, threads: int = threads) -> np.ndarray:
-        import napf
+        return lambda: list(map(search, x.numpy(), y.numpy()))
 
-        tree = napf.KDT(support, nthread=threads)
-        return tree.rknn_search(centres, radius**2, k)[1] if bounded else tree.knn_search(centres, k)[0]
+    def with_napf(by_cloud: bool, napf: ModuleType) -> Run:
+        def search(support: np.ndarray, centres: np.ndarray) -> np.ndarray:
+            tree = napf.KDT(support, nthread=1 if by_cloud else threads)
+            return tree.rknn_search(centres, radius**2, k)[1] if bounded else tree.knn_search(centres, k)[0]
 
-    peers: dict[str, Run] = {}
-    if installed("pykdtree"):
-        peers["pykdtree"] = lambda: list(map(with_pykdtree, x.numpy(), y.numpy()))
-    if installed("napf"):
-        peers["napf"] = lambda: list(map(with_napf, x.numpy(), y.numpy()))
-    if installed("napf") and len(x) > 1:
-        peers["napf, a thread per cloud"] = lambda: list(
-            pool.map(partial(with_napf, threads=1), x.numpy(), y.numpy())
-        )
+        each: Any = ThreadPoolExecutor(threads).map if by_cloud else map
+        return lambda: list(each(search, x.numpy(), y.numpy()))
+
+    peers = {
+        "plain torch": in_torch(partial(plain_torch.nearest_dist2, x, y, k), only_on="cuda"),
+        "pykdtree": Peer("pykdtree", with_pykdtree, only_on="cpu"),
+        # On several threads, napf 0.1.0's bounded search does all the work but misplaces its padding.
+        "napf": Peer("napf", partial(with_napf, False), only_on="cpu", checked=not bounded),
+    }
+    if len(x) > 1:
+        peers["napf, a thread per cloud"] = Peer("napf", partial(with_napf, True), only_on="cpu")
     return peers
 
 
@@ -103,16 +103,16 @@ def _search(ours: Run, x: Tensor, y: Tensor, k: int, radius: float = math.inf) -
         )
         assert (ours_found != theirs_found).float().mean() < 1e-3
 
-    # On several threads, napf 0.1.0's bounded search does all the work but misplaces its padding.
-    return Job(ours, _search_peers(x, y, k, radius), agree, ("napf",) if radius < math.inf else ())
+    return Job(ours, _search_peers(x, y, k, radius), agree)
 
 
 def _chamfer(a: Tensor, b: Tensor) -> Job:
-    def both_ways(there: Run, back: Run) -> Tensor:
-        return _stacked(there()).mean() + _stacked(back()).mean()
+    def both_ways(name: str, module: ModuleType) -> Run:
+        runs = there[name].prepare(module), back[name].prepare(module)
+        return lambda: _stacked(runs[0]()).mean() + _stacked(runs[1]()).mean()
 
     there, back = _search_peers(a, b, 1), _search_peers(b, a, 1)
-    peers: dict[str, Run] = {name: partial(both_ways, there[name], back[name]) for name in there}
+    peers = {name: replace(peer, prepare=partial(both_ways, name)) for name, peer in there.items()}
     return Job(lambda: pk.chamfer_dist(a, b), peers, torch.testing.assert_close)
 
 
@@ -129,7 +129,8 @@ def _interpolation(fine: Tensor, coarse: Tensor) -> Job:
         return out.unflatten(0, (clouds, -1)).transpose(1, 2).contiguous()
 
     ours = with_backward(lambda: pk.three_interpolate(features, idx, weight), features)
-    return Job(ours, {"embedding_bag": with_backward(bag, features)}, agree_within_rounding)
+    theirs = Peer("torch", lambda _: with_backward(bag, features))
+    return Job(ours, {"embedding_bag": theirs}, agree_within_rounding)
 
 
 def _grouping(fine: Tensor, coarse: Tensor) -> Job:
@@ -137,7 +138,9 @@ def _grouping(fine: Tensor, coarse: Tensor) -> Job:
     idx = pk.knn(fine, coarse, 32).idx
 
     ours = with_backward(lambda: pk.grouping_operation(features, idx), features)
-    theirs = with_backward(lambda: plain_torch.grouping_operation(features, idx), features)
+    theirs = Peer(
+        "torch", lambda _: with_backward(partial(plain_torch.grouping_operation, features, idx), features)
+    )
     return Job(ours, {"torch.gather": theirs}, agree_within_rounding)
 
 
@@ -149,7 +152,7 @@ def _voxelisation(xyz: Tensor, size: float) -> Job:
     def agree(ours: pk.Voxels, keys: Tensor) -> None:  # the peer divides in float32
         assert abs(len(ours.coords) - len(keys)) < 2e-3 * len(keys)
 
-    return Job(lambda: pk.voxelize(xyz, size), {"torch.unique": unique}, agree)
+    return Job(lambda: pk.voxelize(xyz, size), {"torch.unique": in_torch(unique)}, agree)
 
 
 def _balls(x: Tensor, y: Tensor, radius: float, sort: bool = False) -> Job:
@@ -167,17 +170,18 @@ def _nearest_with_intensity(sweep: Tensor) -> Job:
     return _nearest(torch.cat([sweep, intensity[..., None]], -1), 16)
 
 
-def _nearest_features(device: torch.device) -> Job:
+def _nearest_features(scenes: Scenes) -> Job:
     """As in DGCNN."""
-    x, k = torch.randn(8192, 128).to(device), 20
+    x, k = torch.randn(scenes.count(8192, least=64), 128).to(scenes.device), 20
 
     def with_faiss(faiss: ModuleType) -> Run:
         faiss.omp_set_num_threads(torch.get_num_threads())
         return lambda: torch.from_numpy(faiss.knn(x.numpy(), x.numpy(), k)[0])
 
-    peers: dict[str, Run] = {"plain torch": lambda: torch.cdist(x, x).topk(k, largest=False).values.square()}
-    if x.is_cpu and installed("faiss"):
-        peers["faiss"] = deferred("faiss", with_faiss)
+    peers = {
+        "plain torch": in_torch(lambda: torch.cdist(x, x).topk(k, largest=False).values.square()),
+        "faiss": Peer("faiss", with_faiss, only_on="cpu"),
+    }
     agree = partial(torch.testing.assert_close, rtol=0, atol=1e-2)  # the peers' distances are not exact
     return Job(lambda: pk.knn(x, x, k).dist2, peers, agree)
 
@@ -187,10 +191,11 @@ def _three_nearest(fine: Tensor, coarse: Tensor) -> Job:
 
 
 def jobs(scenes: Scenes) -> Jobs:
-    small, sweep = subsets(scenes.object, 16, 1024), scenes.sweep[None]
+    count = scenes.count
+    small, sweep = subsets(scenes.object, count(16), 1024), scenes.sweep[None]
     yield "FPS 16x1024 to 512", partial(_sampling, small, 512, range(3, 6))
-    yield "FPS sweep to 4096", partial(_sampling, sweep, 4096, range(6, 9))
-    yield "FPS 1M to 16384", lambda: _sampling(scenes.million[None], 16384, range(8, 11))
+    yield "FPS sweep to 4096", partial(_sampling, sweep, count(4096), range(6, 9))
+    yield "FPS 1M to 16384", lambda: _sampling(scenes.million[None], count(16384), range(8, 11))
 
     centres = small[:, :512].contiguous()
     yield "Ball query 16x1024, 512 centres, r 0.2, 32 slots", partial(_balls, small, centres, 0.2)
@@ -198,11 +203,11 @@ def jobs(scenes: Scenes) -> Jobs:
     yield "Ball query, the same, nearest first", partial(_balls, sweep, sweep, 0.3, sort=True)
     yield "kNN, sweep on itself, k 16", partial(_nearest, sweep, 16)
     yield "kNN, the same, with a fourth axis", partial(_nearest_with_intensity, sweep)
-    yield "kNN, 8192 points of 128 dimensions, k 20", partial(_nearest_features, scenes.device)
+    yield "kNN, 8192 points of 128 dimensions, k 20", partial(_nearest_features, scenes)
 
-    fine = subsets(scenes.room, 8, 4096)
-    coarse = fine[:, :1024].contiguous()
-    shapes = subsets(scenes.object, 8, 2048), subsets(scenes.object, 8, 2048, seed=1)
+    fine = subsets(scenes.room, count(8), count(4096, least=256))
+    coarse = fine[:, : count(1024, least=64)].contiguous()
+    shapes = subsets(scenes.object, count(8), 2048), subsets(scenes.object, count(8), 2048, seed=1)
     yield "three_nn 8x(4096 from 1024)", partial(_three_nearest, fine, coarse)
     yield "Chamfer 8x2048x2048", partial(_chamfer, *shapes)
     yield "Interpolate 8x128, 1024 to 4096, with backward", partial(_interpolation, fine, coarse)

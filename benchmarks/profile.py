@@ -1,41 +1,77 @@
-"""Shows where one training step of each model spends the GPU's time, and the host's."""
+"""Shows how much of a call is the GPU's kernels and how much is the host, and where each spends its time."""
 
-import argparse
-from pathlib import Path
+import re
+from typing import Any
 
 import torch
+from torch.autograd import DeviceType
+from torch.profiler import ProfilerActivity, profile
 
-from .harness import Run, best_times, profiled
-from .model_jobs import segmenter, unet
-from .scenes import Scenes
+from . import options, table
+from .harness import Run, synchronize
+from .suite import Suite
+from .table import three_digits
 
-ROWS = 30
+DEFAULT_ROWS = r"^(SparseUNet.*, sweep|PointNet2Segmenter|Convolution.*, sweep).*, float(16|32)$"
+TURNS, CALLS, LISTED = 3, 3, 25
+
+Spent = tuple[float, float, str]  # microseconds and launches for each call, and on what
 
 
-def _show(name: str, step: Run, device: torch.device) -> None:
-    wall = best_times({name: step}, 10, device)[name]
-    events, kernels = profiled(step)
-    busy = sum(event.self_device_time_total for event in kernels) / 1e3
-    launches = sum(event.count for event in kernels)
-    print(f"{name}: {1e3 * wall:.3g} ms, with {busy:.3g} ms of kernels in {launches} launches and copies")
-    on_gpu = [(event.self_device_time_total, event.count, event.key) for event in kernels]
-    on_host = [(event.self_cpu_time_total, event.count, event.key) for event in events]
-    for heading, rows in (("Kernel", on_gpu), ("Host call, slowed by the profiler", on_host)):
-        print(f"\n{'us':>8} {'calls':>6}  {heading}")
-        for microseconds, calls, key in sorted(rows, reverse=True)[:ROWS]:
-            print(f"{microseconds:8.0f} {calls:6}  {key.replace('(anonymous namespace)::', '')[:140]}")
+def _spent(run: Run, device: torch.device) -> tuple[list[Spent], list[Spent]]:
+    """On the GPU, and on the host."""
+    activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if device.type == "cuda" else [])]
+    with profile(activities=activities, acc_events=True) as profiler:
+        for _ in range(CALLS):
+            run()
+        synchronize(device)
+    events: list[Any] = [event for event in profiler.key_averages() if not event.is_user_annotation]
+    kernels = [event for event in events if event.device_type == DeviceType.CUDA]
+    calls = [event for event in events if event.device_type == DeviceType.CPU]
+    if device.type == "cuda" and not kernels:
+        raise SystemExit("error: the profiler saw no kernel; is CUPTI allowed on this machine?")
+    return (
+        [(event.self_device_time_total / CALLS, event.count / CALLS, event.key) for event in kernels],
+        [(event.self_cpu_time_total / CALLS, event.count / CALLS, event.key) for event in calls],
+    )
+
+
+def _list(title: str, spent: list[Spent]) -> None:
+    print(f"{'us':>8} {'calls':>6}  {title}")
+    for microseconds, calls, name in sorted(spent, reverse=True)[:LISTED]:
+        print(f"{microseconds:8.0f} {calls:6.0f}  {name.replace('(anonymous namespace)::', '')[:140]}")
     print(flush=True)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.profile", description=__doc__)
-    parser.add_argument("scans", nargs="?", type=Path, help="as for the benchmark")
-    args = parser.parse_args()
-    if not torch.cuda.is_available():
-        parser.error("torch finds no CUDA device")
-    scenes = Scenes(args.scans, torch.device("cuda"))
-    _show("SparseUNet step, autocast", unet(scenes, "autocast").ours, scenes.device)
-    _show("PointNet2Segmenter step, autocast", segmenter(scenes, "autocast").ours, scenes.device)
+    parser = options.common_parser("benchmarks.profile", __doc__, "cuda")
+    parser.add_argument(
+        "--rows",
+        type=options.regex,
+        default=DEFAULT_ROWS,
+        metavar="REGEX",
+        help="default: networks and layers on the sweep",
+    )
+    args = options.parse(parser)
+    suite, device = Suite(options.scenes_of(args)), torch.device(args.device)
+    rows = [row for row in suite.rows()[0] if re.search(args.rows, row)]
+    if not rows:
+        parser.error(f"no row's name matches {args.rows!r}")
+
+    # All are timed first, because launches stay slower in a process where the profiler has run.
+    turns = 1 if args.rehearse else TURNS
+    wall_ms = {row: 1e3 * min(suite.turn(row) for _ in range(turns)) for row in rows}
+    print(table.heading(["Wall, ms", "Kernels, ms", "Host, ms", "Launches"], args.rehearse))
+    for row in rows:
+        suite.run_ours(row)
+        kernels, calls = _spent(suite.ready(row), device)
+        kernel_ms, launches = sum(each[0] for each in kernels) / 1e3, sum(each[1] for each in kernels)
+        host_ms = max(0, wall_ms[row] - kernel_ms)  # for which the GPU waits
+        times = {"wall_ms": wall_ms[row], "kernel_ms": kernel_ms, "host_ms": host_ms}
+        options.record(args, row=row, profile={**times, "launches": launches})
+        print(table.row(row, *map(three_digits, times.values()), f"{launches:.0f}"))
+        _list("Kernel", kernels)
+        _list("Host call, slowed by the profiler", calls)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """The clouds that jobs run on: the user's scans, or generated stand-ins."""
 
+import math
 import warnings
 from functools import cached_property
 from pathlib import Path
@@ -14,6 +15,10 @@ from points_kernels.io import read_points, street_scene
 KINDS = {"sweep": (30, 300), "room": (1, 30), "object": (0, 1)}
 MIN_POINTS = 20_000
 SCENES = ("sweep", "room")  # those that are voxelised
+COARSE_SWEEPS = {"sweep at 0.8 m": 0.8, "sweep at 2.4 m": 2.4}  # as a network's deep levels see it
+BATCH = 8
+SWEEPS = f"{BATCH} sweeps"  # which fill a large GPU
+SHRINKAGE = 256  # of a rehearsal's counts
 
 
 def _largest_scans(folder: Path) -> dict[str, tuple[str, Tensor]]:
@@ -68,17 +73,37 @@ def subsets(xyz: Tensor, clouds: int, points: int, seed: int = 0) -> Tensor:
     return torch.stack([xyz[torch.randperm(len(xyz), generator=generator)[:points]] for _ in range(clouds)])
 
 
-class Scenes:
-    """A LiDAR sweep, a room and an object: from the folder where it has them, and otherwise generated."""
+def _patch(xyz: Tensor, points: int) -> Tensor:
+    """A part of the cloud that keeps its density and its order."""
+    distances = (xyz - xyz[len(xyz) // 2]).norm(dim=1)
+    return xyz[distances.topk(points, largest=False).indices.sort().values]
 
-    def __init__(self, folder: Path | None, device: torch.device) -> None:
-        self.device = device
+
+def _turned(xyz: Tensor, angle: float) -> Tensor:
+    x, y, z = xyz.unbind(1)
+    cos, sin = math.cos(angle), math.sin(angle)
+    return torch.stack([cos * x - sin * y, sin * x + cos * y, z], 1)
+
+
+class Scenes:
+    """A LiDAR sweep, a room and an object: from the folder where it has them, and otherwise generated.
+
+    A rehearsal has a GPU's rows on any device, and shrinks them.
+    """
+
+    def __init__(self, folder: Path | None, device: torch.device, rehearsal: bool = False) -> None:
+        self.device, self.rehearsal = device, rehearsal
+        self.rows_for = "cuda" if rehearsal else device.type
         self._scans = _largest_scans(folder) if folder else {}
         for kind, generate in zip(
             KINDS, (lambda: street_scene().xyz, _generated_room, _generated_object), strict=True
         ):
             if kind not in self._scans:
                 self._scans[kind] = "generated", generate()
+        if rehearsal:
+            for kind in SCENES:
+                name, xyz = self._scans[kind]
+                self._scans[kind] = f"{name}, shrunken", _patch(xyz, self.count(len(xyz), least=256))
         self.sweep, self.room, shape = (self._scans[kind][1].to(device) for kind in KINDS)
         shape = shape - shape.mean(0)
         self.object = shape / shape.norm(dim=1).max()
@@ -88,6 +113,28 @@ class Scenes:
             f"{kind} {name} ({len(xyz):,} points)" for kind, (name, xyz) in sorted(self._scans.items())
         )
 
+    def count(self, full: int, least: int = 1) -> int:
+        """Of points, clouds or boxes."""
+        return min(full, max(least, full // SHRINKAGE)) if self.rehearsal else full
+
+    def precisions(self, *, full: bool = False) -> tuple[str, ...]:
+        """Plain "float32" has torch's defaults, under which a GPU's convolutions use TF32."""
+        if self.rows_for != "cuda":
+            return ("float32",)
+        return ("float16", "float32", "full float32") if full else ("float16", "float32")
+
+    def coords(self, scene: str) -> Tensor:
+        if scene in COARSE_SWEEPS:
+            return voxelize(self.sweep, COARSE_SWEEPS[scene]).coords
+        return self._batch if scene == SWEEPS else self.voxels[scene]
+
+    @cached_property
+    def _batch(self) -> Tensor:
+        """The sweep at 5 cm, turned further for each cloud so that no two have the same voxels."""
+        xyz = torch.cat([_turned(self.sweep, cloud / 10) for cloud in range(BATCH)])
+        clouds = torch.arange(len(xyz), device=self.device) // len(self.sweep)
+        return voxelize(xyz, 0.05, batch=clouds).coords
+
     @cached_property
     def voxels(self) -> dict[str, Tensor]:
         """The sweep at 5 cm and the room at 2 cm."""
@@ -96,5 +143,5 @@ class Scenes:
     @cached_property
     def million(self) -> Tensor:
         """Copies of the sweep, as a car would record them along a street."""
-        step, copies = self.sweep.new_tensor([7.3, 0.1, 0]), 1_000_000 // len(self.sweep) + 1
-        return torch.cat([self.sweep + copy * step for copy in range(copies)])[:1_000_000]
+        step, points = self.sweep.new_tensor([7.3, 0.1, 0]), self.count(1_000_000)
+        return torch.cat([self.sweep + copy * step for copy in range(points // len(self.sweep) + 1)])[:points]

@@ -12,50 +12,50 @@ from torch import Tensor, nn
 
 from points_kernels.sparse import BatchNorm, Conv3d, ConvTranspose3d, ReLU
 
-from .harness import Run, deferred, installed, with_backward
+from .harness import Peer, Run, with_backward
 
-PACKAGES = {"spconv": "spconv", "spconv-triton": "spconv_triton"}
 COARSEST_STRIDE = 8  # shifting by a multiple of this keeps every level's sites
 
 
-def peers(
-    device: torch.device, prepare: Callable[[ModuleType], Run], *, float32: bool = False
-) -> dict[str, Run]:
-    """A run for each installed package. They are left out on the CPU, where plain torch is as fast.
+def peers(prepare: Callable[[ModuleType], Run], precision: str = "float32") -> dict[str, Peer]:
+    """`prepare` takes either package's `pytorch` module. On the CPU, plain torch is as fast as spconv.
 
-    spconv-triton also sits out the `float32` jobs, TF32 included, for which it would tune for minutes more.
+    spconv-triton sits out full float32, for which it would tune for minutes more.
     """
 
-    def prepare_at_torchs_precision(package: str, spconv: ModuleType) -> Run:
-        constants: Any = import_module(f"{package}.constants")
-        constants.SPCONV_ALLOW_TF32 = torch.get_float32_matmul_precision() != "highest"
-        return prepare(spconv)
+    def prepare_at_torchs_precision(package: ModuleType) -> Run:
+        constants: Any = import_module(f"{package.__name__}.constants")
+        constants.SPCONV_ALLOW_TF32 = torch.backends.cudnn.allow_tf32
+        return prepare(import_module(f"{package.__name__}.pytorch"))
 
-    return {
-        name: deferred(f"{package}.pytorch", partial(prepare_at_torchs_precision, package))
-        for name, package in PACKAGES.items()
-        if device.type == "cuda" and installed(package) and not (float32 and package == "spconv_triton")
-    }
+    peer = partial(Peer, prepare=prepare_at_torchs_precision, only_on="cuda", convolves_by_products=True)
+    if precision == "full float32":
+        return {"spconv": peer("spconv")}
+    return {"spconv": peer("spconv"), "spconv-triton": peer("spconv_triton")}
 
 
-def on_grid(coords: Tensor) -> tuple[Tensor, list[int]]:
-    """spconv takes no negative coordinates, and wants the grid's shape."""
+def on_grid(coords: Tensor) -> tuple[Tensor, list[int], int]:
+    """spconv takes no negative coordinates, and wants the grid's shape and the number of clouds."""
     coords = coords - coords.amin(0) // COARSEST_STRIDE * COARSEST_STRIDE
-    return coords, ((coords.amax(0)[1:] // COARSEST_STRIDE + 1) * COARSEST_STRIDE).tolist()
+    last_cloud, *corner = coords.amax(0).tolist()
+    return coords, [(cell // COARSEST_STRIDE + 1) * COARSEST_STRIDE for cell in corner], last_cloud + 1
 
 
 def neighbour_table(coords: Tensor, spconv: ModuleType) -> Run:
     """The 3x3x3 map, ready to train on. The run gives the input row of each tap and output, or -1."""
-    coords, shape = on_grid(coords)
+    coords, shape, clouds = on_grid(coords)
     algorithm, ones = spconv.ConvAlgo.MaskImplicitGemm, [1, 1, 1]
     build = spconv.ops.get_indice_pairs_implicit_gemm
-    return lambda: build(coords, 1, shape, algorithm, [3, 3, 3], ones, ones, ones, [0, 0, 0], subm=True)[2]
+    return lambda: build(coords, clouds, shape, algorithm, [3, 3, 3], ones, ones, ones, [0, 0, 0], subm=True)[
+        2
+    ]
 
 
 def convolution(feats: Tensor, coords: Tensor, weight: Tensor, spconv: ModuleType) -> Run:
     layer = spconv.SubMConv3d(*weight.shape[3:], 3, bias=False, indice_key="shared").to(feats)
     layer.weight.data.copy_(weight.permute(4, 0, 1, 2, 3))
-    mapped = layer(spconv.SparseConvTensor(feats, *on_grid(coords), 1))
+    with torch.no_grad():
+        mapped = layer(spconv.SparseConvTensor(feats, *on_grid(coords)))
     run = with_backward(lambda: layer(mapped.replace_feature(feats)).features, feats, layer.weight)
 
     def in_our_layout() -> tuple[Tensor, ...]:

@@ -6,39 +6,72 @@ from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import Any
 
-from .comparison import one_line
+import torch
+
+from .harness import one_line
+
+# Each process is forked from one that has imported torch and done nothing else, which saves seconds.
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(["torch"])
 
 
 class WorkerError(Exception):
-    """A call failed. The next gets a new process."""
+    """A call failed. If that ended its process, the next call gets a new one."""
+
+
+class WorkerTimeoutError(WorkerError):
+    pass
+
+
+def _gpu_works() -> bool:
+    """An illegal access or a device assert fails every later call in its process."""
+    try:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+    except RuntimeError:
+        return False
+    return True
 
 
 def _serve(make: Callable[[], object], connection: Connection) -> None:
-    try:
-        served = make()
-        while True:
+    """Each answer is a result or an error, and whether this process is fit for more."""
+    served = None
+    while True:
+        try:
             method, arguments = connection.recv()
-            connection.send(getattr(served, method)(*arguments))
-    except Exception as error:
-        connection.send(WorkerError(one_line(error)))
+        except EOFError:  # the caller was killed
+            return
+        try:
+            served = served or make()
+            answer = getattr(served, method)(*arguments), True
+        except Exception as error:
+            answer = WorkerError(one_line(error)), _gpu_works()
+        connection.send(answer)
 
 
 class Worker:
-    def __init__(self, make: Callable[[], object], seconds_per_call: float) -> None:
-        self._make, self._seconds = make, seconds_per_call
+    def __init__(self, make: Callable[[], object]) -> None:
+        self._make = make
         self._process: BaseProcess | None = None
 
-    def call(self, method: str, *arguments: object) -> Any:
-        if self._process is None:
+    @property
+    def running(self) -> bool:
+        return self._process is not None
+
+    def call(self, seconds: float, method: str, *arguments: object) -> Any:
+        if not self.running:
             self._start()
         try:
             self._connection.send((method, arguments))
-            answered = self._connection.poll(self._seconds)
-            result = self._connection.recv() if answered else WorkerError(f"took over {self._seconds:g} s")
+            if self._connection.poll(seconds):
+                result, is_fit = self._connection.recv()
+            else:
+                result, is_fit = WorkerTimeoutError(f"it took over {seconds:g} s"), False
         except (EOFError, ConnectionError):
-            result = WorkerError("its process died")
-        if isinstance(result, WorkerError):
+            result, is_fit = WorkerError("its process died"), False
+        if not is_fit:
             self.stop()
+        if isinstance(result, WorkerError):
             raise result
         return result
 
@@ -49,8 +82,8 @@ class Worker:
             self._process = None
 
     def _start(self) -> None:
-        context = multiprocessing.get_context("spawn")
-        self._connection, far_end = context.Pipe()
-        self._process = context.Process(target=_serve, args=(self._make, far_end))
-        self._process.start()
+        self._connection, far_end = CONTEXT.Pipe()
+        process = CONTEXT.Process(target=_serve, args=(self._make, far_end))
+        process.start()
+        self._process = process
         far_end.close()  # or the worker's death would not end the pipe

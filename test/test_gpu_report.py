@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -12,11 +13,12 @@ from pathlib import Path
 import pytest
 
 from gpu_report import runner
-from gpu_report.main import main, report
+from gpu_report.main import main
 from gpu_report.runner import ROOT, Stage, run_stage
-from gpu_report.stages import SECONDS, stages
+from gpu_report.stages import SECONDS, Setting, stages
+from gpu_report.summary import OURS, times
+from support.reports import FACTS, FILES, cells, real_stage, records, report
 
-FACTS = {"GPU": "A card", "torch": "2.11"}
 HANG_WITH_A_CHILD = """
 import subprocess, sys, time
 child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"])
@@ -28,10 +30,6 @@ time.sleep(600)
 
 def script(text, *arguments):
     return {"": [sys.executable, "-c", text, *map(str, arguments)]}
-
-
-def real_stage(name):
-    return next(stage for stage in stages(sys.executable, None, None, SECONDS) if stage.name == name)
 
 
 def has_ended(pid):
@@ -53,7 +51,7 @@ def test_a_stage_that_fails_hangs_or_lacks_its_tool_costs_only_itself(tmp_path):
         Stage("after", 3, script("print('| another row |')"), result=r"^\|"),
     ]
     began = time.monotonic()
-    assert report(chosen, FACTS, out, 15) == 1
+    assert report(chosen, out, 15) == 1
     assert time.monotonic() - began < 15 and has_ended(pid.read_text())
 
     summary = (out / "summary.md").read_text()
@@ -70,16 +68,53 @@ def test_a_stage_that_fails_hangs_or_lacks_its_tool_costs_only_itself(tmp_path):
         "| another row |",
     ]:
         assert expected in summary
-    assert {path.name for path in out.iterdir()} == {"summary.md", *(f"{each.name}.log" for each in chosen)}
-    assert "the case that hangs\n" in (out / "hangs.log").read_text()
-    assert (out / "after.log").read_text().endswith("| another row |\n")
+    assert {path.name for path in out.iterdir()} == FILES
+    log = (out / "log.txt").read_text()
+    assert "the case that hangs\n## fails\n" in log and log.endswith("| another row |\n")
 
 
 def test_the_summary_is_there_while_a_stage_runs(tmp_path):
     peek = script("import sys; print(open(sys.argv[1]).read())", tmp_path / "summary.md")
-    assert report([Stage("first", 9, script("")), Stage("second", 9, peek)], FACTS, tmp_path, 18) == 0
-    seen = (tmp_path / "second.log").read_text()
+    assert report([Stage("first", 9, script("")), Stage("second", 9, peek)], tmp_path, 18) == 0
+    seen = (tmp_path / "log.txt").read_text()
     assert "| first | passed |" in seen and "| second | unfinished |" in seen
+
+
+def test_a_slow_build_borrows_from_later_stages_and_a_failed_one_ends_the_report(tmp_path):
+    build, later = replace(real_stage("build"), seconds=0.1), Stage("later", 60, script(""))
+    assert report([replace(build, commands={"": ["sleep", "1"]}), later], tmp_path, 60) == 0
+    assert report([replace(build, commands={"": ["false"]}), later], tmp_path, 60) == 1
+    assert "| later | not reached |" in (tmp_path / "summary.md").read_text()
+
+
+def test_a_second_run_keeps_the_first_runs_times_out_of_its_summary_but_on_disk(tmp_path):
+    for row in ("earlier", "later"):
+        line = json.dumps({"row": row, "ms": {OURS: 1}, "rehearsal": False})
+        append = script(
+            "import sys; print(sys.argv[2], file=open(sys.argv[1], 'a'))", tmp_path / "times.jsonl", line
+        )
+        report([Stage("benchmarks", 30, append)], tmp_path, 30)
+    assert [each["row"] for each in records(tmp_path)] == ["earlier", "later"]
+    assert {"earlier", "later"} & set(cells((tmp_path / "summary.md").read_text())) == {"later"}
+
+
+def test_the_table_sets_each_row_against_its_fastest_peer_of_any_stage():
+    both = {"peers": ["plain", "tuned"], "rehearsal": False}
+    table = cells(
+        times(
+            [
+                {"row": "compared", "ms": {OURS: 1.1}, **both},
+                {"row": "compared", "profile": {"wall_ms": 2, "kernel_ms": 1.5, "host_ms": 0.5}, **both},
+                {"row": "compared", "ms": {OURS: 1, "plain": 5}, **both},
+                {"row": "compared", "ms": {OURS: 2, "tuned": 3}, **both},
+                {"row": "half compared", "ms": {OURS: 1234.5, "plain": 2469}, **both},
+                {"row": "broken", "ms": {}, **both},
+            ]
+        )
+    )
+    assert table["compared"] == ["2", "1.5", "25%", "tuned", "3", "1.5x"]
+    assert table["half compared"] == ["1230", "", "", "plain", "2470", "2x*"]
+    assert table["broken"][0] == "failed"
 
 
 def test_a_log_stops_growing_but_later_failures_are_named(tmp_path, monkeypatch):
@@ -91,9 +126,12 @@ def test_a_log_stops_growing_but_later_failures_are_named(tmp_path, monkeypatch)
     assert (tmp_path / "log").stat().st_size < 20_000 and outcome.failures == ["Error at last"]
 
 
-def test_the_stages_fit_nine_minutes_and_eight_files():
-    assert sum(SECONDS.values()) < 9 * 60 - 10 and len(SECONDS) + 1 <= 8
-    assert runner.MAX_LOG_BYTES + 4 * runner.MAX_LINE_BYTES < 16 << 20
+def test_our_times_come_first_and_every_time_within_nine_minutes():
+    available = stages(Setting(sys.executable, Path("times.jsonl"), has_spconv_triton=True))
+    names = [stage.name for stage in available]
+    assert names == list(SECONDS) and names[:2] == ["build", "benchmarks"] and SECONDS["benchmarks"] <= 60
+    assert names[-2:] == ["tests", "sanitizer"] and sum(stage.seconds for stage in available[:-2]) < 9 * 60
+    assert len(names) * (runner.MAX_LOG_BYTES + 4 * runner.MAX_LINE_BYTES) < 16 << 20
 
 
 def test_failing_tests_are_named_and_one_fault_spoils_no_other(tmp_path):
@@ -157,13 +195,15 @@ def test_the_command_runs_the_chosen_stages_on_the_given_folders(python_with_a_g
         Path(folder).mkdir()
     Path("my wheels/peer.whl").touch()
     assert main(["out", "--scans", "my scans", "--peers", "my wheels", "--stages", "benchmarks,peers"]) == 0
-    assert {path.name for path in Path("out").iterdir()} == {"summary.md", "peers.log", "benchmarks.log"}
-    installed, tuned = Path("out/peers.log").read_text().splitlines()[1:]
+    alone, installed, compared = re.findall("^ran .*", Path("out/log.txt").read_text(), re.MULTILINE)
     assert (
-        "--no-index" in installed and f"{tmp_path}/my wheels/peer.whl" in installed and "tune_peer" in tuned
+        f"{tmp_path}/my scans --device cuda --record {tmp_path}/out/times.jsonl" in alone
+        and "--alone" in alone
     )
-    timed = Path("out/benchmarks.log").read_text().splitlines()[1]
-    assert f"{tmp_path}/my scans --device cuda" in timed and f"with {ROOT}/build/gpu-report/peers" in timed
+    assert "--no-index" in installed and f"{tmp_path}/my wheels/peer.whl" in installed
+    assert (
+        f"{tmp_path}/my scans --device cuda" in compared and f"with {ROOT}/build/gpu-report/peers" in compared
+    )
 
 
 def test_ending_the_command_ends_its_stage(python_with_a_gpu, tmp_path):
@@ -206,7 +246,7 @@ def test_without_a_gpu_it_says_so_in_one_line(tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        (["--stages", "check,dance"], "unknown stage 'dance'; the stages are build, check"),
+        (["--stages", "check,dance"], "unknown stage 'dance'; the stages are build, benchmarks, check"),
         (["--scans", "absent"], "absent is not a folder"),
         (["--peers", "."], "holds no wheels"),
         (["--time-scale", "nan"], "--time-scale must be above 0"),

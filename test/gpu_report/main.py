@@ -1,6 +1,6 @@
-"""Builds, checks, tests, sanitizes, times and profiles the CUDA code on this machine's GPU.
+"""Builds, times, checks, profiles, tests and sanitizes the CUDA code on this machine's GPU.
 
-OUT gets summary.md and a log for each stage. Nothing is downloaded. The exit status is 1 if a stage failed,
+OUT gets summary.md, times.jsonl and log.txt. Nothing is downloaded. The exit status is 1 if a stage failed,
 and 2 if there is no GPU.
 """
 
@@ -12,12 +12,13 @@ import sys
 import time
 from pathlib import Path
 
-from .machine import NoGpuError, describe
-from .runner import Outcome, Stage, run_stage
-from .stages import SECONDS, stages
+from .machine import ProbeError, describe
+from .report import TIMES, Report
+from .stages import SECONDS, Setting, stages
+from .summary import REHEARSAL
 
 PROBE_SECONDS = 60
-MAX_LISTED_LINES = 2000  # more than there are tests, so that every failing one is named
+REHEARSAL_TIME_SCALE = 10  # it may have two cores and no GPU
 
 
 def _parse_arguments(argv: list[str] | None) -> argparse.Namespace:
@@ -33,11 +34,20 @@ def _parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     parser.add_argument(
         "--time-scale",
         type=float,
-        default=1,
         metavar="FACTOR",
         help="multiplies the time limits, for a machine with fewer than 16 cores or a slow GPU",
     )
+    parser.add_argument(
+        "--prebuilt", action="store_true", help="use the library that is in this checkout, and build nothing"
+    )
+    parser.add_argument(
+        "--rehearse",
+        action="store_true",
+        help="run every stage on shrunken scenes, on the CPU if there is no GPU; the times mean nothing",
+    )
     args = parser.parse_args(argv)
+    if args.time_scale is None:
+        args.time_scale = REHEARSAL_TIME_SCALE if args.rehearse else 1
     args.stages = args.stages.split(",")
     if unknown := [name for name in args.stages if name not in SECONDS]:
         parser.error(f"unknown stage {unknown[0]!r}; the stages are {', '.join(SECONDS)}")
@@ -53,40 +63,25 @@ def _parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     return args
 
 
-def _summary(facts: dict[str, str], outcomes: dict[str, Outcome]) -> str:
-    lines = ["# GPU report", "", *(f"- {name}: {value}" for name, value in facts.items())]
-    lines += ["", "| Stage | Verdict | Seconds |", "|---|---|---:|"]
-    lines += [f"| {name} | {each.verdict} | {each.seconds:.0f} |" for name, each in outcomes.items()]
-    for name, outcome in outcomes.items():
-        failures = list(dict.fromkeys(outcome.failures))
-        if not failures and not outcome.results:
-            continue
-        lines += ["", f"## {name}", ""]
-        lines += [f"- {failure}" for failure in failures[:MAX_LISTED_LINES]]
-        if len(failures) > MAX_LISTED_LINES:
-            lines.append(f"- and {len(failures) - MAX_LISTED_LINES} more")
-        lines += [""] * bool(failures and outcome.results) + outcome.results[:MAX_LISTED_LINES]
-    return "\n".join(lines) + "\n"
+def _setting(args: argparse.Namespace, python: str, facts: dict[str, str]) -> Setting:
+    wheels = tuple(sorted(args.peers.resolve().glob("*.whl"))) if args.peers else ()
+    among_wheels = any(wheel.name.startswith("spconv_triton-") for wheel in wheels)
+    return Setting(
+        python,
+        args.out.resolve() / TIMES,
+        device="cpu" if facts["GPU"] == "none" else "cuda",
+        rehearsal=args.rehearse,
+        prebuilt=args.prebuilt,
+        scans=args.scans and args.scans.resolve(),
+        wheels=wheels,
+        has_spconv_triton=among_wheels or facts["spconv-triton"] == "installed",
+        time_scale=args.time_scale,
+    )
 
 
-def report(chosen: list[Stage], facts: dict[str, str], out: Path, seconds: float) -> int:
-    """Runs the stages in turn, and rewrites the summary after each. Returns the exit status.
-
-    A stage gets its own limit and the time that earlier ones did not use, so all end within `seconds`.
-    """
-    out.mkdir(parents=True, exist_ok=True)
-    deadline = time.monotonic() + seconds
-    outcomes = {stage.name: Outcome("not reached") for stage in chosen}
-    for index, stage in enumerate(chosen):
-        outcomes[stage.name].verdict = "unfinished"
-        (out / "summary.md").write_text(_summary(facts, outcomes))
-        reserved = sum(later.seconds for later in chosen[index + 1 :])
-        limit = max(stage.seconds / 2, deadline - time.monotonic() - reserved)
-        outcomes[stage.name] = outcome = run_stage(stage, limit, out / f"{stage.name}.log")
-        print(f"{stage.name}: {outcome.verdict}, {outcome.seconds:.0f} s", flush=True)
-    (out / "summary.md").write_text(_summary(facts, outcomes))
-    print(f"Wrote {out / 'summary.md'}")
-    return int(any(outcome.verdict != "passed" for outcome in outcomes.values()))
+def _no_gpu(cause: object) -> int:
+    print(f"gpu-report: no GPU to report on: {cause}", file=sys.stderr)
+    return 2
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -97,10 +92,20 @@ def main(argv: list[str] | None = None) -> int:
     )
     try:
         facts = describe(python, PROBE_SECONDS)
-    except NoGpuError as error:
-        print(f"gpu-report: no GPU to report on: {error}", file=sys.stderr)
+    except ProbeError as error:
+        return _no_gpu(error)
+    if facts["GPU"] == "none" and not args.rehearse:
+        return _no_gpu(f"torch {facts['torch']} finds no CUDA device; --rehearse needs none")
+
+    setting = _setting(args, python, facts)
+    if setting.has_spconv_triton:
+        facts["spconv-triton"] = "installed"
+    if args.rehearse:
+        facts = {"Mode": REHEARSAL, **facts}
+    available = stages(setting)
+    chosen = [stage for stage in available if stage.name in args.stages]
+    if not chosen:
+        print("gpu-report: those stages need spconv-triton; give its wheel with --peers", file=sys.stderr)
         return 2
-    seconds = {name: limit * args.time_scale for name, limit in SECONDS.items()}
-    scans, peers = (folder and folder.resolve() for folder in (args.scans, args.peers))
-    chosen = [stage for stage in stages(python, scans, peers, seconds) if stage.name in args.stages]
-    return report(chosen, facts, args.out, sum(seconds.values()) - (time.monotonic() - began))
+    seconds = sum(stage.seconds for stage in available) - (time.monotonic() - began)
+    return Report(chosen, facts, args.out).run(seconds)

@@ -9,13 +9,13 @@ import signal
 import subprocess
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO
 
 ROOT = Path(__file__).resolve().parents[2]
-MAX_LOG_BYTES = 15 << 20
+MAX_LOG_BYTES = 1500_000  # for each stage
 MAX_LINE_BYTES = 2000
 
 
@@ -29,7 +29,11 @@ class Stage:
     """Matches the lines that name what failed."""
     result: str = r"(?!)"
     """Matches the lines that belong in the summary however it went."""
+    shown: str = r"(?!)"
+    """Matches the lines that are printed as they come."""
     environment: dict[str, str] = field(default_factory=dict)
+    essential: bool = False
+    """It may use the later stages' time, since they do not run unless it passes."""
 
 
 @dataclass
@@ -43,17 +47,18 @@ class Outcome:
 class _Log:
     """Several commands write to it. It stops growing at its limit, but goes on noting what matters."""
 
-    def __init__(self, stage: Stage, file: IO[bytes], outcome: Outcome) -> None:
-        self._stage, self._file, self._outcome = stage, file, outcome
+    def __init__(self, stage: Stage, file: IO[bytes], outcome: Outcome, show: Callable[[str], None]) -> None:
+        self._stage, self._file, self._outcome, self._show = stage, file, outcome, show
+        self._end = file.tell() + MAX_LOG_BYTES
         self._lock = threading.Lock()
         self.last_lines: dict[str, str] = {}
 
     def write(self, line: str) -> None:
         with self._lock:
-            if self._file.tell() < MAX_LOG_BYTES:
+            if self._file.tell() < self._end:
                 self._file.write(f"{line}\n".encode())
-                if self._file.tell() >= MAX_LOG_BYTES:
-                    self._file.write(b"[the log is full]\n")
+                if self._file.tell() >= self._end:
+                    self._file.write(b"[this stage's log is full]\n")
 
     def follow(self, label: str, pipe: IO[bytes]) -> None:
         while raw := pipe.readline(MAX_LINE_BYTES):
@@ -66,6 +71,8 @@ class _Log:
                 self._outcome.failures.append(line)
             elif re.search(self._stage.result, text):
                 self._outcome.results.append(line)
+            elif re.search(self._stage.shown, text):
+                self._show(line)
 
 
 def _kill_with_descendants(process: subprocess.Popen[bytes]) -> None:
@@ -120,10 +127,12 @@ def _run_commands(stage: Stage, seconds: float, log: _Log) -> dict[str, int | No
     return statuses
 
 
-def run_stage(stage: Stage, seconds: float, path: Path) -> Outcome:
+def run_stage(stage: Stage, seconds: float, path: Path, show: Callable[[str], None] = print) -> Outcome:
+    """Appends to the log at `path`."""
     began, outcome = time.monotonic(), Outcome()
-    with path.open("wb", buffering=0) as file:
-        log = _Log(stage, file, outcome)
+    with path.open("ab", buffering=0) as file:
+        log = _Log(stage, file, outcome, show)
+        log.write(f"## {stage.name}")
         if missing := {command[0] for command in stage.commands.values() if not shutil.which(command[0])}:
             outcome.verdict = f"FAILED: {', '.join(sorted(missing))} was not found"
             log.write(outcome.verdict)
