@@ -22,6 +22,11 @@ BACK_ENDS = [
 ]
 
 
+def pytest_configure():
+    """Imports and tracing make objects by the million, so the garbage collector should wait for more."""
+    gc.set_threshold(50_000)
+
+
 def pytest_ignore_collect(collection_path):
     """The helper modules have no doctests, and some need packages that their tests do not."""
     return (collection_path.suffix == ".py" and not collection_path.name.startswith("test_")) or None
@@ -34,7 +39,10 @@ def pytest_collection_finish():
 
 @pytest.fixture(autouse=True)
 def seeded():
-    torch.manual_seed(0)
+    """`torch.manual_seed` records a stack trace for each absent device, which outlasts most tests."""
+    torch.default_generator.manual_seed(0)
+    if REAL_GPU:
+        torch.cuda.manual_seed_all(0)
 
 
 @pytest.fixture(autouse=True)

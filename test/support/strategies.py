@@ -35,7 +35,7 @@ class Case:
 
     def __init__(self, draw, device):
         self.draw, self._device = draw, device
-        torch.manual_seed(draw(st.integers(0, 2**16)))
+        torch.default_generator.manual_seed(draw(st.integers(0, 2**16)))
 
     def one_of(self, *options):
         return self.draw(st.sampled_from(options))
