@@ -112,7 +112,11 @@ def test_autocast_narrows_matrix_products_alone(device, name, dtype):
 
 
 @pytest.mark.parametrize(
-    ("name", "backend"), [*((name, "aot_eager") for name in CALLS), ("chamfer packed", "inductor")]
+    ("name", "backend"),
+    [
+        *((name, "aot_eager") for name in CALLS),
+        pytest.param("chamfer packed", "inductor", marks=pytest.mark.full),
+    ],
 )
 def test_compiles_whole(name, backend):
     op, inputs = TABLE[name].prepare()

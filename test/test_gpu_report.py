@@ -134,6 +134,7 @@ def test_our_times_come_first_and_every_time_within_nine_minutes():
     assert len(names) * (runner.MAX_LOG_BYTES + 4 * runner.MAX_LINE_BYTES) < 16 << 20
 
 
+@pytest.mark.full
 def test_failing_tests_are_named_and_one_fault_spoils_no_other(tmp_path):
     """The real stage's options, on tests whose GPU stops for good in the process that runs `test_faults`."""
     (tmp_path / "pytest.ini").write_text("[pytest]\nmarkers = gpu\n")

@@ -54,6 +54,7 @@ def test_only_chooses_by_dtype_and_name(capsys):
     assert "no case matches" in capsys.readouterr().err
 
 
+@pytest.mark.full
 def test_resumes_in_a_new_process_after_a_fault_that_stays(capfd, monkeypatch):
     def stopped(_):
         raise RuntimeError("CUDA error: an illegal memory access was encountered")

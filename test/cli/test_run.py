@@ -103,6 +103,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.full
 def test_a_torchrun_rank_and_its_spawned_worker_run_on_the_layers(site, tmp_path):
     (tmp_path / "train.py").write_text(TRAINING)
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]

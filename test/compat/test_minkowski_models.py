@@ -216,6 +216,7 @@ def test_no_rows(device):
     assert x.features_at_coordinates(points.new_zeros(1, 4)).tolist() == [[0, 0, 0]]
 
 
+@pytest.mark.full
 def test_it_compiles_with_graph_breaks():
     net = ME.MinkowskiConvolution(2, 2, 2, 2, dimension=3).double()
     x = random_tensor()

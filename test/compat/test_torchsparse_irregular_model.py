@@ -33,6 +33,7 @@ class Irregular(nn.Module):
         return joined
 
 
+@pytest.mark.full
 @both_dialects
 @pytest.mark.filterwarnings("ignore:.*duplicate coordinates")
 @pytest.mark.parametrize(

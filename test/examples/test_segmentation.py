@@ -118,6 +118,7 @@ def test_a_point_without_a_voxel_gets_zero_logits():
     assert (logits == 0).all(1).nonzero().tolist() == [[7]]
 
 
+@pytest.mark.full
 def test_two_ranks_see_the_batch_of_one(tmp_path, own_scans):
     run(tmp_path / "one", *own_scans, "--steps", "1", "--batch-size", "2")
     result = run(tmp_path / "two", *own_scans, "--steps", "1", "--batch-size", "1", launcher=on_two_ranks)

@@ -121,6 +121,7 @@ def fuzz(folder, count, seed):
     print(f"{read} read, {count - read} refused, slowest {slowest:.2f} s")
 
 
+@pytest.mark.full
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the cap on memory")
 def test_mutated_files(tmp_path):
     package("plyfile"), package("pypcd4"), package("laspy"), package("lazrs")

@@ -72,6 +72,7 @@ def test_an_empty_cloud_pools_to_zeros(device):
     assert pooled.any(1).tolist() == [True, False, True] and batch.tolist() == [0, 1, 2]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("training", [False, True])
 def test_an_exported_program_takes_other_sizes(training):
     def sample(sizes):

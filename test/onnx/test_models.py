@@ -30,6 +30,7 @@ def assert_runs_as_eager(run, model, *inputs):
     assert_agree(run(*inputs), [model(*inputs)])
 
 
+@pytest.mark.full
 def test_sparse_unet_through_a_file(tmp_path):
     model, rows = trained(SparseUNet(3, 5, channels=(8, 16))), torch.export.Dim("rows")
     example = SparseTensor(torch.randn(40, 3), voxel_coords(40))
@@ -66,6 +67,7 @@ def small_segmenter():
     return trained(PointNet2Segmenter(2, 5, npoints=[40, 8], radii=[0.2, 0.5], channels=[8, 16], nsample=6))
 
 
+@pytest.mark.full
 def test_dense_pointnet():
     model = small_segmenter()
     run = exported(model, (torch.rand(2, 60, 3), torch.randn(2, 2, 60)), ["bn", "b.n"])
@@ -73,6 +75,7 @@ def test_dense_pointnet():
         assert_runs_as_eager(run, model, torch.rand(clouds, count, 3), torch.randn(clouds, 2, count))
 
 
+@pytest.mark.full
 def test_packed_pointnet():
     def inputs(*sizes):
         return torch.rand(sum(sizes), 3), torch.randn(sum(sizes), 2), batch_of(sizes)
@@ -83,6 +86,7 @@ def test_packed_pointnet():
         assert_runs_as_eager(run, model, *inputs(*sizes))
 
 
+@pytest.mark.full
 def test_norms_fold_into_products_when_the_rows_depend_on_the_data():
     layer = trained(pk.nn.SetAbstraction(0, 4, [0.5], [3], [[4, 8]]))
     program = pk.onnx.export(layer, (torch.rand(20, 3), None, batch_of([8, 12])))
@@ -90,6 +94,7 @@ def test_norms_fold_into_products_when_the_rows_depend_on_the_data():
     assert operators.count("Gemm") == 2 and "BatchNormalization" not in operators
 
 
+@pytest.mark.full
 def test_spconv_detector_on_raw_points():
     class Detector(nn.Module):
         def __init__(self):
@@ -107,6 +112,7 @@ def test_spconv_detector_on_raw_points():
         assert_runs_as_eager(run, model, torch.rand(count, 4) * 2.2 - 0.1)
 
 
+@pytest.mark.full
 def test_spconv_inverse_layers_edited_indices_and_the_grids_bounds():
     class Net(nn.Module):
         def __init__(self):
