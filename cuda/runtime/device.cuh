@@ -36,6 +36,13 @@ namespace pk::gpu {
 
 using torch::stable::accelerator::DeviceGuard;
 
+// The block's dynamic shared memory, which `Device::launch_sharing<Shared>` has sized.
+template <class Shared>
+PK_DEVICE Shared& dynamic_shared() {
+  extern __shared__ uint4 dynamic_shared_words[];
+  return *reinterpret_cast<Shared*>(dynamic_shared_words);
+}
+
 // Looked up late, so that the extension also loads beside a torch that has no libtorch_cuda.
 inline cudaStream_t current_stream(int device) {
   static const auto find_stream = find_loaded_function<int32_t(int32_t, void**)>(
@@ -136,6 +143,11 @@ namespace pk::gpu {
 
 inline constexpr int kWarpSize = 32;
 inline constexpr int kBlockSize = 256;  // unless a kernel says otherwise
+
+// Shared memory for one block: what it gets unasked, the most on sm_75, and the most on every later GPU.
+inline constexpr size_t kDefaultSharedBytes = 48 << 10;
+inline constexpr size_t kSharedBytesOnSm75 = 64 << 10;
+inline constexpr size_t kSharedBytesFromSm80 = 99 << 10;
 
 template <class T>
 inline constexpr T kInfinity = std::numeric_limits<T>::infinity();
@@ -249,15 +261,20 @@ class Device {
   template <class... Parameters>
   void launch(void (*kernel)(Parameters...), int64_t blocks, int threads,
               std::type_identity_t<Parameters>... arguments) const {
-    if (blocks == 0) {
-      return;
+    enqueue(kernel, blocks, threads, 0, arguments...);
+  }
+
+  // For a kernel whose only shared memory is `dynamic_shared<Shared>()`.
+  template <class Shared, class... Parameters>
+  void launch_sharing(void (*kernel)(Parameters...), int64_t blocks, int threads,
+                      std::type_identity_t<Parameters>... arguments) const {
+    static_assert(sizeof(Shared) <= kSharedBytesFromSm80 && alignof(Shared) <= 16);
+    if (sizeof(Shared) > kDefaultSharedBytes) {
+      // Each GPU keeps its own copy of this setting, so it is made every time.
+      check(cudaFuncSetAttribute(reinterpret_cast<const void*>(kernel),
+                                 cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Shared)));
     }
-    require(blocks <= INT32_MAX, call.op, "the input is too large for one launch, at ", blocks, " blocks");
-    cudaLaunchConfig_t config = {};
-    config.gridDim = dim3(blocks);
-    config.blockDim = dim3(threads);
-    config.stream = stream_;
-    check(cudaLaunchKernelEx(&config, kernel, arguments...));
+    enqueue(kernel, blocks, threads, sizeof(Shared), arguments...);
   }
 
   // Launches at least `threads` threads, in blocks of kBlockSize.
@@ -317,6 +334,21 @@ class Device {
   const Call& call;
 
  private:
+  template <class Kernel, class... Arguments>
+  void enqueue(Kernel* kernel, int64_t blocks, int threads, size_t shared_bytes,
+               const Arguments&... arguments) const {
+    if (blocks == 0) {
+      return;
+    }
+    require(blocks <= INT32_MAX, call.op, "the input is too large for one launch, at ", blocks, " blocks");
+    cudaLaunchConfig_t config = {};
+    config.gridDim = dim3(blocks);
+    config.blockDim = dim3(threads);
+    config.dynamicSmemBytes = shared_bytes;
+    config.stream = stream_;
+    check(cudaLaunchKernelEx(&config, kernel, arguments...));
+  }
+
   void check(cudaError_t error) const {
     if (error != cudaSuccess) {
       check_status(error, call.op);

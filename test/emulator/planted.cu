@@ -108,7 +108,7 @@ Tensor planted_bug(Tensor values_in, int64_t number) {
     if (bug != kNoGuard) {
       guard.emplace(0);
     }
-    const cudaLaunchConfig_t config = {bug == kEmptyGrid ? 0u : kBlocks, kThreads,
+    const cudaLaunchConfig_t config = {bug == kEmptyGrid ? 0u : kBlocks, kThreads, 0,
                                        bug == kWrongStream ? nullptr : current_stream(0)};
     throw std::runtime_error(
         cudaGetErrorString(cudaLaunchKernelEx(&config, planted_kernel, bug, values, totals, copies)));
@@ -117,6 +117,40 @@ Tensor planted_bug(Tensor values_in, int64_t number) {
   device.zero(totals);
   device.launch(planted_kernel, kBlocks, bug == kHugeBlock ? 1025 : kThreads, bug, values, totals, copies);
   return totals.tensor();
+}
+
+// test_emulator.py lists these in the same order too.
+enum DynamicBug { kNoDynamicBug, kDynamicRace, kPastDynamicEnd, kNotAllowed, kNotSized };
+
+// More than an sm_75 has. Only its last values are used.
+constexpr int kDynamicValues = 20 << 10;
+using DynamicValues = float[kDynamicValues];
+
+// Reverses the values.
+__global__ void planted_dynamic_kernel(DynamicBug bug, Ptr<const float> values, Ptr<float> reversed) {
+  float* tile = dynamic_shared<DynamicValues>() + kDynamicValues - kThreads;
+  tile[threadIdx.x + (bug == kPastDynamicEnd)] = values[threadIdx.x];
+  if (bug != kDynamicRace) {
+    __syncthreads();
+  }
+  reversed[threadIdx.x] = tile[kThreads - 1 - threadIdx.x];
+}
+
+Tensor planted_dynamic(Tensor values_in, int64_t number) {
+  const DynamicBug bug = static_cast<DynamicBug>(number);
+  const Call call("planted_dynamic", values_in);
+  const auto values = call.input<float>("values", values_in, {kThreads});
+  const auto reversed = call.output<float>({kThreads});
+  const Device device(call);
+  if (bug == kNotAllowed) {  // Device cannot make this mistake
+    const cudaLaunchConfig_t config = {1, kThreads, sizeof(DynamicValues), current_stream(0)};
+    check_status(cudaLaunchKernelEx(&config, planted_dynamic_kernel, bug, values, reversed), call.op);
+  } else if (bug == kNotSized) {
+    device.launch(planted_dynamic_kernel, 1, kThreads, bug, values, reversed);
+  } else {
+    device.launch_sharing<DynamicValues>(planted_dynamic_kernel, 1, kThreads, bug, values, reversed);
+  }
+  return reversed.tensor();
 }
 
 // Lists the threads in the order that they ran.
@@ -138,10 +172,12 @@ Tensor planted_order(Tensor like) {
 
 STABLE_TORCH_LIBRARY_FRAGMENT(points_kernels_emulated, library) {
   library.def("planted_bug(Tensor values, int bug) -> Tensor");
+  library.def("planted_dynamic(Tensor values, int bug) -> Tensor");
   library.def("planted_order(Tensor like) -> Tensor");
 }
 
 PK_REGISTER_CUDA_OPS {
   PK_CUDA_OP(planted_bug);
+  PK_CUDA_OP(planted_dynamic);
   PK_CUDA_OP(planted_order);
 }

@@ -32,6 +32,12 @@ BUGS = {
     "wrong stream": "stream other than the current one",
     "no guard": "not guarded",
 }
+DYNAMIC_BUGS = {
+    "missing barrier": "race on shared|uninitialised shared",
+    "write past end": "write out of bounds",
+    "over 48 KB unasked": "too much shared memory",
+    "no size": "asked for no dynamic shared memory",
+}
 VALUES = torch.arange(128.0)
 TOTALS = VALUES.view(2, 64).sum(0).flip(0).view(32, 2).flip(1).flatten()
 planted = torch.ops.points_kernels_emulated
@@ -44,6 +50,20 @@ def test_catches_the_bug_and_then_runs_the_right_kernel(order, bug):
         with pytest.raises(RuntimeError, match=f"emulator: .*({BUGS[bug]})"):
             planted.planted_bug(VALUES, list(BUGS).index(bug) + 1)
         assert torch.equal(planted.planted_bug(VALUES, 0), TOTALS)
+
+
+@pytest.mark.parametrize("order", ORDERS)
+@pytest.mark.parametrize("bug", DYNAMIC_BUGS)
+def test_checks_dynamic_shared_memory_too(order, bug):
+    with emulated(order):
+        with pytest.raises(RuntimeError, match=f"emulator: .*({DYNAMIC_BUGS[bug]})"):
+            planted.planted_dynamic(VALUES[:64], list(DYNAMIC_BUGS).index(bug) + 1)
+        assert torch.equal(planted.planted_dynamic(VALUES[:64], 0), VALUES[:64].flip(0))
+
+
+def test_an_old_gpu_has_less_shared_memory():
+    with emulated(architecture=75), pytest.raises(RuntimeError, match="too much shared memory for this GPU"):
+        planted.planted_dynamic(VALUES[:64], 0)
 
 
 def test_an_old_gpu_lacks_the_new_instructions():

@@ -16,6 +16,11 @@
 
 namespace pk::gpu {
 
+template <class Shared>
+Shared& dynamic_shared() {
+  return *static_cast<Shared*>(simt::dynamic_shared_memory());
+}
+
 // Work sent to the device outside a guard, or to any other stream, fails.
 class DeviceGuard {
  public:

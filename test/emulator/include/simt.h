@@ -34,6 +34,9 @@ void sync_warp(uint32_t mask);
 // The block's copy of the variable declared at `site`.
 void* shared_memory(const void* site, size_t bytes);
 
+// The block's copy of the bytes that the launch asked for.
+void* dynamic_shared_memory();
+
 // The caller then makes the change itself, which is safe because only one thread runs at a time.
 void check_atomic(const void* address, size_t bytes);
 

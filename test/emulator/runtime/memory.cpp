@@ -13,8 +13,7 @@
 namespace simt {
 namespace {
 
-constexpr size_t kMaxSharedBytes = 48 << 10;  // what every GPU gives a block without being asked
-constexpr int kPoison = 0xfe;                 // an absurd number in every dtype, and not -1
+constexpr int kPoison = 0xfe;  // an absurd number in every dtype, and not -1
 
 // Two accesses that no barrier orders are enough to catch a later one that conflicts with any.
 struct Recent {
@@ -70,6 +69,8 @@ struct Region {
 };
 
 std::vector<Region> regions;  // newest first, since those are the most used
+size_t dynamic_shared_bytes;
+size_t shared_limit;
 
 Region* find(const void* address, size_t bytes) {
   for (Region& region : regions) {
@@ -139,7 +140,7 @@ void* shared_memory(const void* site, size_t bytes) {
       total += region.bytes;
     }
   }
-  if (total > kMaxSharedBytes) {
+  if (total > shared_limit) {
     fail("too much shared memory");
   }
   void* memory = std::malloc(bytes);
@@ -149,7 +150,16 @@ void* shared_memory(const void* site, size_t bytes) {
   return memory;
 }
 
-void reset_shared() {
+void* dynamic_shared_memory() {
+  if (dynamic_shared_bytes == 0) {
+    fail("the launch asked for no dynamic shared memory");
+  }
+  return shared_memory(&dynamic_shared_bytes, dynamic_shared_bytes);
+}
+
+void reset_shared(size_t dynamic_bytes, size_t limit) {
+  dynamic_shared_bytes = dynamic_bytes;
+  shared_limit = limit;
   std::erase_if(regions, [](const Region& region) { return region.site; });
 }
 

@@ -30,7 +30,11 @@ void forget_tensors();
 bool host_writes(const void* address, size_t bytes);
 bool host_reads(const void* address, size_t bytes);
 
-// Frees the last launch's shared memory.
-void reset_shared();
+// What every GPU gives a block without being asked.
+inline constexpr size_t kDefaultSharedBytes = 48 << 10;
+
+// Frees the last launch's shared memory. The next has `dynamic_bytes`, and at most `limit` with its static
+// ones.
+void reset_shared(size_t dynamic_bytes, size_t limit);
 
 }  // namespace simt

@@ -2,6 +2,7 @@
 #include <emulated_device.h>
 
 #include <cstring>
+#include <map>
 
 #include "memory.h"
 #include "scheduler.h"
@@ -27,6 +28,10 @@ namespace {
 Stream torchs_stream;
 int guards = 0;
 std::string last_error;
+std::map<const void*, size_t> shared_allowed;  // by cudaFuncSetAttribute, until the op ends
+
+// The most shared memory that a block can have, on the smallest GPU of this generation.
+size_t shared_capacity() { return (simt::has_sm80() ? 99 : 64) << 10; }
 
 cudaError_t refuse(std::string reason) {
   last_error = "emulator: " + std::move(reason);
@@ -47,6 +52,7 @@ pk::gpu::DeviceGuard::DeviceGuard(int) { ++guards; }
 pk::gpu::DeviceGuard::~DeviceGuard() {
   if (--guards == 0) {
     simt::forget_tensors();
+    shared_allowed.clear();
   }
 }
 
@@ -70,9 +76,13 @@ cudaError_t simt::launch(const cudaLaunchConfig_t& config, const void* kernel, s
   if (parameter_bytes > 4096) {
     return refuse("too many bytes of parameters");
   }
+  const size_t limit = config.dynamicSmemBytes <= shared_allowed[kernel] && shared_allowed[kernel] > 0
+                           ? shared_capacity()
+                           : kDefaultSharedBytes;
+  reset_shared(config.dynamicSmemBytes, limit);
   const int64_t read_before = global_bytes_read;
   const std::optional<std::string> failure = run_grid(grid, block, body, simt_controls.order);
-  reset_shared();
+  reset_shared(0, 0);
   simt_controls.on_launch(kernel, grid.x * grid.y * grid.z, threads, global_bytes_read - read_before);
   return failure ? refuse(*failure) : cudaSuccess;
 }
@@ -109,6 +119,14 @@ cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr, int) {
   *value = simt_controls.multiprocessors;
+  return cudaSuccess;
+}
+
+cudaError_t cudaFuncSetAttribute(const void* kernel, cudaFuncAttribute, int bytes) {
+  if (static_cast<size_t>(bytes) > shared_capacity()) {
+    return refuse("too much shared memory for this GPU");
+  }
+  shared_allowed[kernel] = bytes;
   return cudaSuccess;
 }
 
