@@ -4,14 +4,15 @@
 // bisects for the first and gallops on to the others. What it finds goes into a table of taps by outputs,
 // from which come both the lists of pairs and the plan.
 #include "args/kernel_map.h"
-#include "sparse/table_plan.cuh"
+#include "sparse/neighbour_table.cuh"
 #include "sparse/wide_key.cuh"
 
 namespace pk::gpu {
 namespace {
 
 // Up to this many, the lists get room for every pair that might exist, which spares a sync. That wastes at
-// most 128 MB. A larger map takes so long that a sync does not matter.
+// most 128 MB. A larger map takes so long that a sync does not matter. A link plan would waste as
+// much again, so its pairs are always counted.
 constexpr int64_t kMaxPairsUncounted = 1 << 24;
 
 struct alignas(16) AlignedSite : Site {};
@@ -19,29 +20,42 @@ struct alignas(16) AlignedSite : Site {};
 // Moves forward through sorted sites.
 class Cursor {
  public:
-  PK_DEVICE Cursor(const AlignedSite* sites, uint32_t count) : sites_(sites), count_(count) {}
+  // Stands at the first site that is not before `key`.
+  PK_DEVICE Cursor(const AlignedSite* sites, uint32_t count, const WideKey& key)
+      : sites_(sites), count_(count) {
+    bisect(key, count_);
+  }
 
   // The first rank that holds `key`, or -1. Keys must come in ascending order.
   PK_DEVICE int32_t find(const WideKey& key) {
-    if (!started_) {
-      started_ = true;
-      bisect(key, count_);
-    } else if (at_ < count_ && here_ < key) {
+    if (here_ < key) {
+      // Within a column of taps, the next site is nearly always far enough.
       ++at_;
-      uint32_t end = at_;
-      for (uint32_t step = 1; end < count_ && key_at(end) < key; step *= 2) {
-        at_ = end + 1;
-        end += step;
+      arrive();
+      if (here_ < key) {
+        gallop(key);
       }
-      bisect(key, min(end, count_));
     }
-    return at_ < count_ && here_ == key ? static_cast<int32_t>(at_) : -1;
+    return here_ == key && at_ < count_ ? static_cast<int32_t>(at_) : -1;
   }
 
  private:
   PK_DEVICE WideKey key_at(uint32_t rank) const {
     const AlignedSite site = sites_[rank];
     return WideKey::of(site);
+  }
+
+  // Past the last site, no key is after the cursor's.
+  PK_DEVICE void arrive() { here_ = at_ < count_ ? key_at(at_) : WideKey{INT64_MAX, INT64_MAX}; }
+
+  PK_DEVICE void gallop(const WideKey& key) {
+    ++at_;
+    uint32_t end = at_ + 1;
+    for (uint32_t step = 4; end < count_ && key_at(end) < key; step *= 2) {
+      at_ = end + 1;
+      end += step;
+    }
+    bisect(key, min(end, count_));
   }
 
   PK_DEVICE void bisect(const WideKey& key, uint32_t end) {
@@ -53,16 +67,13 @@ class Cursor {
         end = middle;
       }
     }
-    if (at_ < count_) {
-      here_ = key_at(at_);
-    }
+    arrive();
   }
 
   const AlignedSite* sites_;
   uint32_t count_;
   uint32_t at_ = 0;
-  WideKey here_ = {};
-  bool started_ = false;
+  WideKey here_;
 };
 
 // Which part of the table each thread fills. A stretch is a warp's coarse sites, and pairs are counted as
@@ -88,21 +99,28 @@ __global__ void __launch_bounds__(kBlockSize)
   }
   const bool exists = rank < grid.outputs;
   const AlignedSite site = coarse[exists ? rank : 0];
-  const auto along = [&](int axis, int i) {
-    return site.at[axis + 1] * window.stride.at[axis] + window.offset(axis, i);
+  const auto first_along = [&](int axis) {
+    return site.at[axis + 1] * window.stride.at[axis] + window.offset(axis, 0);
   };
   const auto fits = [](int64_t value) { return value == static_cast<int32_t>(value); };
-
-  Cursor cursor(fine, fine_count);
+  const int64_t x = first_along(0) + grid.plane() * window.dilation.at[0];
+  const bool plane_exists = exists && fits(x);
+  const int64_t first_z = first_along(2);
+  int64_t y = first_along(1);
+  // If the first tap lies outside int32, the cursor starts before the whole plane.
+  const bool starts_inside = fits(y) && fits(first_z);
+  Cursor cursor(
+      fine, fine_count,
+      WideKey::of(site.at[0], x, starts_inside ? y : INT32_MIN, starts_inside ? first_z : INT32_MIN));
   int32_t* found = table + grid.first_tap() * grid.outputs + rank;
   int64_t* count = counts + grid.first_tap() * grid.stretches + rank / kWarpSize;
-  const int64_t x = along(0, grid.plane());
-  for (int j = 0; j < window.size.at[1]; ++j) {
-    const int64_t y = along(1, j);
-    for (int k = 0; k < window.size.at[2]; ++k, found += grid.outputs, count += grid.stretches) {
-      const int64_t z = along(2, k);
-      const bool possible = exists && fits(x) && fits(y) && fits(z);
-      const int32_t hit = possible ? cursor.find(WideKey::of(site.at[0], x, y, z)) : -1;
+  for (int j = window.size.at[1]; j > 0; --j, y += window.dilation.at[1]) {
+    const bool column_exists = plane_exists && fits(y);
+    int64_t z = first_z;
+#pragma unroll 1
+    for (int k = window.size.at[2]; k > 0;
+         --k, z += window.dilation.at[2], found += grid.outputs, count += grid.stretches) {
+      const int32_t hit = column_exists && fits(z) ? cursor.find(WideKey::of(site.at[0], x, y, z)) : -1;
       if (exists) {
         *found = hit;
       }
@@ -148,7 +166,7 @@ Ptr<const AlignedSite> aligned(const Call& call, const View<const Site>& sites) 
 PlannedMap window_map(Tensor fine, Tensor fine_rows, Tensor coarse, Tensor coarse_rows,
                       std::vector<int64_t> size, std::vector<int64_t> stride, std::vector<int64_t> padding,
                       std::vector<int64_t> dilation) {
-  static_assert(Window::kMaxTaps <= TablePlan::kMaxTaps);
+  static_assert(Window::kMaxTaps < kBlockSize, "some kernels give each tap a thread of one block");
   const Window window("kernel_map", size, stride, padding, dilation);
   const WindowMapArgs args(fine, fine_rows, coarse, coarse_rows);
   const Device device(args);
@@ -166,7 +184,9 @@ PlannedMap window_map(Tensor fine, Tensor fine_rows, Tensor coarse, Tensor coars
                 args.fine.size(0), aligned(args, args.coarse), table, counts);
   const auto ends = running_sums(device, counts.tensor());
 
-  const int64_t room = table.numel() <= kMaxPairsUncounted ? table.numel() : read_total(device, ends);
+  const bool tabled = window.taps <= TablePlan::kMaxTaps;
+  const int64_t room =
+      tabled && table.numel() <= kMaxPairsUncounted ? table.numel() : read_total(device, ends);
   require_pairs(room);
   const auto sources = args.output<int32_t>({room});
   const auto targets = args.output<int32_t>({room});
@@ -181,7 +201,7 @@ PlannedMap window_map(Tensor fine, Tensor fine_rows, Tensor coarse, Tensor coars
                                      .tap_starts = tap_starts,
                                      .outputs = outputs,
                                      .taps = window.taps};
-  const auto plan = make_table_plan(device, neighbours);
+  const auto plan = tabled ? make_table_plan(device, neighbours) : make_link_plan(device, neighbours, room);
   return {sources.tensor(), targets.tensor(), tap_starts.tensor(), plan.tensor()};
 }
 

@@ -1,10 +1,14 @@
-// Chooses a plan's form, and makes link plans: with one sort to gather each output's pairs, and one by mask.
-#include "table_plan.cuh"
+// Chooses a plan's form, and makes link plans. Each output's links come from a neighbour table, or else from
+// a sort of the pairs. Another sort then orders the outputs by mask.
+#include "neighbour_table.cuh"
 
 namespace pk::gpu {
 namespace {
 
-constexpr int kMaskBits = 31;  // more taps than this share bits with their neighbours
+constexpr int kMaskBits = 31;
+
+// With more taps than a mask has bits, neighbours share one.
+PK_DEVICE int shared_bit(int64_t tap, int64_t taps) { return tap * kMaskBits / taps; }
 
 // Unused slots at the end of the pair lists get the largest key, and so sort last.
 __global__ void target_key_kernel(PairLists map, Ptr<int32_t> keys) {
@@ -27,40 +31,75 @@ __global__ void list_links_kernel(PairLists map, Ptr<const int64_t> by_target, P
 }
 
 __global__ void tap_mask_kernel(PairLists map, LinkPlan plan, Ptr<const int32_t> sorted_targets,
-                                Ptr<int32_t> starts, Ptr<int32_t> keys) {
+                                Ptr<int64_t> ends, Ptr<int32_t> keys) {
   PK_SHARED(bits, int[kWarpSize]);
   if (plan.taps <= kMaskBits && warp_in_block() == 0) {
     bits[lane()] = bit_of_lanes_tap(map.tap_starts, map.taps);
   }
   __syncthreads();
   const int64_t rank = thread_number();
-  if (rank > plan.outputs) {
+  if (rank >= plan.outputs) {
     return;
   }
   int64_t index = partition_point(0, plan.pairs, [&](int64_t i) { return sorted_targets[i] < rank; });
-  starts[rank] = index;
-  if (rank == plan.outputs) {
-    return;
-  }
   uint32_t mask = 0;
   for (; index < plan.pairs && sorted_targets[index] == rank; ++index) {
     const int64_t tap = plan.link(index).tap;
-    mask |= 1u << (plan.taps <= kMaskBits ? bits[tap] : tap * kMaskBits / plan.taps);
+    mask |= 1u << (plan.taps <= kMaskBits ? bits[tap] : shared_bit(tap, plan.taps));
   }
+  ends[rank] = index;
   keys[rank] = gray_index(mask);
 }
 
-__global__ void list_outputs_kernel(PairLists map, Ptr<const int64_t> by_mask, Ptr<const int32_t> starts,
-                                    Ptr<int32_t> words) {
+__global__ void count_links_kernel(NeighbourTable table, Ptr<int64_t> counts, Ptr<int32_t> keys) {
+  PK_SHARED(tap_bits, uint32_t[kBlockSize]);
+  tap_bits[threadIdx.x] = threadIdx.x < table.taps ? 1u << shared_bit(threadIdx.x, table.taps) : 0;
+  __syncthreads();
+  const int64_t rank = thread_number();
+  if (rank >= table.outputs) {
+    return;
+  }
+  int count = 0;
+  uint32_t mask = 0;
+  table.for_each_neighbour(rank, [&](int tap, int32_t) {
+    ++count;
+    mask |= tap_bits[tap];
+  });
+  counts[rank] = count;
+  keys[rank] = gray_index(mask);
+}
+
+__global__ void link_neighbours_kernel(NeighbourTable table, Ptr<const int64_t> ends, Ptr<int32_t> words) {
+  const int64_t rank = thread_number();
+  if (rank >= table.outputs) {
+    return;
+  }
+  int32_t* link = words + 3 * table.outputs + 2 * (rank > 0 ? ends[rank - 1] : 0);
+  table.for_each_neighbour(rank, [&](int tap, int32_t source_rank) {
+    link[0] = tap;
+    link[1] = table.source_rows[source_rank];
+    link += 2;
+  });
+}
+
+__global__ void list_outputs_kernel(int64_t outputs, Ptr<const int32_t> target_rows,
+                                    Ptr<const int64_t> by_mask, Ptr<const int64_t> ends, Ptr<int32_t> words) {
   const int64_t position = thread_number();
-  if (position >= map.outputs) {
+  if (position >= outputs) {
     return;
   }
   const int64_t rank = by_mask[position];
   int32_t* output = words + 3 * position;
-  output[0] = map.target_rows[rank];
-  output[1] = starts[rank];
-  output[2] = starts[rank + 1];
+  output[0] = target_rows[rank];
+  output[1] = rank > 0 ? ends[rank - 1] : 0;
+  output[2] = ends[rank];
+}
+
+// Writes the plan's first part. By rank, `keys` order the outputs and `ends` say where their links end.
+void list_outputs(const Device& device, Ptr<const int32_t> target_rows, const View<int32_t>& keys,
+                  const View<const int64_t>& ends, const View<int32_t>& words) {
+  const auto by_mask = sort<int32_t>(device, keys.tensor()).origins;
+  device.launch_threads(list_outputs_kernel, keys.numel(), keys.numel(), target_rows, by_mask, ends, words);
 }
 
 View<int32_t> make_link_plan(const Device& device, const KernelMapView& map) {
@@ -73,16 +112,28 @@ View<int32_t> make_link_plan(const Device& device, const KernelMapView& map) {
   const auto by_target = sort<int32_t>(device, targets.tensor());  // stable, so taps still ascend
   device.launch_threads(list_links_kernel, map.pairs, lists, by_target.origins, words);
 
-  const auto starts = device.call.output<int32_t>({map.outputs + 1});
+  const auto ends = device.call.output<int64_t>({map.outputs});
   const auto keys = device.call.output<int32_t>({map.outputs});
   const LinkPlan plan(map, words);
-  device.launch_threads(tap_mask_kernel, map.outputs + 1, lists, plan, by_target.keys, starts, keys);
-  const auto by_mask = sort<int32_t>(device, keys.tensor()).origins;
-  device.launch_threads(list_outputs_kernel, map.outputs, lists, by_mask, starts, words);
+  device.launch_threads(tap_mask_kernel, map.outputs, lists, plan, by_target.keys, ends, keys);
+  list_outputs(device, map.target_rows, keys, View<const int64_t>(ends.tensor()), words);
   return words;
 }
 
 }  // namespace
+
+View<int32_t> make_link_plan(const Device& device, const NeighbourTable& table, int64_t pairs) {
+  const int64_t outputs = table.outputs;
+  const auto words = device.call.output<int32_t>({LinkPlan::length_for(table.taps, outputs, pairs)});
+  device.zero(words);
+  const auto counts = device.call.output<int64_t>({outputs});
+  const auto keys = device.call.output<int32_t>({outputs});
+  device.launch_threads(count_links_kernel, outputs, table, counts, keys);
+  const auto ends = running_sums(device, counts.tensor());
+  device.launch_threads(link_neighbours_kernel, outputs, table, ends, words);
+  list_outputs(device, table.target_rows, keys, ends, words);
+  return words;
+}
 
 View<const int32_t> make_plan(const Device& device, const KernelMapView& map, bool one_per_tap) {
   const bool tabled = one_per_tap && map.taps <= TablePlan::kMaxTaps;

@@ -90,10 +90,12 @@ struct LinkPlan {
       : words(words), pairs(map.pairs), taps(map.taps), inputs(map.inputs), outputs(map.outputs) {}
 
   // A plan's length tells its form, so a link plan that would be as long as a table takes one more word.
-  static int64_t length_for(const KernelMapView& map) {
-    const int64_t length = 3 * map.outputs + 2 * map.pairs;
-    return length + (length == TablePlan::length_for(map.taps, map.outputs));
+  static int64_t length_for(int64_t taps, int64_t outputs, int64_t pairs) {
+    const int64_t length = 3 * outputs + 2 * pairs;
+    return length + (length == TablePlan::length_for(taps, outputs));
   }
+
+  static int64_t length_for(const KernelMapView& map) { return length_for(map.taps, map.outputs, map.pairs); }
 
   // Unused positions past the last give row -1 and no links.
   PK_DEVICE Output output(int64_t position) const {

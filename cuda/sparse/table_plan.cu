@@ -2,7 +2,7 @@
 //
 // Masks of up to eight bits take one pass of a counting sort, and longer ones take torch's sort. Both are
 // stable, so a map always gets the same plan.
-#include "table_plan.cuh"
+#include "neighbour_table.cuh"
 
 namespace pk::gpu {
 namespace {

@@ -35,7 +35,7 @@ struct KernelMapArgs : Call {
 
 // A small kernel. Along each axis, its tap i has offset dilation * i - padding.
 struct Window {
-  static constexpr int kMaxTaps = 31;  // so that a mask of them is a positive int32
+  static constexpr int kMaxTaps = 125;  // so that a table of taps by outputs is of tolerable size
 
   Window(const char* op, const std::vector<int64_t>& size_in, const std::vector<int64_t>& stride_in,
          const std::vector<int64_t>& padding_in, const std::vector<int64_t>& dilation_in)

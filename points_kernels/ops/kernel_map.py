@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._core.library import define, dynamic_size
 
-MAX_WINDOW_TAPS = 31
+MAX_WINDOW_TAPS = 125
 LISTS_SCHEMA = "Tensor sources, Tensor targets, Tensor tap_starts, Tensor source_rows, Tensor target_rows"
 OPERANDS_SCHEMA = f"{LISTS_SCHEMA}, Tensor? plan, Tensor? reversed_plan"
 OPERAND_COUNT = OPERANDS_SCHEMA.count("Tensor")
