@@ -13,7 +13,7 @@ from torch import Tensor
 from .scenes import Scenes
 from .sparse_jobs import submanifold_map
 
-TILE_ROWS, TAPS = (64, 128), 27  # as in cuda/conv.cu; cuda/support/plan.cuh gives the plan's layout
+TILE_ROWS, TAPS = (64, 128), 27  # as in cuda/conv.cu; cuda/sparse/plan.cuh gives the plan's layout
 
 
 def _useful_share(present: Tensor, rows: int) -> float:

@@ -60,7 +60,7 @@ class Convolution {
   template <class Stored>
   void pack_weights(int64_t tap) const {
     const WeightLayout& layout = args_.layout;
-    const auto round = [rounded = args_.rounded](Vec<Acc> weights) {
+    const auto round = [rounded = args_.options.rounded](Vec<Acc> weights) {
       return rounded ? rounded_to<T>(weights) : weights;
     };
     for (int64_t run = 0; run < runs_; ++run) {
@@ -175,11 +175,15 @@ Tensor plan_conv(Tensor sources, Tensor targets, Tensor tap_starts, Tensor sourc
   return call.allocate({0}, ScalarType::Int);
 }
 
-Tensor convolve(Tensor features, Tensor weight, OptionalTensor bias, Tensor sources, Tensor targets,
-                Tensor tap_starts, Tensor source_rows, Tensor target_rows, OptionalTensor /*plan*/,
-                int64_t groups, bool /*tf32*/, bool transposed, bool mirrored, bool rounded,
-                OptionalTensor mean, OptionalTensor variance, OptionalTensor norm_weight,
-                OptionalTensor norm_bias, double eps, OptionalTensor residual, bool relu) {
+// Packing is a small part of a CPU's work, so it takes no packed weights and hands none over.
+std::tuple<Tensor, OptionalTensor> convolve(Tensor features, Tensor weight, OptionalTensor bias,
+                                            Tensor sources, Tensor targets, Tensor tap_starts,
+                                            Tensor source_rows, Tensor target_rows, OptionalTensor /*plan*/,
+                                            int64_t groups, bool /*tf32*/, bool transposed, bool mirrored,
+                                            bool rounded, OptionalTensor /*packed*/, bool /*pack_transposed*/,
+                                            OptionalTensor mean, OptionalTensor variance,
+                                            OptionalTensor norm_weight, OptionalTensor norm_bias, double eps,
+                                            OptionalTensor residual, bool relu) {
   return dispatch_features("sparse_conv", features, [&]<class T>() {
     const MapTensors map = {sources, targets, tap_starts, source_rows, target_rows};
     const WeightOptions options = {.transposed = transposed, .mirrored = mirrored, .rounded = rounded};
@@ -194,7 +198,7 @@ Tensor convolve(Tensor features, Tensor weight, OptionalTensor bias, Tensor sour
     if (args.out.numel() > 0) {
       Convolution<T, FmaProduct<acc_t<T>>>(args).run();
     }
-    return args.out.tensor();
+    return std::tuple(args.out.tensor(), OptionalTensor());
   });
 }
 
@@ -202,10 +206,12 @@ Tensor convolve(Tensor features, Tensor weight, OptionalTensor bias, Tensor sour
 Tensor sparse_conv(Tensor features, Tensor weight, OptionalTensor bias, Tensor sources, Tensor targets,
                    Tensor tap_starts, Tensor source_rows, Tensor target_rows, OptionalTensor plan,
                    OptionalTensor /*reversed_plan*/, int64_t groups, bool tf32) {
-  return convolve(features, weight, bias, sources, targets, tap_starts, source_rows, target_rows, plan,
-                  groups, tf32, /*transposed=*/false, /*mirrored=*/false, /*rounded=*/false, /*mean=*/{},
-                  /*variance=*/{}, /*norm_weight=*/{}, /*norm_bias=*/{}, /*eps=*/0, /*residual=*/{},
-                  /*relu=*/false);
+  return std::get<0>(convolve(features, weight, bias, sources, targets, tap_starts, source_rows, target_rows,
+                              plan, groups, tf32, /*transposed=*/false, /*mirrored=*/false, /*rounded=*/false,
+                              /*packed=*/{}, /*pack_transposed=*/false, /*mean=*/{},
+                              /*variance=*/{}, /*norm_weight=*/{}, /*norm_bias=*/{}, /*eps=*/0,
+                              /*residual=*/{},
+                              /*relu=*/false));
 }
 
 }  // namespace

@@ -2,7 +2,7 @@
 //
 // Both have the same two members, so one kernel template serves every dtype and GPU:
 //   add(a, b)         adds one stage's product
-//   for_each(visit)   calls visit(row, column, sum) on each of the thread's sums
+//   for_each(visit)   calls visit(row, column, sums) on each Pack of adjacent sums that the thread has
 #pragma once
 
 #include "../runtime/warp.cuh"
@@ -17,7 +17,7 @@ class TensorCoreMma {
  public:
   PK_DEVICE void add(const A& a, const B& b) {
 #pragma unroll
-    for (int first_k = 0; first_k < kBlockK<T>; first_k += 2 * kPerChunk<T>) {
+    for (int first_k = 0; first_k < A::kBlockK; first_k += 2 * kPerChunk<T>) {
       uint32_t left[kRepeatM][4];
       uint32_t right[4];
 #pragma unroll
@@ -45,8 +45,9 @@ class TensorCoreMma {
 #pragma unroll
       for (int j = 0; j < 2 * kRepeatN; ++j) {
 #pragma unroll
-        for (int n = 0; n < 4; ++n) {
-          visit(row + 16 * i + n / 2 * 8, column + 8 * j + n % 2, sums_[i][j][n]);
+        for (int half = 0; half < 2; ++half) {
+          const Pack<float, 2> sums = {sums_[i][j][2 * half], sums_[i][j][2 * half + 1]};
+          visit(row + 16 * i + 8 * half, column + 8 * j, sums);
         }
       }
     }
@@ -54,7 +55,7 @@ class TensorCoreMma {
 
  private:
   using T = typename A::Value;
-  static constexpr int kWarpM = A::kExtent / (A::kThreads / kWarpSize / WarpsN);
+  static constexpr int kWarpM = A::kExtent / (kMmaWarps / WarpsN);
   static constexpr int kWarpN = B::kExtent / WarpsN;
   static constexpr int kRepeatM = kWarpM / 16;
   static constexpr int kRepeatN = kWarpN / 16;
@@ -87,7 +88,7 @@ class TensorCoreMma {
         quarters[i] = bits_as<uint32_t>(*value);
       }
     }
-    if constexpr (std::is_same_v<T, float>) {
+    if constexpr (std::is_same_v<T, float> && !Operand::kRounded) {
 #pragma unroll
       for (uint32_t& quarter : quarters) {
         quarter = ptx::round_to_tf32(quarter);
@@ -105,7 +106,7 @@ class SimtMma {
  public:
   PK_DEVICE void add(const A& a, const B& b) {
 #pragma unroll 1
-    for (int first_k = 0; first_k < kBlockK<T>; first_k += kVector) {
+    for (int first_k = 0; first_k < A::kBlockK; first_k += kVector) {
       Acc left[kRepeatM][kVector];
       Acc right[kRepeatN][kVector];
       load(a, threadIdx.x / 8, first_k, left);
@@ -125,12 +126,17 @@ class SimtMma {
 
   template <class Visit>
   PK_DEVICE void for_each(const Visit& visit) const {
+    constexpr int kAdjacent = kRun<B, kRepeatN>;
 #pragma unroll
     for (int i = 0; i < kRepeatM; ++i) {
 #pragma unroll
-      for (int j = 0; j < kRepeatN; ++j) {
-        visit(position<A, kRepeatM>(threadIdx.x / 8, i), position<B, kRepeatN>(threadIdx.x % 8, j),
-              sums_[i][j]);
+      for (int j = 0; j < kRepeatN; j += kAdjacent) {
+        Pack<Acc, kAdjacent> sums;
+#pragma unroll
+        for (int n = 0; n < kAdjacent; ++n) {
+          sums.at[n] = sums_[i][j + n];
+        }
+        visit(position<A, kRepeatM>(threadIdx.x / 8, i), position<B, kRepeatN>(threadIdx.x % 8, j), sums);
       }
     }
   }
@@ -179,46 +185,5 @@ class SimtMma {
 
   Acc sums_[kRepeatM][kRepeatN] = {};
 };
-
-// What a kernel is instantiated for.
-template <class T, int BlockM, int BlockN, bool KMajor, bool TensorCores>
-struct Tiling {
-  using Value = T;
-  static constexpr int kBlockM = BlockM;
-  static constexpr int kBlockN = BlockN;
-
-  // A tile of up to 64 rows has 2 x 2 warps. In a taller one, each warp takes 32 rows by up to 64 columns.
-  static constexpr int kWarpsM = max(2, BlockM / 32);
-  static constexpr int kWarpsN = BlockM > 64 ? max(1, BlockN / 64) : 2;
-  static constexpr int kThreads = kWarpsM * kWarpsN * kWarpSize;
-  static_assert(TensorCores || kThreads == kMmaThreads);
-
-  // Tensor cores get through a stage so fast that they need two more in flight, and 16 warps, in several
-  // blocks that hide each other's barriers. FMA needs its registers more, and so does a short, wide tile.
-  static constexpr int kStages = TensorCores ? 3 : 2;
-  static constexpr int kMinBlocks = !TensorCores ? 1 : BlockN > BlockM ? 3 : 16 * kWarpSize / kThreads;
-
-  struct Stage {
-    Operand<T, BlockM, KMajor, kThreads> a;
-    Operand<T, BlockN, KMajor, kThreads> b;
-  };
-
-  using Mma = std::conditional_t<TensorCores, TensorCoreMma<decltype(Stage::a), decltype(Stage::b), kWarpsN>,
-                                 SimtMma<decltype(Stage::a), decltype(Stage::b)>>;
-
-  // An older GPU's copy of a tensor-core kernel is left empty; the host never launches it.
-  PK_DEVICE static bool runs_here() { return !TensorCores || ptx::is_sm80(); }
-};
-
-// Calls `body.operator()<whether to use tensor cores>()`. `probe` is any kernel of the calling file.
-template <class T, class Kernel, class Body>
-void choose_cores(const Device& device, Kernel* probe, bool tf32, const Body& body) {
-  if constexpr (!std::is_same_v<T, double>) {
-    if ((sizeof(T) == 2 || tf32) && device.is_sm80(probe)) {
-      return body.template operator()<true>();
-    }
-  }
-  body.template operator()<false>();
-}
 
 }  // namespace pk::gpu

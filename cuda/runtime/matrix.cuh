@@ -28,30 +28,11 @@ struct Matrix {
 
   // The chunk that starts at a column. Only `count` of its values exist, and the rest read as zero.
   PK_DEVICE Chunk<Value> load(int64_t row, int column, int count) const {
-    const T* from = below(values + column, row);
-    if (chunked) {
-      return *reinterpret_cast<const Chunk<Value>*>(from);
-    }
-    Chunk<Value> chunk;
-#pragma unroll
-    for (int i = 0; i < kPerChunk<T>; ++i) {
-      chunk.at[i] = i < count ? from[i] : Value{};
-    }
-    return chunk;
+    return load_pack<kPerChunk<T>, Value>(below(values + column, row), count, chunked);
   }
 
   PK_DEVICE void store(int64_t row, int column, int count, const Chunk<Value>& chunk) const {
-    T* to = below(values + column, row);
-    if (chunked) {
-      *reinterpret_cast<Chunk<Value>*>(to) = chunk;
-      return;
-    }
-#pragma unroll
-    for (int i = 0; i < kPerChunk<T>; ++i) {
-      if (i < count) {
-        to[i] = chunk.at[i];
-      }
-    }
+    store_pack(below(values + column, row), count, chunked, chunk);
   }
 
   Ptr<T> values;

@@ -21,6 +21,17 @@ PK_DEVICE uint32_t ballot(bool vote) { return __ballot_sync(kAllLanes, vote); }
 PK_DEVICE int lowest_bit(uint32_t bits) { return __ffs(bits) - 1; }
 PK_DEVICE int count_below_lane(uint32_t bits) { return __popc(bits & ((1u << lane()) - 1)); }
 
+// Which is the set bit with `n` others below it.
+PK_DEVICE int nth_bit(uint32_t bits, int n) {
+  int position = 0;
+#pragma unroll
+  for (int width = 16; width > 0; width /= 2) {
+    const int below = __popc(bits & ((1u << (position + width)) - 1));
+    position += below <= n ? width : 0;
+  }
+  return position;
+}
+
 // The value that lane `source`, modulo 32, holds.
 template <class T>
 PK_DEVICE T from_lane(const T& value, int source) {

@@ -1,7 +1,6 @@
 // Which input rows a block's tile of outputs reads, tap by tap.
 #pragma once
 
-#include "../gemm/operand.cuh"
 #include "plan.cuh"
 
 namespace pk::gpu {
@@ -34,6 +33,8 @@ PK_DEVICE TapRun taps_of_tile(const TablePlan& plan, uint32_t first) {
 template <int Rows>
 class LinkTable {
  public:
+  static constexpr uint32_t kPitch = Rows + 8;  // the padding puts adjacent taps in different banks
+
   // The whole block fills the table for the next run of taps. Thread r owns the tile's output r, and `links`
   // are those of its links that no run has taken yet. Where duplicate coordinates give an output one tap
   // twice, the second link waits for the next run.
@@ -56,14 +57,20 @@ class LinkTable {
       return {};
     }
     if (owner) {
-      uint32_t taps = 0;
+#pragma unroll
       for (int t = 0; t < kRunLength; ++t) {
-        const bool linked = next.tap - run.first_tap == t && links.begin < links.end;
-        source_rows_[t][threadIdx.x] = linked ? next.source_row : -1;
-        if (!linked) {
-          continue;
+        source_rows_[t][threadIdx.x] = -1;
+      }
+      uint32_t taps = 0;
+      int last = -1;
+      while (links.begin < links.end) {
+        const int t = next.tap - run.first_tap;
+        if (t <= last || t >= kRunLength) {
+          break;
         }
+        source_rows_[t][threadIdx.x] = next.source_row;
         taps |= 1u << t;
+        last = t;
         ++links.begin;
         next = peek();
       }
@@ -79,13 +86,14 @@ class LinkTable {
     return run;
   }
 
-  PK_DEVICE int32_t source_row(int tap_in_run, int output) const { return source_rows_[tap_in_run][output]; }
+  // [tap of the run][output], with kPitch between taps.
+  PK_DEVICE const int32_t* source_rows() const { return &source_rows_[0][0]; }
 
  private:
   static constexpr int kRunLength = 32;
   static constexpr int kOwnerWarps = Rows / kWarpSize;
 
-  int32_t source_rows_[kRunLength][Rows];
+  int32_t source_rows_[kRunLength][kPitch];
   int32_t lowest_tap_[kOwnerWarps];
   uint32_t taps_[kOwnerWarps];
 };

@@ -63,7 +63,7 @@ struct ConvArgs : Call {
         features(input<T>("features", features_in, {map.inputs, kAny})),
         weight(input<void>("weight", weight_in, {map.taps, kAny, kAny})),
         low_precision_weight(weight_in.scalar_type() != kDtype<acc_t<T>>),
-        rounded(options.rounded),
+        options(options),
         channels(channels_for(groups, options.transposed)),
         layout(channels, map.taps, options),
         epilogue(*this, epilogue_in, map.outputs, channels.out, bias_in) {
@@ -76,7 +76,7 @@ struct ConvArgs : Call {
   View<const T> features;
   View<const void> weight;
   bool low_precision_weight;  // whether it holds T rather than acc_t<T>
-  bool rounded;
+  WeightOptions options;
   Channels channels;
   WeightLayout layout;
   EpilogueArgs<T> epilogue;

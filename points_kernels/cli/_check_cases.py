@@ -191,14 +191,19 @@ def _convolutions(dtype: torch.dtype, multiprocessors: int) -> Iterator[Case]:
     case = partial(_convolution, dtype)
     tiled = [
         case("4 to 32, many tiles", 128 * multiprocessors, 3, (4, 32)),
+        case("5x5x5 stem, 3 to 20", 70, 5, (3, 20)),
         case("72 to 48, split", 40, 3, (72, 48)),
         case("strided, 19 to 136", 90, 2, (19, 136), stride=2),
     ]
     if dtype != torch.float64:  # which has no tensor cores
+        few = (
+            48 // dtype.itemsize
+        )  # channels: too many to share a step with other taps, too few for a deep tile
         tiled += [
-            case(f"8 to {width}, tall tiles", 128 * blocks * multiprocessors + 5, 2, (8, width))
-            for width, blocks in ((24, 4), (64, 4), (72, 2))
+            case(f"{few} to {width}, tall tiles", 128 * blocks * multiprocessors + 5, 2, (few, width))
+            for width, blocks in ((24, 4), (64, 3), (72, 2))
         ]
+        tiled.append(case("128 to 72, deep tiles", 128 * multiprocessors - 50, 2, (128, 72)))
     yield from _at_each_precision(dtype, tiled)
     yield case("64 taps, grouped", 40, 4, (6, 9), groups=3)
     yield case("expanding, depthwise", 40, 3, (40, 40), groups=40, expand=True, stride=2)
@@ -257,9 +262,10 @@ def _set_abstraction(dtype: torch.dtype) -> Iterator[Case]:
 
 def stress_cases(dtype: torch.dtype, multiprocessors: int) -> Iterator[Case]:
     """The wide tiles on a full GPU, again and again, since a fault of timing shows only there."""
-    rows = 768 * multiprocessors  # 100,000 on an H100
+    # On an H100 that is 100,000 rows, and few enough of the widest that their tiles are split.
     wide = [
-        _convolution(dtype, f"{width} to {width}, repeated", rows, 3, (width, width)) for width in (64, 128)
+        _convolution(dtype, f"{width} to {width}, repeated", rows * multiprocessors, 3, (width, width))
+        for width, rows in ((64, 768), (128, 768), (256, 24))
     ]
     yield from _at_each_precision(dtype, [each._replace(runs=20) for each in wide])
 

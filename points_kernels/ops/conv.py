@@ -83,13 +83,17 @@ def _weight_grad(features: Tensor, grad: Tensor, *wiring: Any) -> Tensor:
 
 @define(
     f"convolve(Tensor features, Tensor weight, Tensor? bias, {LISTS_SCHEMA}, Tensor? plan, int groups,"
-    f" bool tf32, bool transposed, bool mirrored, bool rounded, {EPILOGUE_SCHEMA}) -> Tensor"
+    f" bool tf32, bool transposed, bool mirrored, bool rounded, Tensor? packed, bool pack_transposed,"
+    f" {EPILOGUE_SCHEMA}) -> (Tensor, Tensor?)"
 )
-def _convolve(features: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
-    """The kernel behind `sparse_conv`, with the options of include/args/conv.h and no derivative."""
+def _convolve(features: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> tuple[Tensor, None]:
+    """The kernel behind `sparse_conv`, with the options of include/args/conv.h and no derivative.
+
+    With `pack_transposed`, a GPU also returns the weight as the `transposed` call takes it, in `packed`.
+    """
     _sources, _targets, _tap_starts, _source_rows, target_rows, _plan, groups, _tf32, transposed, *_ = rest
     channels = weight.shape[1] * groups if transposed else weight.shape[2]
-    return features.new_empty(target_rows.shape[0], channels)
+    return features.new_empty(target_rows.shape[0], channels), None
 
 
 def sparse_conv(
@@ -124,26 +128,31 @@ def sparse_conv(
     wiring = _Wiring(pairs, groups, tf32 and dtype == torch.float32, rounded)
     if torch.is_grad_enabled():
         return _EagerConv.apply(features, weight, bias, wiring, recipe)
-    return _forward(features, weight, bias, wiring, fusion.epilogue)
+    return _forward(features, weight, bias, wiring, fusion.epilogue)[0]
 
 
 def _forward(
-    features: Tensor, weight: Tensor, bias: Tensor | None, wiring: _Wiring, last: Epilogue
-) -> Tensor:
+    features: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    wiring: _Wiring,
+    last: Epilogue,
+    pack_transposed: bool = False,
+) -> tuple[Tensor, Tensor | None]:
     pairs, groups, tf32, rounded = wiring
     transposed = mirrored = False
-    options = pairs.plan, groups, tf32, transposed, mirrored, rounded
+    options = pairs.plan, groups, tf32, transposed, mirrored, rounded, None, pack_transposed
     return _convolve.kernel(features, weight.flatten(0, -3), bias, *pairs.lists(), *options, *last)
 
 
-def _input_grad(grad: Tensor, weight: Tensor, wiring: _Wiring) -> Tensor:
-    """`weight` is `[taps, Cin / groups, Cout]`."""
+def _input_grad(grad: Tensor, weight: Tensor, wiring: _Wiring, packed: Tensor | None = None) -> Tensor:
+    """`weight` is `[taps, Cin / groups, Cout]`, and `packed` is what the forward call made of it."""
     pairs, groups, tf32, rounded = wiring
     if not torch.is_grad_enabled() and is_eager():  # the kernel reads the weight transposed, with no copy
         transposed, mirrored = True, pairs.symmetric
         backwards = pairs if mirrored else pairs.reversed()
-        options = backwards.plan, groups, tf32, transposed, mirrored, rounded
-        return _convolve.kernel(grad, weight, None, *backwards.lists(), *options, *NO_FUSION.epilogue)
+        options = backwards.plan, groups, tf32, transposed, mirrored, rounded, packed, False
+        return _convolve.kernel(grad, weight, None, *backwards.lists(), *options, *NO_FUSION.epilogue)[0]
     weight = (weight.to(grad.dtype) if rounded else weight).to(acc_dtype(grad.dtype))
     taps, group_in, group_out = weight.shape[0], weight.shape[1], weight.shape[2] // groups
     by_group = weight.reshape(taps, group_in, groups, group_out)
@@ -152,32 +161,38 @@ def _input_grad(grad: Tensor, weight: Tensor, wiring: _Wiring) -> Tensor:
 
 
 def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    """Of the features, weight and bias. `ctx` has the weight, and then the features or their recipe."""
-    wiring, (weight, *kept) = _Wiring.restore(ctx)
+    """Of the features, weight and bias.
+
+    `ctx` has the weight, its packed transpose or None, and then the features or their recipe.
+    """
+    wiring, (weight, packed, *kept) = _Wiring.restore(ctx)
     needs_features, needs_weight, needs_bias, *others = ctx.needs_input_grad
     grad, grad_weight = grad.contiguous(), None
     if needs_weight:  # first, so that remade features are freed before the other gradient is allocated
         features = Recipe(*kept, *ctx.recipe_settings).make() if len(kept) > 1 else kept[0]
         grad_weight = _weight_grad(features, grad, *wiring.arguments()).view(weight.shape)
         del features
-    grad_features = _input_grad(grad, weight.flatten(0, -3), wiring) if needs_features else None
+    grad_features = _input_grad(grad, weight.flatten(0, -3), wiring, packed) if needs_features else None
     grad_bias = grad.sum(0, dtype=acc_dtype(grad.dtype)) if needs_bias else None
     return grad_features, grad_weight, grad_bias, *[None] * len(others)
 
 
 class _EagerConv(torch.autograd.Function):
-    """`SparseConv` at a fraction of its cost on the host, and with no copy of the weight."""
+    """`SparseConv` at a fraction of its cost on the host, and with no cast of the weight."""
 
     @staticmethod
     def forward(ctx: Any, features: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
         wiring, recipe = rest
-        _, needs_weight, *_ = ctx.needs_input_grad
+        needs_features, needs_weight, *_ = ctx.needs_input_grad
+        # Only under autocast, where torch's own layers also keep a narrow copy of each weight.
+        pack_transposed = needs_features and wiring.rounded
+        out, packed = _forward(features, weight, bias, wiring, NO_FUSION.epilogue, pack_transposed)
         if needs_weight and recipe:
-            wiring.save(ctx, weight, *recipe.tensors())
+            wiring.save(ctx, weight, packed, *recipe.tensors())
             ctx.recipe_settings = recipe.eps, recipe.relu
         else:
-            wiring.save(ctx, weight, features if needs_weight else None)
-        return _forward(features, weight, bias, wiring, NO_FUSION.epilogue)
+            wiring.save(ctx, weight, packed, features if needs_weight else None)
+        return out
 
     backward = staticmethod(_gradients)
 
@@ -187,7 +202,7 @@ class SparseConv(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         features, weight, _, *wiring = inputs
-        _Wiring.of(*wiring).save(ctx, weight, features)
+        _Wiring.of(*wiring).save(ctx, weight, None, features)
 
     backward = staticmethod(_gradients)
 

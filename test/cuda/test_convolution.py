@@ -31,16 +31,92 @@ def pairs_of(coords, size=3, stride=1, transposed=False):
 
 @pytest.mark.filterwarnings("ignore:.*duplicate coordinates")
 @pytest.mark.parametrize("transposed", [False, True])
-@pytest.mark.parametrize(("size", "stride"), [(3, 1), (2, 2), (5, 3)])
+@pytest.mark.parametrize(("size", "stride"), [(3, 1), (2, 2), (5, 3), (6, 2)])
 def test_kernel_maps_equal_the_cpus(on_gpu, size, stride, transposed):
     coords = voxel_coords(300)[torch.randint(300, (400,))]
     expected = pairs_of(coords, size, stride, transposed)
     with on_gpu() as gpu:
         actual = pairs_of(coords.to(gpu.device), size, stride, transposed)
-    assert gpu.launched("write_pairs_kernel" if transposed or size > 3 else "list_pairs_kernel")
+    assert gpu.launched("write_pairs_kernel" if transposed or size > 5 else "list_pairs_kernel")
     used = int(actual.tap_starts[-1])
     found = actual.sources[:used], actual.targets[:used], *actual[2:5]
     torch.testing.assert_close(found, expected[:5], rtol=0, atol=0, check_device=False)
+
+
+@pytest.mark.filterwarnings("ignore:.*duplicate coordinates")
+@pytest.mark.parametrize("size", [(4, 4, 2), (5, 5, 5)], ids=str)
+def test_links_from_a_window_equal_those_from_its_sorted_pairs(on_gpu, size):
+    coords = voxel_coords(300, 7)[torch.randint(300, (400,))]
+    with on_gpu() as gpu:
+        sites = Sites.copy_of(coords.to(gpu.device))
+        pairs = sites.kernel_map(sites, BoxKernel(size, (1, 1, 1), (2, 1, 3), (1, 1, 2)))
+        assert torch.equal(pairs.plan, pairs._replace(plan=None).planned(backward=False).plan)
+    assert gpu.launched("link_neighbours_kernel") and gpu.launched("list_links_kernel")
+
+
+@pytest.mark.parametrize("axis", [1, 2, 3])
+@pytest.mark.parametrize("edge", [-(2**31), 2**31 - 4])
+def test_a_window_that_reaches_past_int32_finds_the_cpus_pairs(on_gpu, axis, edge):
+    coords = voxel_coords(60, 4)
+    coords[:, axis] = (coords[:, axis].long() - coords[:, axis].min() + edge).int()
+    expected = pairs_of(coords, 5)
+    with on_gpu() as gpu:
+        actual = pairs_of(coords.to(gpu.device), 5)
+    torch.testing.assert_close(actual[:5], expected[:5], rtol=0, atol=0, check_device=False)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize(("size", "groups"), [(3, 1), (5, 1), (4, 2)])
+@pytest.mark.parametrize("row_bytes", [8, 24])
+def test_narrow_layers_share_a_step_among_several_taps(on_gpu, dtype, size, groups, row_bytes):
+    channels = groups * row_bytes // dtype.itemsize, groups * 35
+    with on_gpu() as gpu:
+        geometry = size, 1, 1, 1
+        assert_matches_dense(
+            gpu.device, "plain", geometry, channels, groups, (dtype, dtype), voxel_coords(70, 5)
+        )
+    assert gpu.launched("conv_kernel<true") and gpu.launched("pad_groups_kernel")
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+@pytest.mark.parametrize(("multiprocessors", "split"), [(2, False), (4, True)])
+def test_deep_tiles(dtype, multiprocessors, split):
+    channels = 384 // dtype.itemsize - 3, 200  # an odd number of steps, of which the last is not full
+    with allow_tf32(), emulated(multiprocessors=multiprocessors) as gpu:
+        geometry, coords = ((3, 3, 1), 1, (1, 1, 0), 1), voxel_coords(140, 6)
+        assert_matches_dense(CPU, "plain", geometry, channels, 1, (dtype, dtype), coords, torch.float16)
+    launches = [launch for launch in gpu.launches if "128, 128, 8" in launch.kernel]
+    assert launches[0].blocks == (8 if split else 4)
+
+
+@pytest.mark.parametrize("multiprocessors", [1, 3, 100])
+@pytest.mark.parametrize(("channels", "groups"), [((3, 5), 1), ((8, 8), 1), ((5, 5), 5)], ids=str)
+def test_long_taps_are_cut_into_slabs(multiprocessors, channels, groups):
+    with emulated(multiprocessors=multiprocessors) as gpu:
+        geometry = (3, 3, 1), 1, (1, 1, 0), (1, 20, 1)  # six of the taps have no pairs
+        assert_matches_dense(CPU, "plain", geometry, channels, groups, coords=voxel_coords(1100, 12))
+    assert gpu.launched("add_slabs_kernel")
+
+
+@pytest.mark.parametrize(("size", "channels", "groups"), [(3, (5, 70), 1), (2, (80, 12), 2)], ids=str)
+def test_under_autocast_a_step_packs_its_weights_once_and_keeps_none(on_gpu, size, channels, groups):
+    coords, feats = voxel_coords(70, 4), torch.randn(70, channels[0]).bfloat16()
+    weight = torch.randn(size, size, size, channels[0] // groups, channels[1])
+
+    def step(weight):
+        leaf = feats.to(weight.device, copy=True).requires_grad_()
+        with torch.autocast(weight.device.type, torch.bfloat16):
+            out = conv3d(SparseTensor(leaf, coords.to(weight.device)), weight, groups=groups).feats
+        return out, *torch.autograd.grad(out, leaf, out.detach())
+
+    with on_gpu() as gpu:
+        weight = weight.to(gpu.device)
+        step(weight)
+        weight.data.mul_(-3)
+        actual = step(weight)
+    assert sum("pack_weights_kernel" in launch.kernel for launch in gpu.launches) == 2
+    with on_gpu() as gpu:
+        torch.testing.assert_close(actual, step(weight.bfloat16()), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
