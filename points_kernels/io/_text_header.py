@@ -27,10 +27,8 @@ ALIASES = {
 }
 
 # These words never name a column. They only show that a line is a header, which must not be skipped.
-AXIS_WORDS = {
-    "x": re.compile(r"\w?x|e|east(ing)?|lon(g|gitude)?|xyz 0"),
-    "y": re.compile(r"\w?y|n|north(ing)?|lat(itude)?|xyz 1"),
-}
+X_WORD = re.compile(r"(?<![a-z])([a-z]?x|e|east(ing)?|lon(g|gitude)?|xyz:0)(?![a-z])")
+Y_WORD = re.compile(r"(?<![a-z])((?!by)[a-z]?y|n|north(ing)?|lat(itude)?|xyz:1)(?![a-z])")
 ID_WORD = re.compile(r"\w*id|idx|index|no|nr|pt|name|label|class|frame|t|time(stamp)?")
 
 
@@ -65,52 +63,37 @@ def names_in(line: str, delimiter: str | None) -> list[str]:
 
 
 def check_no_header(preamble: list[str], rows: list[list[str]], delimiter: str | None) -> None:
-    """Before the first three columns are taken as x, y and z: no line above them may suggest otherwise."""
+    """A line of words as wide as the rows must name x, y and z, and none of these lines does.
+
+    Width alone cannot judge a comment, which may be prose, or names that hold spaces. Such a line is a header
+    if it shows that the first column is not x.
+    """
+    width = filled_width(rows[0])
     for line in preamble:
-        if is_unread_header(line, rows, delimiter):
+        text = UNIT.sub("", LABEL.sub("", line)).lower()
+        cells = split(text, delimiter)
+        may_be_prose = COMMENT_LINE.match(line) and (delimiter is None or width == len(AXES))
+        is_as_wide = filled_width(cells) == width or len(cells) == width == sum(map(bool, cells)) + 1
+        if (is_as_wide and not may_be_prose and not is_point(cells)) or displaces_x(text, rows):
             raise ValueError(
-                f"the header {line[:80]!r} does not say which columns of the {filled_width(rows[0])} "
-                f"below it are x, y and z; {ASK_FOR_COLUMNS}"
+                f"the header {line[:80]!r} does not say which columns of the {width} below it are "
+                f"x, y and z; {ASK_FOR_COLUMNS}"
             )
 
 
-def is_unread_header(line: str, rows: list[list[str]], delimiter: str | None) -> bool:
-    width = filled_width(rows[0])
-    cells = split(line, delimiter)
-    if not COMMENT_LINE.match(line) and len(cells) == width and sum(map(bool, cells)) >= width - 1:
-        return True
-
-    text = UNIT.sub("", LABEL.sub("", line)).lower()
-    words = re.findall(r"[^\s,;|\"]+", text)
-    x, y = find_axis_words(words)
-    if width <= len(AXES):  # only the order can be wrong
-        return len(words) == width and x is not None and (x, y) != (0, 1)
+def displaces_x(text: str, rows: list[list[str]]) -> bool:
+    """Whether the words could be names that put an id, or y, or anything else before x."""
+    words, width = re.findall(r'[^\s,;|"]+', text), filled_width(rows[0])
+    if width == len(AXES) != len(words):  # three columns can only be in another order
+        return False
     if len(words) >= len(AXES) and starts_with_ids(rows):
         return True
-    if len(words) == width and ID_WORD.fullmatch(words[0]):
+    if len(words) == width > len(AXES) and ID_WORD.fullmatch(words[0]):
         return True
-    if x is not None:  # words before x are either columns or prose, which their number tells
-        return y != x + 1 or (x > 0 and len(words) - x != width)
-    names = split(text, delimiter)
-    return delimiter is not None and filled_width(names) == width and not is_point(names)
-
-
-def find_axis_words(words: list[str]) -> tuple[int, int] | tuple[None, None]:
-    """The places of the first two neighbours that suggest x and y, in either order."""
-    axes = [suggested_axis(word) for word in words]
-    for index in range(len(axes) - 1):
-        if (len(words[index]) == 1) != (len(words[index + 1]) == 1):  # prose, as in "x is east, y is north"
-            continue
-        if axes[index : index + 2] == ["x", "y"]:
-            return index, index + 1
-        if axes[index : index + 2] == ["y", "x"]:
-            return index + 1, index
-    return None, None
-
-
-def suggested_axis(word: str) -> str | None:
-    parts = re.findall(r"xyz \d|[^\W\d_]+", word.replace(":", " "))
-    return next((axis for axis, form in AXIS_WORDS.items() if any(map(form.fullmatch, parts))), None)
+    x = next((place for place, word in enumerate(words) if X_WORD.search(word)), 0)
+    is_after_prose = len(words) - x == width  # as in "exported with x y z gain"
+    beside = words[x - 1 : x if is_after_prose else x + 2]
+    return x > 0 and any(map(Y_WORD.search, beside))
 
 
 def starts_with_ids(rows: list[list[str]]) -> bool:
