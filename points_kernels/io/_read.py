@@ -40,15 +40,19 @@ def read_points(path: str | os.PathLike[str], *, columns: Sequence[str] | None =
     Every point is kept, in the file's order, including those that are not finite.
 
     Args:
-        path: the file.
-        columns: the name of every column of a ``.bin`` or text file, in place of any header or guess. It
-            holds ``"x"``, ``"y"`` and ``"z"``, and ``"_"`` for each column to leave out.
+        path: The file to read. Its extension may be in upper or lower case.
+        columns: The name of every column of a `.bin` or text file, in order. These take the place of any
+            header or default. They must include `"x"`, `"y"` and `"z"`, and `"_"` leaves a column out.
+
+    Returns:
+        A `Scan` of CPU tensors: the points as `xyz`, and the other numeric columns by name as `fields`.
 
     Raises:
-        ValueError: the file is empty, truncated, damaged, ambiguous or of an unknown format, or ``columns``
+        ValueError: The file is empty, truncated, damaged, ambiguous or of an unknown format, or `columns`
             does not fit it.
-        OSError: the file cannot be opened.
-        ImportError: the format needs a package from the ``io`` extra.
+        TypeError: `columns` is not a sequence of strings.
+        OSError: The file cannot be opened.
+        ImportError: The format needs a package from the `io` extra.
     """
     path = Path(path)
     with path.open("rb") as file:

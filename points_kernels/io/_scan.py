@@ -14,12 +14,12 @@ WIDER_DTYPES = {"uint16": "int32", "uint32": "int64", "uint64": "int64"}
 
 
 class Scan(NamedTuple):
-    """The points of one file."""
+    """The points of one file, and their other values, as `read_points` returns them."""
 
     xyz: torch.Tensor
-    """``[N,3]``, contiguous; float64 where the file holds more than float32 does, otherwise float32."""
+    """The points, `[N,3]`. They are float32, or float64 where the file holds more than float32 does."""
     fields: dict[str, torch.Tensor]
-    """Every other numeric column, ``[N]`` or ``[N,K]``, under its lower-case name."""
+    """Every other numeric column, `[N]` or `[N,K]`, under its name in lower case."""
 
 
 def to_scan(columns: Columns) -> Scan:

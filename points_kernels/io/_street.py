@@ -25,17 +25,18 @@ Interval = tuple[np.ndarray, np.ndarray]
 
 
 class Street(NamedTuple):
-    """One sweep in scan order: ring after ring, from the highest beam down."""
+    """A sweep from `street_scene`. Its points come ring after ring, from the highest beam down."""
 
     xyz: Tensor
-    """float32 `[N, 3]`, in metres from the sensor, z up."""
+    """The points, float32 `[N,3]`, in metres from the sensor, with z up."""
     intensity: Tensor
-    """float32 `[N]`, from 0 to 1."""
+    """The strength of each return, float32 `[N]`, from 0 to 1."""
     labels: Tensor
-    """int64 `[N]`, indices into `classes`."""
+    """What each point lies on, int64 `[N]`, as an index into `classes`."""
 
     @property
     def classes(self) -> tuple[str, ...]:
+        """The name of each label, such as `"road"` or `"car"`."""
         return CLASSES
 
 
@@ -115,7 +116,16 @@ def _facing(solid: Solid) -> np.ndarray:
 
 
 def street_scene(seed: int = 0) -> Street:
-    """About 120,000 labelled points, with a real sweep's rings, shadows and falling density."""
+    """Generate one LiDAR sweep of a street, to try things on without a data set.
+
+    It has about 120,000 labelled points, with a real sweep's rings, shadows and falling density.
+
+    Args:
+        seed: Chooses the street's layout and the sensor's noise. The same seed gives the same sweep.
+
+    Returns:
+        A `Street` of CPU tensors: each point's position, intensity and label.
+    """
     rng = np.random.default_rng(seed)
     azimuth, elevation = np.meshgrid(AZIMUTHS, ELEVATIONS)
     level = np.cos(elevation)

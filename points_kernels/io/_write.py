@@ -39,15 +39,16 @@ def write_points(path: str | os.PathLike[str], xyz: Array, fields: Mapping[str, 
     finer. If writing fails, an existing file is left as it was.
 
     Args:
-        path: the file, in a folder that exists.
-        xyz: ``[N,3]``, a tensor on any device or a NumPy array.
-        fields: ``[N]`` values by name, or ``[N,K]`` where the format has vectors.
+        path: The file to write, in a folder that exists. A file of that name is replaced.
+        xyz: The points, `[N,3]`, as a tensor on any device or a NumPy array. There must be at least one.
+        fields: Further values for each point, such as its intensity, by name. Each is `[N]`, or `[N,K]` if
+            the format has vectors. None may be named x, y or z.
 
     Raises:
-        ValueError: the extension is unknown, a shape is wrong, or the format cannot hold a field.
-        TypeError: an argument is not an array of real numbers, or a name is not a string.
-        OSError: the file cannot be written.
-        ImportError: the format needs a package from the ``io`` extra.
+        ValueError: The extension is unknown, a shape is wrong, or the format cannot hold a field.
+        TypeError: An argument is not an array of real numbers, or a name is not a string.
+        OSError: The file cannot be written.
+        ImportError: The format needs a package from the `io` extra.
     """
     path = Path(path)
     writer = by_extension(path, WRITERS)
