@@ -1,4 +1,4 @@
-"""Run an unedited program, and its subprocesses, on compatibility layers."""
+"""Run an unedited program, and its subprocesses, on drop-in layers."""
 
 import argparse
 import os

@@ -47,7 +47,7 @@ class SparseTensor:
     def __init__(self, feats: Tensor, coords: Tensor | Sites, stride: Size = 1) -> None:
         check = Checker("SparseTensor")
         self._feats = check.tensor("feats", feats, FLOATS, ("N", "C"))
-        # The compatibility layers pass the sites that they have, and so share their maps.
+        # The drop-in layers pass the sites that they have, and so share their maps.
         given = coords.coords if isinstance(coords, Sites) else coords
         check.tensor("coords", given, INTEGERS, (feats.shape[0], 4))
         self._stride = check.integers("stride", stride, 1)

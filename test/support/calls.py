@@ -39,7 +39,7 @@ class Kind(Enum):
     COMPOSED = auto()
     """Made of several ops: the same, but with derivatives on the CPU alone."""
     LAYER = auto()
-    """A module with its parameters, or a compatibility layer's call: the transforms alone."""
+    """A module with its parameters, or a drop-in layer's call: the transforms alone."""
     VARIANT = auto()
     """Further arguments for a kernel, or a call that does not compile: its kernel calls alone."""
 
@@ -451,7 +451,7 @@ TABLE = {
         with_batch=lambda p, b: pointnet2()(p, p[:, :1], b),
     ),
     "SparseUNet": layer_call(lambda: on_sites(untracked(SparseUNet(2, 1, channels=(2, 2))))),
-    # Compatibility layers
+    # Drop-in layers
     **{name: layer_call(sample) for name, sample in LAYER_SAMPLES.items()},
     "spconv convolutions": layer_call(
         lambda: on_spconv(
