@@ -1,11 +1,10 @@
-"""The manual's code runs, and its reference misses nothing. `make docs` checks its links."""
+"""The manual's code runs, and it describes every command. `make docs` checks its links."""
 
 import argparse
 import re
 
 import pytest
 
-import points_kernels as pk
 from points_kernels.cli._main import COMMANDS
 from support.native_build import ROOT
 from support.scripts import run_script
@@ -35,12 +34,6 @@ def test_code_runs(page, tmp_path):
     (tmp_path / "page.py").write_text(python_in(page))
     result = run_script(tmp_path / "page.py", cwd=tmp_path)
     assert result.returncode == 0, result.stderr
-
-
-def test_the_reference_names_everything_public():
-    words = set(re.findall(r"\w+", PAGES["docs/api.md"]))
-    for module in (pk, pk.sparse, pk.nn, pk.boxes, pk.models, pk.io, pk.compat, pk.onnx):
-        assert set(module.__all__) - words == set()
 
 
 @pytest.mark.parametrize("name", COMMANDS)

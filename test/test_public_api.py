@@ -1,61 +1,73 @@
-"""Released names and signatures never change. To list new ones, run this file with Python."""
+"""docs/api.md states what is public, so it must match the docstrings, and describe every argument."""
 
-import inspect
+import runpy
+import subprocess
+import sys
 from importlib import import_module
 from pathlib import Path
+from types import ModuleType, SimpleNamespace
 
-PINNED = Path(__file__).with_name("public_api.txt")
-MODULES = [
-    f"points_kernels{suffix}"
-    for suffix in ("", ".sparse", ".nn", ".boxes", ".models", ".io", ".compat", ".onnx")
-]
+import pytest
 
+import points_kernels as pk
+from points_kernels.compat._registry import LAYERS
+from support.native_build import ROOT
 
-def signature(function):
-    """Without annotations, whose spelling varies with the versions of Python and torch."""
-    parameters = inspect.signature(function).parameters.values()
-    return inspect.Signature([p.replace(annotation=p.empty) for p in parameters if p.name != "self"])
+generator = SimpleNamespace(**runpy.run_path(str(ROOT / "tools" / "api_reference.py")))
 
 
-def is_ours(value):
-    return value.__module__.startswith("points_kernels")
+def test_the_reference_is_current():
+    page = generator.PAGE.read_text(encoding="utf-8")
+    assert page.splitlines() == generator.reference().splitlines(), "docs/api.md is stale; run `make api`"
 
 
-def describe_class(name, cls):
-    if hasattr(cls, "_fields"):
-        yield f"{name}({', '.join(cls._fields)})"
-    elif is_ours(cls.__init__):
-        yield f"{name}{signature(cls.__init__)}"
-    else:
-        parent = next(base for base in cls.__mro__ if not is_ours(base))
-        yield f"{name}(the arguments of torch.nn.{parent.__name__})"
-    members = {key for base in cls.__mro__ if is_ours(base) for key in vars(base)}
-    for key in sorted(members - {"extra_repr"}):
-        member = getattr(cls, key)
-        if key.endswith(("add__", "sub__", "mul__", "len__")) or not key.startswith("_"):
-            if inspect.isfunction(member):
-                yield f"{name}.{key}{signature(member)}"
-            elif isinstance(member, property):
-                yield f"{name}.{key}"
+def test_every_public_module_has_a_section_or_is_a_drop_in_layer():
+    described = {*generator.MODULES, *(layer.package for layer in LAYERS.values())}
+    for module in map(import_module, generator.MODULES):
+        values = [getattr(module, name) for name in module.__all__]
+        assert {value.__name__ for value in values if isinstance(value, ModuleType)} <= described
 
 
-def describe(module):
-    for key in sorted(import_module(module).__all__):
-        name, value = f"{module}.{key}", getattr(import_module(module), key)
-        if inspect.isclass(value):
-            yield from describe_class(name, value)
-        else:
-            yield name if inspect.ismodule(value) else f"{name}{signature(value)}"
+def test_an_entry_has_the_signature_and_each_section():
+    docstring = """Adds.
+
+    Args:
+        a, b: The terms, of which
+            there are two.
+        rest: More: any number.
+
+    Returns:
+        Their sum.
+
+    Example:
+        >>> add(1)
+        3
+    """
+    assert list(generator.describe_call("add", lambda a, b="2", *rest: 0, docstring)) == [
+        '```py\nadd(a, b="2", *rest)\n```',
+        "Adds.",
+        "**Arguments**",
+        "- `a`, `b`: The terms, of which there are two.\n- `rest`: More: any number.",
+        "**Returns:** Their sum.",
+        "```pycon\n>>> add(1)\n3\n```",
+    ]
 
 
-def public_api():
-    # A submodule that is pinned in full needs no line in its parent's list.
-    return [line for module in MODULES for line in describe(module) if line not in MODULES]
+@pytest.mark.parametrize(
+    ("docstring", "message"),
+    [
+        (None, "add has no docstring"),
+        ("Adds `a` and `b`.", "must describe a, b under `Args:`"),
+        ("Adds.\n\nArgs:\n    a: One.", "must describe b under"),
+        ("Adds.\n\nArgs:\n    a: One.\n    b:", "must describe b under"),
+        ("Adds.\n\nArgs:\n    a, b, c: The terms.", "describes c, which it lacks"),
+    ],
+)
+def test_an_undescribed_argument_is_refused(docstring, message):
+    with pytest.raises(generator.UndescribedError, match=message):
+        list(generator.describe_call("add", lambda a, b: 0, docstring))
 
 
-def test_names_and_signatures_are_the_pinned_ones():
-    assert public_api() == PINNED.read_text().splitlines()
-
-
-if __name__ == "__main__":
-    PINNED.write_text("".join(f"{line}\n" for line in public_api()))
+def test_layers_are_attributes_of_compat():
+    lines = ["import points_kernels.compat", *(f"points_kernels.compat.{name}" for name in LAYERS)]
+    subprocess.run([sys.executable, "-c", "; ".join(lines)], check=True, cwd=Path(pk.__file__).parents[1])

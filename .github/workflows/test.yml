@@ -18,7 +18,7 @@ jobs:
           python-version: "3.11"
       - run: pipx run pre-commit run --all-files --show-diff-on-failure
 
-  # Lint, `make test`, the sanitizers, and the build with nvcc.
+  # Lint, the manual's site, `make test`, the sanitizers, and the build with nvcc.
   ci:
     runs-on: ubuntu-24.04
     container: nvidia/cuda:13.0.0-devel-ubuntu24.04
