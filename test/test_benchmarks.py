@@ -50,6 +50,7 @@ def test_a_package_that_keeps_hanging_is_left_out(comparison):
     assert notes[2] == ["hangs is left out, having run out of time 2 times"]
 
 
+@pytest.mark.full
 def test_a_job_that_raises_crashes_or_hangs_costs_only_its_row(tmp_path):
     record = tmp_path / "times.jsonl"
     args = Namespace(

@@ -13,8 +13,7 @@ import torch
 TIMEOUT = 600  # seconds
 
 # The package is left out, so that each script has to import what it uses. torch's optimisers need dynamo.
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["torch", "torch._dynamo"])
+PRELOADED = ["torch", "torch._dynamo"]
 
 
 def _become(argv, folder, logs):
@@ -29,10 +28,12 @@ def _become(argv, folder, logs):
 
 def run_script(script, *arguments, cwd="."):
     """Returns what `subprocess.run` does with `capture_output` and `text`. The script gets one thread."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(PRELOADED)  # on each call, since importing the benchmarks sets it too
     argv = [str(Path(script).resolve()), *map(str, arguments)]
     with TemporaryDirectory() as folder:
         logs = Path(folder, "stdout"), Path(folder, "stderr")
-        process = _CONTEXT.Process(target=_become, args=(argv, Path(cwd).resolve(), logs))
+        process = context.Process(target=_become, args=(argv, Path(cwd).resolve(), logs))
         process.start()
         try:
             process.join(TIMEOUT)
