@@ -36,7 +36,8 @@ def step(run, model, inputs):
     return logits, torch.autograd.grad(logits.square().mean(), list(model.parameters())), model.state_dict()
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 @pytest.mark.parametrize("name", MODELS)
 def test_models_compile_whole_and_once(name, backend):
     make, inputs_of = MODELS[name]
@@ -84,9 +85,9 @@ EXPORTS = {
     ("name", "strict"),
     [
         ("pointnet2", False),
-        ("pointnet2", True),
+        pytest.param("pointnet2", True, marks=pytest.mark.full),
         ("sparse_unet", False),
-        ("sparse_unet, fixed size", True),
+        pytest.param("sparse_unet, fixed size", True, marks=pytest.mark.full),
         ("sparse_unet from parts", True),
     ],
 )

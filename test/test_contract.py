@@ -40,12 +40,23 @@ def as_leaf(tensor):
     return tensor.detach().requires_grad_(tensor.requires_grad)
 
 
-@pytest.mark.parametrize("name", WITH_VARIANTS)
-def test_opcheck(name):
+def opcheck(name, *checks):
     for op, args in calls_to_check(name):
         # An eager path's own kernels refuse to be differentiated, as test_transforms.py checks.
         leaf = as_leaf if name_of(op) in FORMULAS else torch.detach
-        torch.library.opcheck(op, tree_map_only(torch.Tensor, leaf, args))
+        torch.library.opcheck(op, tree_map_only(torch.Tensor, leaf, args), test_utils=checks)
+
+
+@pytest.mark.parametrize("name", WITH_VARIANTS)
+def test_opcheck(name):
+    opcheck(name, "test_schema", "test_autograd_registration", "test_faketensor")
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", WITH_VARIANTS)
+def test_opcheck_traces_with_dynamic_shapes(name):
+    """The last of opcheck's checks, and by far the slowest."""
+    opcheck(name, "test_aot_dispatch_dynamic")
 
 
 @pytest.mark.parametrize("name", rows(Kind.OP, differentiable=True))

@@ -1,20 +1,17 @@
 """Two gloo ranks under DistributedDataParallel, against one process on the joined batch."""
 
-import socket
-
 import pytest
 import torch
 from torch import multiprocessing
 
 from support.ranks import CASES, run_rank, train, transformed
+from support.scripts import fork_server
 
 
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))  # loopback
-        multiprocessing.spawn(run_rank, (folder,), nprocs=2)
+    multiprocessing.start_processes(run_rank, (folder,), 2, start_method=fork_server().get_start_method())
     return [torch.load(folder / f"{rank}.pt") for rank in range(2)]
 
 

@@ -1,31 +1,32 @@
 """Instruction sets and threads."""
 
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 
 import points_kernels as pk
 from points_kernels.sparse import Conv3d, SparseTensor
 from support.clouds import KINDS
+from support.scripts import run_script
+
+IMPORT_WITH_CAP = """
+import os, sys
+os.environ["POINTS_KERNELS_CPU_ISA"] = sys.argv[1]
+from points_kernels import _C
+print(_C.build_info()["cpu_isa"])
+"""
 
 
-def import_with_cap(isa):
-    command = [sys.executable, "-c", "from points_kernels import _C; print(_C.build_info()['cpu_isa'])"]
-    environment = os.environ | {"POINTS_KERNELS_CPU_ISA": isa}
-    return subprocess.run(
-        command, env=environment, cwd=Path(pk.__file__).parents[1], capture_output=True, text=True
-    )
+@pytest.fixture
+def import_with_cap(tmp_path):
+    (tmp_path / "capped.py").write_text(IMPORT_WITH_CAP)
+    return lambda isa: run_script(tmp_path / "capped.py", isa)
 
 
-def test_the_instruction_set_can_be_capped():
+def test_the_instruction_set_can_be_capped(import_with_cap):
     assert import_with_cap("baseline").stdout == "baseline\n"
 
 
-def test_a_misspelt_instruction_set_fails_the_import():
+def test_a_misspelt_instruction_set_fails_the_import(import_with_cap):
     assert (
         "POINTS_KERNELS_CPU_ISA: expected baseline, avx2 or avx512, got sse9"
         in import_with_cap("sse9").stderr

@@ -1,5 +1,7 @@
-"""What each rank of `test_distributed.py` runs. Spawned processes can import this, but not a test file."""
+"""What each rank of `test_distributed.py` runs. New processes can import this, but not a test file."""
 
+import os
+import socket
 from datetime import timedelta
 
 import torch
@@ -144,6 +146,7 @@ def transformed(rank=None):
 
 def run_rank(rank, folder):
     torch.set_num_threads(1)
+    os.environ["GLOO_SOCKET_IFNAME"] = socket.if_indextoname(1)  # loopback
     store = distributed.FileStore(str(folder / "store"), 2)
     distributed.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=timedelta(minutes=5))
     results = {name: train(name, rank) for name in CASES}

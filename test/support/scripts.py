@@ -16,6 +16,13 @@ TIMEOUT = 600  # seconds
 PRELOADED = ["torch", "torch._dynamo"]
 
 
+def fork_server():
+    """The context that forks from such a process."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(PRELOADED)  # on each call, since importing the benchmarks sets it too
+    return context
+
+
 def _become(argv, folder, logs):
     for descriptor, log in enumerate(logs, start=1):
         os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT), descriptor)
@@ -28,12 +35,10 @@ def _become(argv, folder, logs):
 
 def run_script(script, *arguments, cwd="."):
     """Returns what `subprocess.run` does with `capture_output` and `text`. The script gets one thread."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(PRELOADED)  # on each call, since importing the benchmarks sets it too
     argv = [str(Path(script).resolve()), *map(str, arguments)]
     with TemporaryDirectory() as folder:
         logs = Path(folder, "stdout"), Path(folder, "stderr")
-        process = context.Process(target=_become, args=(argv, Path(cwd).resolve(), logs))
+        process = fork_server().Process(target=_become, args=(argv, Path(cwd).resolve(), logs))
         process.start()
         try:
             process.join(TIMEOUT)
