@@ -32,6 +32,15 @@ def pytest_ignore_collect(collection_path):
     return (collection_path.suffix == ".py" and not collection_path.name.startswith("test_")) or None
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` reads the marks
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("full_if_emulated"):
+            params = item.callspec.params
+            if "emulated" in (params.get("device"), params.get("on_gpu")):
+                item.add_marker(pytest.mark.full)
+
+
 def pytest_collection_finish():
     """What exists by now lives to the end, so the garbage collector need not walk it again."""
     gc.freeze()

@@ -79,6 +79,7 @@ def test_a_report_that_is_killed_in_a_row_keeps_every_earlier_one(number, rows, 
         assert output.count(rows[0]) == 2
 
 
+@pytest.mark.full
 def test_a_peer_that_hangs_in_its_backward_pass_costs_only_its_own_time(tmp_path, capsys):
     for name, text in STAND_IN.items():
         (tmp_path / name).parent.mkdir(exist_ok=True)

@@ -33,7 +33,7 @@ class Irregular(nn.Module):
         return joined
 
 
-@pytest.mark.full
+@pytest.mark.full_if_emulated
 @both_dialects
 @pytest.mark.filterwarnings("ignore:.*duplicate coordinates")
 @pytest.mark.parametrize(
@@ -46,6 +46,7 @@ def test_wrong_channel_counts_raise_in_forward(device, ts, mistake, expected, go
         Irregular(ts, **{mistake: expected}).to(device)(x.F, x.C)
 
 
+@pytest.mark.full_if_emulated
 @both_dialects
 @pytest.mark.filterwarnings("ignore:.*duplicate coordinates")
 def test_the_model_trains_on_duplicate_sites(device, ts):

@@ -53,6 +53,7 @@ def test_searches_match_brute_force(device, kind, dims):
     assert_searches_match(device, points, points[:9], 1)
 
 
+@pytest.mark.full_if_emulated
 @pytest.mark.parametrize(("dims", "slots"), [(4, 1), (5, 140), (12, 140)])
 def test_searches_of_a_large_cloud(device, dims, slots):
     x = lattice(4500, dims)

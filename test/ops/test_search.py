@@ -48,6 +48,7 @@ def test_extreme_radii(device, points, radius):
     assert_found(ball_query(radius, 4, x.to(device), y.to(device)), oracles.search(x, y, 4, radius, False))
 
 
+@pytest.mark.full_if_emulated
 @pytest.mark.parametrize("kind", ["random", "lattice"])
 def test_cloud_on_itself_matches_ckdtree(device, kind):
     x = KINDS[kind](5000).double()

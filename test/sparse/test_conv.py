@@ -72,6 +72,7 @@ def test_many_tiles(device, geometry, groups):
     assert_matches_dense(device, "plain", geometry, (8, 8), groups, coords=voxel_coords(5000, 24))
 
 
+@pytest.mark.full_if_emulated
 def test_a_large_kernel(device):
     assert_matches_dense(device, "plain", (12, 1, 5, 1), (2, 1), coords=voxel_coords(60, clouds=1))
 

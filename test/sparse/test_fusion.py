@@ -91,7 +91,10 @@ def test_nan_passes_through_a_fused_relu(device):
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize(("channels", "groups"), [(8, 1), (35, 1), (136, 1), (12, 3), (9, 9)])
+@pytest.mark.parametrize(
+    ("channels", "groups"),
+    [(8, 1), (35, 1), pytest.param(136, 1, marks=pytest.mark.full_if_emulated), (12, 3), (9, 9)],
+)
 def test_evaluation_folds_everything_into_the_convolution(device, dtype, channels, groups):
     wide = torch.promote_types(dtype, torch.float32)
     conv = Conv3d(channels, channels, groups=groups).to(dtype)
@@ -163,6 +166,7 @@ def test_fused_models_equal_plain_ones(device, make, dtype, share):
     assert_within(actual, expected, share)
 
 
+@pytest.mark.full_if_emulated
 @pytest.mark.parametrize("make", MODELS)
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_in_half_precision_fused_models_are_as_accurate_as_plain_ones(device, make, dtype):
@@ -184,6 +188,7 @@ def test_in_half_precision_fused_models_are_as_accurate_as_plain_ones(device, ma
         assert fused < 2 * error()
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("make", [native_unet, native_sequence])
 def test_compiled_models_equal_fused_ones(make):
     model, run, feats = prepared(make, "cpu")
