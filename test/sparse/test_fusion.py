@@ -154,6 +154,7 @@ def trained(model, run, feats):
     return [out, evaluated, feats.grad, *(p.grad for p in model.parameters()), *model.buffers()]
 
 
+@pytest.mark.full_if_emulated
 @pytest.mark.parametrize("make", MODELS)
 @pytest.mark.parametrize(("dtype", "share"), [(torch.float64, 1e-12), (torch.float32, 2e-4)])
 def test_fused_models_equal_plain_ones(device, make, dtype, share):
