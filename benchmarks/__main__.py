@@ -13,7 +13,7 @@ from .comparison import Comparison, Limits, Outcome
 from .harness import OURS, installed
 from .suite import Suite
 from .table import three_digits
-from .worker import WorkerError
+from .worker import WorkerError, import_torch_once
 
 DEFAULT_LIMITS = {
     "cpu": Limits(rounds=5, first_call=60, timing=60, hang=120),
@@ -147,6 +147,7 @@ def main() -> int:
     first_call = args.budget or defaults.first_call
     limits = Limits(args.rounds, first_call, defaults.timing, max(defaults.hang, 2 * first_call))
     suite = partial(Suite, options.scenes_of(args), args.rounds)
+    import_torch_once()
     with closing(Comparison(suite, limits)) as comparison:
         try:
             return run(comparison, args)

@@ -129,7 +129,7 @@ def _npoints(scenes: Scenes) -> list[int]:
 
 def _rooms(scenes: Scenes) -> tuple[Tensor, Tensor]:
     """Points and labels."""
-    xyz = subsets(scenes.room, scenes.count(8), scenes.count(4096, least=128))
+    xyz = subsets(scenes.room, scenes.count(8), scenes.count(4096, least=512))
     return xyz, torch.randint(CLASSES, xyz.shape[:2]).to(scenes.device)
 
 

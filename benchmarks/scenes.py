@@ -73,12 +73,6 @@ def subsets(xyz: Tensor, clouds: int, points: int, seed: int = 0) -> Tensor:
     return torch.stack([xyz[torch.randperm(len(xyz), generator=generator)[:points]] for _ in range(clouds)])
 
 
-def _patch(xyz: Tensor, points: int) -> Tensor:
-    """A part of the cloud that keeps its density and its order."""
-    distances = (xyz - xyz[len(xyz) // 2]).norm(dim=1)
-    return xyz[distances.topk(points, largest=False).indices.sort().values]
-
-
 def _turned(xyz: Tensor, angle: float) -> Tensor:
     x, y, z = xyz.unbind(1)
     cos, sin = math.cos(angle), math.sin(angle)
@@ -100,18 +94,14 @@ class Scenes:
         ):
             if kind not in self._scans:
                 self._scans[kind] = "generated", generate()
-        if rehearsal:
-            for kind in SCENES:
-                name, xyz = self._scans[kind]
-                self._scans[kind] = f"{name}, shrunken", _patch(xyz, self.count(len(xyz), least=256))
-        self.sweep, self.room, shape = (self._scans[kind][1].to(device) for kind in KINDS)
+        sweep, self.room, shape = (self._scans[kind][1].to(device) for kind in KINDS)
+        self.sweep = self._shrunken(sweep)
         shape = shape - shape.mean(0)
         self.object = shape / shape.norm(dim=1).max()
 
     def describe(self) -> str:
-        return ", ".join(
-            f"{kind} {name} ({len(xyz):,} points)" for kind, (name, xyz) in sorted(self._scans.items())
-        )
+        sizes = (f"{kind} {name} ({len(xyz):,} points)" for kind, (name, xyz) in sorted(self._scans.items()))
+        return ", ".join(sizes) + ("; shrunken for a rehearsal" if self.rehearsal else "")
 
     def count(self, full: int, least: int = 1) -> int:
         """Of points, clouds or boxes."""
@@ -128,6 +118,13 @@ class Scenes:
             return voxelize(self.sweep, COARSE_SWEEPS[scene]).coords
         return self._batch if scene == SWEEPS else self.voxels[scene]
 
+    def _shrunken(self, xyz: Tensor) -> Tensor:
+        """In a rehearsal, a patch that keeps the cloud's density and its order."""
+        if not self.rehearsal:
+            return xyz
+        nearest = (xyz - xyz[len(xyz) // 2]).norm(dim=1).topk(self.count(len(xyz), least=256), largest=False)
+        return xyz[nearest.indices.sort().values]
+
     @cached_property
     def _batch(self) -> Tensor:
         """The sweep at 5 cm, turned further for each cloud so that no two have the same voxels."""
@@ -138,7 +135,8 @@ class Scenes:
     @cached_property
     def voxels(self) -> dict[str, Tensor]:
         """The sweep at 5 cm and the room at 2 cm."""
-        return {"sweep": voxelize(self.sweep, 0.05).coords, "room": voxelize(self.room, 0.02).coords}
+        room = self._shrunken(self.room)
+        return {"sweep": voxelize(self.sweep, 0.05).coords, "room": voxelize(room, 0.02).coords}
 
     @cached_property
     def million(self) -> Tensor:

@@ -23,7 +23,7 @@ from .harness import installed, one_line
 from .scenes import Scenes
 from .sparse_jobs import DEEP_LAYERS
 from .spconv_peer import on_grid
-from .worker import CONTEXT
+from .worker import CONTEXT, import_torch_once
 
 
 class Layer(NamedTuple):
@@ -99,6 +99,7 @@ def main() -> int:
         return 0
     tasks = [(dtype, layer) for dtype in (torch.float16, torch.float32) for layer in layers()]
     processes, failed = min(len(os.sched_getaffinity(0)), len(tasks)), False
+    import_torch_once()
     with ProcessPoolExecutor(processes, CONTEXT, _time_one_at_a_time, (CONTEXT.Lock(),)) as pool:
         for line in pool.map(partial(_tune, options.scenes_of(args)), tasks):
             print(line, flush=True)

@@ -10,9 +10,12 @@ import torch
 
 from .harness import one_line
 
-# Each process is forked from one that has imported torch and done nothing else, which saves seconds.
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["torch"])
+
+
+def import_torch_once() -> None:
+    """Has each process forked from one that has only imported torch, which saves seconds."""
+    CONTEXT.set_forkserver_preload(["torch"])
 
 
 class WorkerError(Exception):

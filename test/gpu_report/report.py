@@ -31,7 +31,8 @@ class Report:
             self._run_stages(time.monotonic() + seconds)
         finally:  # also after a signal
             self._write_summary()
-            print(f"\n{times(self._records()).strip()}\n")
+            if records := self._records():
+                print(f"\n{times(records).strip()}\n")
             print("; ".join(f"{name}: {outcome.verdict}" for name, outcome in self._outcomes.items()))
             print(f"Wrote {self._out / SUMMARY}", flush=True)
         return int(any(outcome.verdict != "passed" for outcome in self._outcomes.values()))
