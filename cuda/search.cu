@@ -1,15 +1,16 @@
 // kNN, ball query and radius search: a warp per centre, which scans a small cloud or walks a large one's
 // tree.
 //
-// The best keys so far form a sorted list across the warp's registers. More slots than that holds take more
-// walks, each resuming after the last key of the one before. A scan for the lowest rows needs no list,
-// because it meets them in order.
+// The best keys so far form a sorted list across the warp's registers. A scan for the lowest rows needs no
+// list, because it meets them in order.
 //
 // For the few nearest points of a small cloud, a warp would spend its time on the list. There a thread takes
-// each centre instead, and the block shares the points through shared memory.
+// each centre instead, and the block shares the points through shared memory. For the nearest points in many
+// dimensions, see spatial/tiled_search.cu.
 #include "args/search.h"
 #include "spatial/collectors.cuh"
-#include "spatial/traversal.cuh"
+#include "spatial/query.cuh"
+#include "spatial/tiled_search.cuh"
 
 namespace pk::gpu {
 namespace {
@@ -28,70 +29,7 @@ constexpr int kFewTile = 256;    // points in shared memory at a time
 // warps.
 constexpr int kFewCentresPerPoint = 4;
 
-template <class T>
-struct Search {
-  Ptr<const T> x;
-  Ptr<const T> y;
-  RaggedBatch support;
-  RaggedBatch centres;
-  int64_t dims;
-  Ranking<T> ranking;
-  bool dense;
-  bool repeat_first;
-  int64_t slots;               // for each centre, if there are no `offsets`
-  Ptr<const int64_t> offsets;  // where each centre's slots start, in a radius search
-  Ptr<int64_t> idx;
-  Ptr<T> dist2;
-};
-
-// One warp's centre and slots.
-template <class T>
-class Query {
- public:
-  PK_DEVICE Query(const Search<T>& search, int64_t centre)
-      : search_(search),
-        centre_(search.y + centre * search.dims),
-        cloud_(is_finite(centre_, search.dims) ? search.support.rows_of(search.centres.id_of(centre))
-                                               : Range{}),
-        first_slot_(search.offsets ? search.offsets[centre] : centre * search.slots),
-        slots(search.offsets ? search.offsets[centre + 1] - first_slot_ : search.slots) {}
-
-  template <class Traversal, class Collector>
-  PK_DEVICE void walk(const Traversal& traversal, Collector& collector) const {
-    traversal.walk(centre_, cloud_, search_.ranking, collector);
-  }
-
-  PK_DEVICE void write(int slot, Key<T> key) const {
-    search_.idx[first_slot_ + slot] = index_of(key);
-    const T* point = search_.x + search_.dims * int64_t(key.row);
-    search_.dist2[first_slot_ + slot] = search_.ranking.nearest_first
-                                            ? bits_as<T>(key.major)
-                                            : squared_distance(centre_, point, search_.dims);
-  }
-
-  // `least` is the least key that this lane wrote.
-  PK_DEVICE void pad(int found, Key<T> least) const {
-    if (found >= slots) {
-      return;
-    }
-    const int64_t filler = search_.repeat_first && found > 0 ? index_of(warp_min(least)) : -1;
-    for (int64_t slot = int64_t{found} + lane(); slot < slots; slot += kWarpSize) {
-      search_.idx[first_slot_ + slot] = filler;
-      search_.dist2[first_slot_ + slot] = -1;
-    }
-  }
-
- private:
-  PK_DEVICE int64_t index_of(Key<T> key) const { return key.row - (search_.dense ? cloud_.begin : 0); }
-
-  const Search<T>& search_;
-  const T* centre_;
-  Range cloud_;
-  int64_t first_slot_;
-
- public:
-  const int slots;
-};
+constexpr int kMinTiledCentres = 8;  // of each cloud; with fewer, most of a block would idle
 
 template <class T, class Traversal, int PerLane>
 __global__ void __launch_bounds__(kBlockSize, 2)
@@ -101,24 +39,16 @@ __global__ void __launch_bounds__(kBlockSize, 2)
     return;
   }
   const Query<T> query(search, warp_number());
-  Key<T> floor = {};
-  Key<T> least = Key<T>::none();
-  int found = 0;
-  while (found < query.slots) {
-    List list(min(query.slots - found, List::kCapacity), floor);
+  Progress<T> progress;
+  while (progress.found < query.slots) {
+    List list(min(query.slots - progress.found, List::kCapacity), progress.floor);
     query.walk(traversal, list);
-    const int count = list.drain([&](int rank, Key<T> key) {
-      query.write(found + rank, key);
-      least = min(least, key);
-    });
-    found += count;
-    if (count < List::kCapacity) {
+    if (progress.write(query, list) < List::kCapacity) {
       break;
     }
-    floor = list.bound();
-    ++floor.row;
+    progress.resume_after(list.bound());
   }
-  query.pad(found, least);
+  query.pad(progress.found, progress.least);
 }
 
 template <class T>
@@ -266,6 +196,13 @@ bool wants_few(const Device& device, const Search<T>& search) {
          search.centres.rows >= kFewCentresPerPoint * search.support.each && wants_scan(device, search);
 }
 
+// While each centre can have one of a multiprocessor's four schedulers to itself, a warp each ends sooner.
+template <class T>
+bool wants_tiles(const Device& device, const Search<T>& search) {
+  return search.ranking.nearest_first && search.dims > kMaxTreeDims &&
+         search.centres.each >= kMinTiledCentres && search.centres.rows > 4 * device.multiprocessors();
+}
+
 // Builds whichever traversal suits the sizes, for `use(traversal)`.
 template <class T, class Use>
 void with_traversal(const Device& device, const Search<T>& search, const Use& use) {
@@ -330,6 +267,8 @@ std::tuple<Tensor, Tensor> search_capped(const SearchRule& rule, const Tensor& x
     if (wants_few(device, search)) {
       const auto kernel = rule.slots == 1 ? search_few_kernel<T, 1> : search_few_kernel<T, kMaxFewSlots>;
       device.launch(kernel, ceil_divide(search.centres.rows, kFewThreads), kFewThreads, search);
+    } else if (wants_tiles(device, search)) {
+      search_in_tiles(device, search);
     } else {
       with_traversal(device, search,
                      [&](const auto& traversal) { fill_slots(device, search, traversal, rule.slots); });

@@ -75,6 +75,12 @@ def _searches(dtype: torch.dtype, multiprocessors: int) -> Iterator[Case]:
     features = torch.randn(2, 90, 17).to(dtype)
     yield Case("knn in feature space", partial(pk.knn, k=5), (features, features[:, :20]), exact=True)
 
+    def short_and_long_lists(x: Tensor, y: Tensor) -> list[pk.Neighbours]:
+        return [pk.knn(x, y, k) for k in (20, 70)]
+
+    x, y = (_lattice(2, 7 * rows, dtype=dtype).view(2, rows, 21) for rows in (140, 2 * multiprocessors + 9))
+    yield Case("knn in feature space, many centres", short_and_long_lists, (x, y), exact=True)
+
     def few_nearest(x: Tensor, y: Tensor) -> list[pk.Neighbours]:
         return [pk.knn(x, y, k) for k in (1, 3)]
 
