@@ -10,6 +10,7 @@ from torch import Tensor
 import points_kernels as pk
 
 from .._core.dtypes import acc_dtype
+from ..compat import torch_scatter
 from ..ops.conv import Fusion
 from ..ops.grouped import group_linear
 from ..ops.norm import NOT_TRACKED, Epilogue, Running, batch_norm, batch_statistics, normalise
@@ -141,6 +142,14 @@ def _features(dtype: torch.dtype) -> Iterator[Case]:
         inputs = torch.randn(400, 5).to(dtype), torch.randint(-1, groups, (400,))
         yield Case(f"scatter {reduce}", partial(pk.scatter, size=groups, reduce=reduce), inputs)
     yield Case("scatter, with winners", partial(pk.scatter, size=200, reduce="min", return_arg=True), inputs)
+
+
+def _segments(dtype: torch.dtype) -> Iterator[Case]:
+    indptr = torch.tensor([2, 5, 5, 6, 40, 290, 297])
+    for reduce in ("sum", "mean", "max", "min"):
+        inputs = torch.randn(300, 5).to(dtype), indptr
+        yield Case(f"segment_csr {reduce}", partial(torch_scatter.segment_csr, reduce=reduce), inputs)
+    yield Case("gather_csr", torch_scatter.gather_csr, (torch.randn(6, 5).to(dtype), indptr))
 
 
 def _composed(dtype: torch.dtype) -> Iterator[Case]:
@@ -282,6 +291,7 @@ def cases(dtype: torch.dtype, multiprocessors: int) -> Iterator[Case]:
     yield from _searches(dtype, multiprocessors)
     yield from _voxels(dtype)
     yield from _features(dtype)
+    yield from _segments(dtype)
     yield from _composed(dtype)
     yield from _convolutions(dtype, multiprocessors)
     yield from _norms(dtype)

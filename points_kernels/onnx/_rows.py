@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
-from ._arrays import arange, full, greatest, search_sorted, where, widened
+from ._arrays import arange, counts_of, full, greatest, search_sorted, where, widened
 from ._graph import INT64, Value, op, scalar
-from ._guards import checked_batch, checked_index, forbid
+from ._guards import NotExportableError, checked_batch, checked_index, forbid
 
 _MAX_CLOUDS = 2**24  # as in include/args/batch.h
 _NO_ROW = 2**31
@@ -89,3 +89,32 @@ def reduce_rows(features: Value, index: Value, size: Value, reduce: str, names: 
 def scatter(features: Value, index: Value, size: int | Value, reduce: str) -> tuple[Value, Value]:
     index = checked_index(index, scalar(size), "scatter")
     return reduce_rows(features, index, scalar(size), reduce, arange(index.size()))
+
+
+def _segment_ids(indptr: Value, rows: Value, caller: str) -> tuple[Value, Value]:
+    """Each row's segment, or -1, and the number of segments."""
+    bounded = op.Concat(indptr.like([0]), indptr, rows.reshape(1), axis=0)
+    rows = rows + forbid(counts_of(bounded) < 0, f"{caller}: indptr must ascend within the rows")
+    following = search_sorted(indptr, arange(rows), right=True)
+    return where(following < indptr.size(), following - 1, -1), (indptr.size() - 1).maximum(0)
+
+
+def segment_csr(features: Value, indptr: Value, reduce: str) -> tuple[Value, Value]:
+    index, size = _segment_ids(indptr, features.size(), "segment_csr")
+    if reduce in ("sum", "mean"):
+        return reduce_rows(features, index, size, reduce, arange(index.size()))
+    values, largest = widened(features), float(np.finfo(features.dtype.numpy()).max)
+    limit = -largest if reduce == "max" else largest
+    eligible = where(values > limit if reduce == "max" else values < limit, values, limit)
+    out, winners = reduce_rows(eligible, index, size, reduce, arange(index.size()))
+    beaten = ~out.equals(limit)
+    return where(beaten, out, 0).to(features.dtype), where(beaten, winners, -1)
+
+
+def gather_csr(
+    values: Value, indptr: Value, rows: int | Value, mean: bool = False, winners: Value | None = None
+) -> Value:
+    if mean or winners is not None:
+        raise NotExportableError("the gradient of segment_csr", "run that step outside the exported model")
+    index, _ = _segment_ids(indptr, scalar(rows), "gather_csr")
+    return op.Concat(values, full(0, values.dtype, 1, values.size(1)), axis=0).rows(index)

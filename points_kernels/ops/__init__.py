@@ -6,7 +6,7 @@ from functools import partial
 import torch
 
 # Only drop-in layers call these, but an exported program that names one must load without its layer.
-from . import spaced_neighbours, voxel_query  # noqa: F401
+from . import segments, spaced_neighbours, voxel_query  # noqa: F401
 
 # A forked child hangs on the thread pool that it inherits. Our kernels avoid the pool there, but the ops also
 # call torch's, so the child must give it up altogether, as a DataLoader's worker does.

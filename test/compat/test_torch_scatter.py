@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from compat.point_oracles import either_path  # noqa: F401
 from points_kernels.compat import torch_scatter as ts
@@ -158,6 +159,49 @@ def test_pointers_need_not_span_every_row(device):
     assert ts.segment_csr(src.long(), indptr[:1], reduce="min").tolist() == [[1, 3], [7, 9]]
     out = ts.gather_csr(src[:, :2], indptr, torch.full_like(src, -1))
     assert out.tolist() == [[-1, 0, 0, 1, 1, -1], [-1, -1, 7, 7, -1, -1]]
+
+
+@pytest.mark.usefixtures("either_path")
+@pytest.mark.parametrize(
+    ("shape", "dim"), [((8,), 0), ((8, 3), 0), ((8, 2, 3), 0), ((2, 8), 1), ((2, 8, 3), 1)]
+)
+def test_one_row_of_pointers_in_any_layout(device, shape, dim):
+    src, index = whole_numbers(*shape).requires_grad_(), torch.tensor([-1, 0, 0, 2, 2, 2, 3, -1])
+    indptr = torch.tensor([1, 3, 3, 6, 7], dtype=torch.int32, device=device).view(*[1] * dim, -1)
+    full = ts.utils.broadcast(index, src, dim)
+    for reduce in REDUCTIONS[:4]:
+        actual = ts.segment_csr(src.to(device), indptr, reduce=reduce)
+        expected = by_loop(reducer(reduce), src, full, dim, 4)
+        assert actual.is_contiguous()
+        assert_close(actual.cpu(), expected)
+        weights = torch.randn_like(expected)
+        assert_close(*(torch.autograd.grad(out.mul_(2).cpu(), src, weights) for out in (actual, expected)))
+    assert_equal(ts.segment_max_csr(src.to(device), indptr)[1], by_loop(winner("max", 8), src, full, dim, 4))
+    values, full = src.detach().narrow(dim, 0, 4), full.narrow(dim, 0, 7)
+    assert_equal(
+        ts.gather_csr(values.to(device), indptr), values.gather(dim, full.clamp(min=0)) * (full >= 0)
+    )
+
+
+@pytest.mark.parametrize("reduce", REDUCTIONS[:4])
+def test_pooling_by_pointers_is_one_op_each_way(reduce):
+    class Record(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            names.append(op.name())
+            return op(*args, **(kwargs or {}))
+
+    src, indptr, grad, names = (
+        torch.rand(6, 2, requires_grad=True),
+        torch.tensor([0, 2, 6]),
+        torch.rand(2, 2),
+        [],
+    )
+    with Record():
+        torch.autograd.grad(ts.segment_csr(src, indptr, reduce=reduce), src, grad)
+    assert [name for name in names if name != "aten::detach"] == [
+        "points_kernels::segment_csr",
+        "points_kernels::gather_csr",
+    ]
 
 
 def test_composites(device):

@@ -6,6 +6,8 @@ import pytest
 import torch
 
 import points_kernels as pk
+from points_kernels.compat import torch_scatter
+from points_kernels.ops.segments import gather_csr
 from support import oracles
 from support.clouds import KINDS, batch_of, with_non_finite
 from support.onnx_graphs import assert_agree, exported
@@ -167,6 +169,24 @@ def test_scatter_and_gather():
     for stray in (-2, 6):
         with pytest.raises(Exception, match="index is out of range"):
             run(features[:1], torch.tensor([stray]))
+
+
+def test_segments():
+    def ops(features, indptr):
+        reduced = [
+            torch_scatter.segment_csr(features, indptr, reduce=name) for name in ("sum", "mean", "min")
+        ]
+        gathered = gather_csr(reduced[2], indptr, features.shape[0])
+        return *reduced, *torch_scatter.segment_max_csr(features, indptr), gathered
+
+    run = exported(ops, (torch.rand(9, 3), torch.tensor([0, 2, 5, 9])), ["n", "s"])
+    features, indptr = torch.randint(-5, 5, (60, 3)).float(), torch.tensor([2, 3, 3, 4, 20, 57])
+    features[2, 0], features[3, 1], features[5:8, 2] = math.nan, -math.inf, math.nan
+    assert_agree(run(features, indptr), ops(features, indptr), 1e-6)
+    assert_agree(run(features[:0], indptr * 0), ops(features[:0], indptr * 0))
+    for bad in (indptr.flip(0), indptr - 3, indptr + 4):
+        with pytest.raises(Exception, match="indptr must ascend"):
+            run(features, bad)
 
 
 def test_voxelize():

@@ -21,6 +21,7 @@ from points_kernels.compat.torch_points_kernels.cubic_feature_sampling import Cu
 from points_kernels.compat.torch_points_kernels.gridding import GriddingFunction
 from points_kernels.fusion.sequence import Shortcut, run_layers
 from points_kernels.models import PointNet2Segmenter, SparseUNet
+from points_kernels.ops.segments import gather_csr, segment_csr
 from points_kernels.ops.spaced_neighbours import spaced_neighbours
 from points_kernels.sparse import SparseTensor, conv3d, conv_transpose3d
 from points_kernels.sparse._fusion import NATIVE
@@ -86,6 +87,7 @@ def rows(*kinds, **fields):
 
 rand, IDS, TWELVE_IDS = torch.rand, batch_of([4, 0, 5]), batch_of([5, 0, 7])
 NINE_POINTS = rand(9, 3, generator=torch.Generator().manual_seed(0))
+POINTERS = torch.tensor([1, 3, 3, 4, 8])
 GRID = 0.5, [0, 0, 0, 1, 1, 1]
 
 
@@ -339,6 +341,13 @@ TABLE = {
     "scatter with winners": variant(
         lambda: (partial(pk.scatter, size=5, reduce="max", return_arg=True), rand(9, 2), indices(9))
     ),
+    **{
+        f"segment_csr {reduce}": move(
+            lambda reduce=reduce: (lambda x, p: segment_csr(x, p, reduce)[0], rand(9, 2), POINTERS)
+        )
+        for reduce in ("sum", "mean", "max")
+    },
+    "gather_csr": move(lambda: (lambda x, p: gather_csr(x, p, 9), rand(4, 2), POINTERS)),
     # Convolution
     "conv": conv(lambda: convolution(conv3d)),
     "strided conv": conv(lambda: convolution(conv3d, stride=2)),

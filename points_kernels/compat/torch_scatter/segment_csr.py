@@ -1,24 +1,58 @@
 """Reductions over the ranges between consecutive pointers. These overwrite `out`."""
 
+import math
+
 import torch
 from torch import Tensor
 
 from ..._core.checks import Checker
+from ..._core.dtypes import FLOATS
+from ...ops import segments
+from .._common.shortcuts import surely
 from . import _reduce
-from ._groups import Groups, by_pointers, length_of_out, resized, segment_axis
+from ._groups import by_pointers, length_of_out, resized, segment_axis
 
 
-def _segments(check: Checker, src: Tensor, indptr: Tensor, out: Tensor | None) -> Groups:
-    segment_axis(check, "indptr", indptr, src)
-    groups = by_pointers(check, indptr, src.shape)
+def _is_native(src: Tensor, indptr: Tensor) -> bool:
+    """The native ops take floats, and one row of pointers. Other calls turn the pointers into an index."""
+    return src.dtype in FLOATS and all(size == 1 for size in indptr.shape[:-1])
+
+
+def _as_rows(src: Tensor, dim: int) -> Tensor:
+    if (src.dim(), dim) == (2, 0):
+        return src
+    moved = src.movedim(dim, 0)
+    return moved.reshape(moved.shape[0], math.prod(moved.shape[1:]))
+
+
+def _laid_out_as(src: Tensor, dim: int, rows: Tensor) -> Tensor:
+    if (src.dim(), dim) == (2, 0):
+        return rows
+    return rows.reshape(rows.shape[0], *src.shape[:dim], *src.shape[dim + 1 :]).movedim(0, dim).contiguous()
+
+
+def _pointers(indptr: Tensor) -> Tensor:
+    return indptr.long().flatten()
+
+
+def _checked_axis(check: Checker, src: Tensor, indptr: Tensor, out: Tensor | None) -> int:
+    dim = segment_axis(check, "indptr", indptr, src)
     if out is not None:
-        groups.check_out(out, src, groups.size)
-    return groups
+        check.tensor("out", out, (src.dtype,), resized(src.shape, dim, max(indptr.shape[dim] - 1, 0)))
+    return dim
 
 
 def _extreme(src: Tensor, indptr: Tensor, out: Tensor | None, reduce: str) -> tuple[Tensor, Tensor]:
-    groups = _segments(Checker(f"segment_{reduce}_csr"), src, indptr, out)
-    values, places = _reduce.extreme(groups, src, None, reduce)
+    check = Checker(f"segment_{reduce}_csr")
+    dim = _checked_axis(check, src, indptr, out)
+    if _is_native(src, indptr):
+        rows, winners = segments.segment_csr(_as_rows(src, dim), _pointers(indptr), reduce)
+        if not surely(winners, lambda found: found.min() >= 0):
+            # -1 becomes the axis's length in one launch. ONNX's exporter needs the divisor as a tensor.
+            winners = winners % torch.full((), src.shape[dim] + 1, dtype=torch.int64, device="cpu")
+        values, places = _laid_out_as(src, dim, rows), _laid_out_as(src, dim, winners)
+    else:
+        values, places = _reduce.extreme(by_pointers(check, indptr, src.shape), src, None, reduce)
     return (values if out is None else out.copy_(values)), places
 
 
@@ -26,7 +60,13 @@ def segment_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None, reduce: 
     """Reduces entries `indptr[g]` up to `indptr[g + 1]` of `src`, along the last axis of `indptr`."""
     check = Checker("segment_csr")
     check.choice("reduce", reduce, _reduce.SEGMENT_REDUCTIONS)
-    result = _reduce.by_name(_segments(check, src, indptr, out), src, None, reduce, "trunc")
+    dim = _checked_axis(check, src, indptr, out)
+    if _is_native(src, indptr):
+        reduce = "sum" if reduce == "add" else reduce
+        rows, _ = segments.segment_csr(_as_rows(src, dim), _pointers(indptr), reduce)
+        result = _laid_out_as(src, dim, rows)
+    else:
+        result = _reduce.by_name(by_pointers(check, indptr, src.shape), src, None, reduce, "trunc")
     return result if out is None else out.copy_(result)
 
 
@@ -61,9 +101,11 @@ def gather_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> Tensor
         length = length_of_out(check, out, src, dim)
     else:
         length = max(int(indptr.max()), 0) if indptr.numel() else 0
-    groups = by_pointers(check, indptr, resized(src.shape, dim, length))
-    if groups.size != src.shape[dim]:
+    if max(indptr.shape[dim] - 1, 0) != src.shape[dim]:
         raise check.error(f"indptr must bound the {src.shape[dim]} entries of src, got {list(indptr.shape)}")
+    if out is None and _is_native(src, indptr):
+        return _laid_out_as(src, dim, segments.gather_csr(_as_rows(src, dim), _pointers(indptr), length))
+    groups = by_pointers(check, indptr, resized(src.shape, dim, length))
     rows = groups.spread(groups.rows(src))
     if out is None:
         return groups.per_member(rows)
