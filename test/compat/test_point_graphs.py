@@ -97,6 +97,13 @@ def test_cosine_neighbours(device):
     assert_equal(torch_cluster.knn(x.to(device), y.to(device), 3, cosine=True), edges(expected.tolist()))
 
 
+@pytest.mark.parametrize("scale", [1e-30, 1, 1e30])
+def test_cosine_neighbours_leave_out_rows_of_zeros(device, scale):
+    x = torch.tensor([[0.0, 0], [-1, 0], [0.2, 1], [1, 0.1], [0.4, 1]], device=device) * scale
+    y = torch.tensor([[0.0, 0], [1, 0]], device=device)
+    assert_equal(torch_cluster.knn(x, y, 5, cosine=True), edges([[], [3, 4, 2, 1]]))
+
+
 def test_nearest(device):
     x, y, sizes_x, sizes_y = cells(12, 2), cells(5, 2), [7, 0, 5], [3, 0, 2]
     expected = torch.tensor(per_cloud(lambda y, x: nearest(y, x, 1), y, x, sizes_y, sizes_x))[:, 0]

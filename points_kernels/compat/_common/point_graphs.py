@@ -55,13 +55,18 @@ def fps(check: Checker, points: Tensor, ptr: Tensor, ratio: float | Tensor, rand
     return sample_packed(check, points[first:last], clouds, counts, "random" if random_start else 0) + first
 
 
+def _directions(points: Tensor) -> Tensor:
+    """Unit rows. A row of zeros becomes NaN, so as in the originals it neither finds nor is found."""
+    return normalize(points / points.abs().amax(1, keepdim=True), dim=1)
+
+
 def knn(check: Checker, clouds: SearchInput, k: int, cosine: bool) -> Tensor:
     """`[2, E]`: rows of `y`, and of their nearest in `x`."""
     k = min(check.integer("k", k, 0), len(clouds.x))
     if k == 0:
         return clouds.x.new_empty(2, 0, dtype=torch.int64)
     if cosine:  # between unit vectors, the squared distance is twice the cosine distance
-        clouds = clouds._replace(x=normalize(clouds.x, dim=1), y=normalize(clouds.y, dim=1))
+        clouds = clouds._replace(x=_directions(clouds.x), y=_directions(clouds.y))
     return search.nearest(check, clouds, k).edges()
 
 
