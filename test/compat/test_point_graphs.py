@@ -63,7 +63,24 @@ def test_searches_between_two_sets(device, dims):
     expected = edges([rows[:3] for rows in balls])
     assert_equal(torch_cluster.radius(*points, 0.5, *batches, 3), expected)
     assert_equal(torch.ops.pyg.radius(*points, *ptrs, 0.5, 3), expected)
-    assert_equal(pyg_lib.ops.knn(*points, 2, ptrs[0]), edges(nearest(x[:20], y, 2)))
+
+
+def test_one_batch_vector_never_drops_a_cloud():
+    x, y, batch, ptr = cells(6, 3), cells(6, 3), batch_of([2, 4]), pointers([2, 4], "cpu")
+    near, balls = edges(nearest(x, y, 2)), edges(inside(x, y, 0.5))
+    assert_equal(pyg_lib.ops.knn(x, y, 2, ptr_y=ptr), near)
+    assert_equal(pyg_lib.ops.knn(x, y, 2, ptr_x=ptr[::2]), near)
+    assert_equal(pyg_lib.ops.radius(x, y, 0.5, ptr_y=ptr), balls)
+    assert_equal(pyg_lib.ops.nearest(y, x, ptr_y=ptr), near[1, ::2])
+    assert_equal(torch_cluster.knn(x, y, 2, batch_y=batch * 0), near)
+    for call in (
+        lambda: pyg_lib.ops.knn(x, y, 2, ptr_x=ptr),
+        lambda: torch_cluster.knn(x, y, 2, batch_x=batch),
+        lambda: torch_cluster.radius(x, y, 0.5, batch_y=batch),
+        lambda: torch_cluster.nearest(x, y, batch_y=batch),
+    ):
+        with pytest.raises(ValueError, match="several clouds need both batch_x and batch_y"):
+            call()
 
 
 def test_graphs(device):
@@ -105,13 +122,13 @@ def test_cosine_neighbours_leave_out_rows_of_zeros(device, scale):
 
 
 def test_nearest(device):
-    x, y, sizes_x, sizes_y = cells(12, 2), cells(5, 2), [7, 0, 5], [3, 0, 2]
+    x, y, sizes_x, sizes_y = cells(12, 2), cells(8, 2), [7, 0, 5, 0], [3, 2, 2, 1]
     expected = torch.tensor(per_cloud(lambda y, x: nearest(y, x, 1), y, x, sizes_y, sizes_x))[:, 0]
     x, y, batch_x, batch_y = (tensor.to(device) for tensor in (x, y, batch_of(sizes_x), batch_of(sizes_y)))
     assert_equal(torch_cluster.nearest(x, y, batch_x, batch_y), expected)
     assert_equal(torch.ops.pyg.nearest(x, y, pointers(sizes_x, device), pointers(sizes_y, device)), expected)
-    with pytest.raises(ValueError, match="the same clouds"):
-        torch_cluster.nearest(x, y, batch_x)
+    with pytest.raises(ValueError, match=r"every cloud that x has, got none in \[1, 3\]"):
+        torch_cluster.nearest(y, x, batch_y, batch_x)
     with pytest.raises(ValueError, match="batch_y must ascend"):
         torch_cluster.nearest(x, y, batch_x, batch_y.flip(0))
 

@@ -27,11 +27,12 @@ def as_points(check: Checker, name: str, points: object) -> Tensor:
 def search_input(
     check: Checker, x: Tensor, y: Tensor, batch_x: Tensor | Batch | None, batch_y: Tensor | Batch | None
 ) -> SearchInput:
-    """Points that come without a batch are cloud 0."""
-    if batch_x is None and batch_y is not None:
-        batch_x = x.new_zeros(len(x), dtype=torch.int64)
-    if batch_y is None and batch_x is not None:
-        batch_y = y.new_zeros(len(y), dtype=torch.int64)
+    """Points that come without a batch are cloud 0, so the others must be too."""
+    if (batch_x is None) != (batch_y is None):
+        name, batch, points = ("batch_y", batch_y, y) if batch_x is None else ("batch_x", batch_x, x)
+        ids = batch.ids() if isinstance(batch, Batch) else check.indices(name, batch, points.shape[:1])
+        check.contents(ids == 0, "several clouds need both batch_x and batch_y", lambda: f"only {name}")
+        batch_x = batch_y = None
     return search.check_search(check, x, y, batch_x, batch_y, "D")
 
 
@@ -100,8 +101,8 @@ def nearest(check: Checker, clouds: SearchInput) -> Tensor:
         for name, ids in (("batch_x", ids_x), ("batch_y", ids_y)):
             if (ids.diff() < 0).any():
                 raise check.error(f"{name} must ascend, got ids that fall")
-        if not torch.equal(ids_x, ids_y):
-            raise check.error(f"x and y must have points in the same clouds, got {ids_x} and {ids_y}")
+        if lacking := ids_x[~torch.isin(ids_x, ids_y)].tolist():
+            raise check.error(f"y must have points in every cloud that x has, got none in {lacking}")
     return search.nearest(check, SearchInput(y, x, batch_y, batch_x), 1).idx[:, 0]
 
 

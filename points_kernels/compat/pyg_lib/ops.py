@@ -18,7 +18,9 @@ __all__ = ["fps", "grid_cluster", "knn", "nearest", "radius"]
 
 def _clouds(check: Checker, x: Tensor, y: Tensor, ptr_x: Tensor | None, ptr_y: Tensor | None) -> SearchInput:
     x, y = as_points(check, "x", x), as_points(check, "y", y)
-    batch_x = None if ptr_x is None else Batch.from_offsets(check, "ptr_x", ptr_x, len(x))
+    if ptr_x is None:  # the original's CPU kernels then ignore ptr_y
+        return search_input(check, x, y, None, None)
+    batch_x = Batch.from_offsets(check, "ptr_x", ptr_x, len(x))
     batch_y = None if ptr_y is None else Batch.from_offsets(check, "ptr_y", ptr_y, len(y))
     return search_input(check, x, y, batch_x, batch_y)
 
