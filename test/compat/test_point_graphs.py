@@ -145,6 +145,15 @@ def test_grid_cluster(dtype, bounds):
         assert_equal(function(*arguments), torch.from_numpy(expected))
 
 
+@pytest.mark.parametrize("dtype", [torch.int8, torch.int64], ids=str)
+def test_integer_positions_in_fractional_cells(dtype):
+    values = range(-100, 100, 7)
+    pos, size = torch.tensor(values, dtype=dtype), torch.tensor([2.5])
+    assert torch_cluster.grid_cluster(pos, size).tolist() == [(at + 100) // 2.5 for at in values]
+    shifted = pyg_lib.ops.grid_cluster(pos, size, torch.tensor([-100.75]))
+    assert shifted.tolist() == [(at + 100.75) // 2.5 for at in values]
+
+
 def test_no_points(device):
     x, none = torch.rand(4, 3, device=device), torch.zeros(0, device=device)
     for pair in ((x, none), (none, x), (none, none)):

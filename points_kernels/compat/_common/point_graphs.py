@@ -109,25 +109,26 @@ def nearest(check: Checker, clouds: SearchInput) -> Tensor:
 def grid_cluster(pos: Tensor, size: Tensor, start: Tensor | None = None, end: Tensor | None = None) -> Tensor:
     """Each point's cell in a grid from `start` to `end`, numbered with the first axis fastest.
 
-    The bounds default to the points' own. As in the original, the arithmetic is in the dtype of `pos`.
+    The bounds default to the points' own. As in the originals' CPU kernels, mixed dtypes are promoted.
     """
     check = Checker("grid_cluster")
     pos = as_points(check, "pos", pos).detach()
+    pos = pos if pos.is_floating_point() else pos.long()  # a narrow dtype may not hold the grid's extent
 
     def per_axis(name: str, value: Tensor) -> Tensor:
-        return check.tensor(name, value, POSITIONS, pos.shape[1:]).detach().to(pos.dtype)
+        return check.tensor(name, value, POSITIONS, pos.shape[1:]).detach()
 
     size = per_axis("size", size)
-    check.contents(size > 0, f"size must be above 0 as {pos.dtype}", size.tolist)
+    check.contents(size > 0, "size must be above 0", size.tolist)
     if len(pos) == 0:
         return pos.new_empty(0, dtype=torch.int64)
     start = pos.amin(0) if start is None else per_axis("start", start)
     end = pos.amax(0) if end is None else per_axis("end", end)
 
     def cells(points: Tensor) -> Tensor:
-        return torch.div(
-            points - start, size, rounding_mode=None if pos.is_floating_point() else "trunc"
-        ).long()
+        offsets = points - start
+        fractional = offsets.is_floating_point() or size.is_floating_point()
+        return torch.div(offsets, size, rounding_mode=None if fractional else "trunc").long()
 
     strides = pad((cells(end) + 1).cumprod(0)[:-1], (1, 0), value=1)
     return (cells(pos) * strides).sum(1)
