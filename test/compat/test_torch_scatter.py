@@ -226,6 +226,14 @@ def test_composites(device):
         assert_close(*(torch.autograd.grad(out.cpu(), src, weights, True) for out in (actual, expected)))
 
 
+def test_logsumexp_accumulates_in_chunks():
+    src, index = torch.tensor([-4.0, -5, -math.inf, -6, -7]), torch.tensor([0, 0, 1, 1, 0])
+    out = torch.full((3,), -math.inf)
+    for chunk in (slice(3), slice(3, None)):
+        ts.scatter_logsumexp(src[chunk], index[chunk], out=out)
+    assert_close(out, torch.stack([src[index == group].logsumexp(0) for group in range(3)]))
+
+
 def test_composites_at_their_edges():
     src, index = torch.tensor([1.0, -math.inf, -math.inf], requires_grad=True), torch.tensor([0, 0, 1])
     assert ts.scatter_logsumexp(src, index).tolist() == [1, 0]

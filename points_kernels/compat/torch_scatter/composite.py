@@ -53,7 +53,7 @@ def scatter_logsumexp(
     dim_size: int | None = None,
     eps: float = 1e-12,
 ) -> Tensor:
-    """`log(sum(exp(src)))` of each group, or 0 where that is -inf. What `out` holds is one more term."""
+    """`log(sum(exp(src)))` of each group. What `out` holds is one more term; without it, -inf becomes 0."""
     groups = by_index(Checker("scatter_logsumexp"), src, index, dim, out, dim_size)
     rows = _wide_rows(groups, src)
     peak = scatter(rows.detach(), groups.ids, groups.count, "max").masked_fill(
@@ -63,7 +63,7 @@ def scatter_logsumexp(
     peak = torch.maximum(peak, old.detach())
     shift = peak.masked_fill(peak.isinf(), 0)
     sums = sum_rows(groups, (rows - groups.spread(shift)).exp()) + (old - shift).exp()
-    logs = ((sums + eps).log() + shift).masked_fill(peak == -math.inf, 0)
+    logs = ((sums + eps).log() + shift).masked_fill(peak == -math.inf, 0 if out is None else -math.inf)
     result = groups.per_group(logs.to(src.dtype))
     return result if out is None else out.copy_(result)
 
