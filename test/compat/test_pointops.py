@@ -129,7 +129,7 @@ def test_grouping_puts_offsets_first_and_zeros_in_spare_slots(device):
 def test_dilated_groups(device):
     xyz, offset, new_xyz, new_offset = clouds()
     feat = torch.randn(len(xyz), 2)
-    columns = {30: [0, 3, 6, 9], 0: [], 2: [0, 0, 0, 1], 7: [0, 2, 4, 6]}
+    columns = {30: [0, 3, 6, 9], 0: [], 2: [0, 0, 0, 0], 7: [0, 2, 4, 6]}  # the step for 2 rounds down
     expected = table(
         lambda x, y: [[near[at] for at in columns[len(x)]] for near in nearest(x, y, 10)], xyz, new_xyz, 4
     )
@@ -138,6 +138,18 @@ def test_dilated_groups(device):
     expected[0, 0] = -1
     grouped, _ = pointops.query_and_group(4, *points, expected.to(device), *offsets)
     assert_equal(grouped, torch.cat([xyz[expected] - new_xyz[:, None], feat[expected]], 2))
+
+
+@pytest.mark.parametrize("nsample", [8, 16, 32])
+def test_small_clouds_keep_the_ranks_that_the_original_rounds_to(device, nsample):
+    sizes = list(range(1, nsample))
+    lines = torch.cat([torch.arange(float(size)) for size in sizes])[:, None].repeat(1, 3)
+    firsts = ends(sizes) - torch.tensor(sizes)
+    xyz, new_xyz, offset, new_offset = on(device, [lines, lines[firsts], ends(sizes), ends([1] * len(sizes))])
+    idx = pointops.query_and_group(nsample, xyz, new_xyz, xyz, None, offset, new_offset, with_feat=False)
+    dilations = [(size - 1) / (nsample - 1) - 1 for size in sizes]
+    ranks = [[int((dilation + 1) * slot) for slot in range(nsample)] for dilation in dilations]
+    assert (idx.cpu() - firsts[:, None]).tolist() == ranks
 
 
 @pytest.mark.parametrize("function", [pointops.interpolation, pointops.interpolation2])

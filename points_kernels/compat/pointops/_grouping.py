@@ -84,7 +84,10 @@ def _dilated_neighbours(check: Checker, clouds: Clouds, nsample: int, dilation: 
     reach = 1 + (nsample - 1) * (dilation + 1)
     idx, _ = clouds.nearest(check, reach)
     sizes = clouds.batch.counts().double()
-    steps = torch.where(sizes < reach, (sizes - 1).clamp(min=0) / max(nsample - 1, 1), dilation + 1)
+    # The last bit of a step decides ranks, so it is rounded as in the original, by way of a dilation. The
+    # divisor is a tensor, since CUDA would multiply by a number's reciprocal.
+    spread = (sizes - 1).clamp(min=0) / torch.full_like(sizes, max(nsample - 1, 1))
+    steps = torch.where(sizes < reach, spread - 1, dilation) + 1
     columns = (steps[:, None] * torch.arange(nsample, device=idx.device)).long()
     return idx.gather(1, columns[clouds.new_batch.ids()]).int()
 
