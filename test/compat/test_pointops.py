@@ -187,6 +187,16 @@ def test_offsets_and_batch_vectors():
     assert_equal(pointops.batch2offset(batch), ends([2, 0, 1]))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int16], ids=str)
+def test_offsets_and_indices_of_any_dtype(dtype):
+    xyz, offset, new_xyz, new_offset = clouds()
+    expected = table(lambda x, y: nearest(x, y, 2), xyz, new_xyz, 2)
+    assert_equal(pointops.knn_query(2, xyz, offset.to(dtype), new_xyz, new_offset.to(dtype))[0], expected)
+    assert_equal(pointops.grouping(expected.to(dtype), xyz, xyz), xyz[expected])
+    picks = pointops.farthest_point_sampling(xyz, *torch.tensor([[len(xyz)], [4]], dtype=dtype))
+    assert picks.tolist() == sample(xyz, 4)
+
+
 def test_bad_input_is_named():
     xyz, offset, new_xyz, new_offset = clouds()
     with pytest.raises(ValueError, match="offset must ascend from 0 to the number of rows"):

@@ -7,6 +7,7 @@ from ..._core.checks import Checker
 from ..._core.dtypes import FLOATS
 from ...ops.gather import gather, take_rows
 from ...ops.scatter import scatter
+from ._offsets import as_indices
 
 
 def _take_heads(check: Checker, values: Tensor, rows: Tensor) -> Tensor:
@@ -40,8 +41,8 @@ def attention_relation_step(
     _, heads, channels = check.tensor("query", query, FLOATS, ("N", "G", "C")).shape
     check.tensor("key", key, FLOATS, ("M", heads, channels))
     check.tensor("weight", weight, FLOATS, (channels,))
-    target = check.indices("index_target", index_target, ("E",))
-    refer = check.indices("index_refer", index_refer, target.shape)
+    target = as_indices(check, "index_target", index_target, ("E",))
+    refer = as_indices(check, "index_refer", index_refer, target.shape)
     return (_take_heads(check, query * weight.detach(), target) * _take_heads(check, key, refer)).sum(2)
 
 
@@ -50,7 +51,7 @@ def attention_fusion_step(weight: Tensor, value: Tensor, index_target: Tensor, i
     check = Checker("attention_fusion_step")
     rows, heads, _ = check.tensor("value", value, FLOATS, ("N", "G", "C")).shape
     edges = check.tensor("weight", weight, FLOATS, ("E", heads)).shape[0]
-    target = check.indices("index_target", index_target, (edges,))
-    refer = check.indices("index_refer", index_refer, (edges,))
+    target = as_indices(check, "index_target", index_target, (edges,))
+    refer = as_indices(check, "index_refer", index_refer, (edges,))
     messages = weight[..., None] * _take_heads(check, value, refer)
     return scatter(messages.flatten(1), target, rows, "sum").reshape(value.shape)

@@ -7,6 +7,7 @@ from ..._core.checks import Checker
 from ..._core.dtypes import POSITIONS
 from ...ops.gather import gather
 from ...ops.interpolate import three_interpolate
+from ._offsets import as_indices
 from ._search import Clouds, ball_query, knn_query
 
 _DISTANCE_EPSILON = 1e-8
@@ -26,7 +27,7 @@ def grouping(
 ) -> Tensor:
     """`[M, K, C]`, or `with_xyz` `[M, K, 3 + C]` with the offsets from the centre first. -1 gives zeros."""
     check = Checker("grouping")
-    idx = check.indices("idx", idx, ("M", "K"))
+    idx = as_indices(check, "idx", idx, ("M", "K"))
     feat = _at_least_float32(check.tensor("feat", feat, POSITIONS, ("N", "C")))
     if not with_xyz:
         return gather(feat, idx, check.op)
@@ -112,7 +113,7 @@ def query_and_group(
         idx = _dilated_neighbours(check, clouds, nsample, dilation)
     if not with_feat:
         return idx
-    rows = _last_row_for_missing(check.indices("idx", idx, ("M", "K")), len(xyz))
+    rows = _last_row_for_missing(as_indices(check, "idx", idx, ("M", "K")), len(xyz))
     return (grouping(rows, feat, xyz, new_xyz, with_xyz) if with_xyz else grouping2(feat, rows)), idx
 
 

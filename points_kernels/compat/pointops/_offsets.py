@@ -4,19 +4,24 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..._core.checks import Checker
+from ..._core.checks import Checker, Shape
 from ..._core.dtypes import POSITIONS
 from ...ops.batch import Batch
 
 
+def as_indices(check: Checker, name: str, value: object, shape: Shape) -> Tensor:
+    """The original converts these itself, so any dtype will do."""
+    return check.tensor(name, value, POSITIONS, shape).long()
+
+
 def counts_of(check: Checker, name: str, offset: object, clouds: int | str = "B") -> Tensor:
-    return pad(check.indices(name, offset, (clouds,)), (1, 0)).diff()
+    return pad(as_indices(check, name, offset, (clouds,)), (1, 0)).diff()
 
 
 def clouds_of(check: Checker, prefix: str, xyz: Tensor, offset: object, clouds: int | str = "B") -> Batch:
     """Checks the arguments that are named `xyz` and `offset` after this prefix."""
     rows = check.tensor(f"{prefix}xyz", xyz, POSITIONS, ("N", 3)).shape[0]
-    ends = check.indices(f"{prefix}offset", offset, (clouds,))
+    ends = as_indices(check, f"{prefix}offset", offset, (clouds,))
     return Batch.from_offsets(check, f"{prefix}offset", pad(ends, (1, 0)), rows)
 
 
