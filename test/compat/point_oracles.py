@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from points_kernels.compat._common import shortcuts
+from points_kernels.compat._common import neighbours, shortcuts
 from support.oracles import squared_distances
 
 
@@ -43,6 +43,19 @@ def per_cloud(search, x, y, sizes_x, sizes_y):
 
 def padded(lists, width, fill):
     return [[*items, *[fill] * width][:width] for items in lists]
+
+
+def count_hits(monkeypatch):
+    """A list that gains the number of hits of each search of whole balls."""
+    hits, radius_search = [], neighbours.radius_search
+
+    def counting_search(*arguments, **options):
+        found = radius_search(*arguments, **options)
+        hits.append(len(found.idx))
+        return found
+
+    monkeypatch.setattr(neighbours, "radius_search", counting_search)
+    return hits
 
 
 @pytest.fixture(params=["with shortcuts", "as on a GPU"])

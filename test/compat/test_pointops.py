@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from compat.point_oracles import cells, either_path, nearest, padded, per_cloud, sample  # noqa: F401
+from compat.point_oracles import cells, count_hits, either_path, nearest, padded, per_cloud, sample  # noqa: F401
 from points_kernels.compat import pointops
 from points_kernels.compat.pointops import _shells
 from support.clouds import assert_equal
@@ -93,14 +93,7 @@ def test_crowded_balls_are_searched_in_parts_with_the_same_result(monkeypatch, q
     torch.manual_seed(1)
     whole = query(2, 0.9, inner, xyz, offset)
 
-    hits, radius_search = [], _shells.radius_search
-
-    def counting_search(*arguments, **options):
-        found = radius_search(*arguments, **options)
-        hits.append(len(found.idx))
-        return found
-
-    monkeypatch.setattr(_shells, "radius_search", counting_search)
+    hits = count_hits(monkeypatch)
     monkeypatch.setattr(_shells, "_MIN_HITS_AT_ONCE", 50_000)
     torch.manual_seed(1)
     assert_close(query(2, 0.9, inner, xyz, offset), whole, rtol=0, atol=0)
@@ -108,6 +101,20 @@ def test_crowded_balls_are_searched_in_parts_with_the_same_result(monkeypatch, q
         assert not hits
     else:
         assert sum(hits) > 300_000 and max(hits) < 75_000
+
+
+@pytest.mark.parametrize("query", [pointops.ball_query, pointops.random_ball_query])
+def test_padding_is_searched_once_in_each_cloud(monkeypatch, query):
+    xyz, offset = (torch.rand(1000, 3) - 0.5) * (torch.rand(1000, 1) < 0.3), ends([600, 0, 400])
+    xyz[5] = torch.nan
+    torch.manual_seed(1)
+    whole = query(2, 0.2, 0.05, xyz, offset)
+
+    hits = count_hits(monkeypatch)
+    monkeypatch.setattr(_shells, "_MIN_HITS_AT_ONCE", 50_000)
+    torch.manual_seed(1)
+    assert_close(query(2, 0.2, 0.05, xyz, offset), whole, rtol=0, atol=0)
+    assert sum(hits) < 25_000  # the padding alone has about 250,000 pairs
 
 
 def test_grouping_puts_offsets_first_and_zeros_in_spare_slots(device):

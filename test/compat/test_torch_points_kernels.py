@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import points_kernels
+from compat.point_oracles import count_hits
 from points_kernels.compat import torch_points_kernels as tp
 from points_kernels.compat.torch_points_kernels import points_cpu
 from points_kernels.compat.torch_points_kernels.cubic_feature_sampling import CubicFeatureSamplingFunction
@@ -172,3 +173,13 @@ def test_points_cpu_lists_crowded_balls_a_part_at_a_time(sort):
         torch.testing.assert_close(dist2, apart.topk(8, largest=False).values)
     else:
         assert len(idx.unique()) > 2980  # each is expected eight times
+
+
+def test_points_cpu_searches_padding_once_in_each_cloud(monkeypatch):
+    x, batch = (torch.rand(3000, 3) + 1) * (torch.rand(3000, 1) < 0.1), torch.arange(3000) // 1500
+    hits = count_hits(monkeypatch)
+    actual = points_cpu.batch_ball_query(x, x, batch, batch, RADIUS, max_num=8, sorted=True)
+    assert sum(hits) < 100_000  # the padding alone has over 3 million pairs
+    torch.testing.assert_close(
+        actual, tuple(points_kernels.ball_query(RADIUS, 8, x, x, None, batch, batch, True))
+    )

@@ -2,44 +2,21 @@
 
 import math
 from collections.abc import Callable
-from itertools import pairwise
 from typing import NamedTuple
 
 import torch
 from torch.nn.functional import pad
 
 from ..._core.checks import Checker
-from ...ops.search import NeighbourLists, Neighbours, SearchInput, ball_query, radius_search
+from ...ops.search import NeighbourLists, Neighbours, SearchInput, ball_query
 from ...ops.spaced_neighbours import spaced_neighbours
+from .._common.neighbours import Balls
 
 _COINCIDENT_DIST2 = 1e-5  # a point this near the centre is in the shell, whatever the two radii
 
-# The centres go in parts, so that memory stays in proportion to the result. Each part costs a new tree.
+# How many hits to find before thinning them. More take more memory, and fewer take more trees.
 _MIN_HITS_AT_ONCE = 2**20
-_MAX_HITS_AT_ONCE = 2**28
 _HITS_AT_ONCE_PER_SLOT = 8
-_SAMPLING_STEP = 13  # of the centres: a prime, so that it does not fall in step with a LiDAR's rings
-
-
-def _search(clouds: SearchInput, radius: float, points: slice, centres: slice) -> NeighbourLists:
-    x, y, batch_x, batch_y = clouds
-    if batch_x is not None and batch_y is not None:
-        batch_x, batch_y = batch_x[points], batch_y[centres]
-    return radius_search(x[points], y[centres], radius, batch_x=batch_x, batch_y=batch_y, inclusive=False)
-
-
-def _parts(clouds: SearchInput, radius: float, slots: int) -> list[slice]:
-    """Runs of centres whose hits fit in memory, as estimated by searching samples of points and centres."""
-    centres = len(clouds.y)
-    room = min(max(_MIN_HITS_AT_ONCE, _HITS_AT_ONCE_PER_SLOT * slots * centres), _MAX_HITS_AT_ONCE)
-    if len(clouds.x) * centres <= room:
-        return [slice(None)]
-    # Even if every point is in every ball, the sample's hits fit.
-    point_step = max(_SAMPLING_STEP, math.ceil(len(clouds.x) * centres / (_SAMPLING_STEP * room)))
-    sample = _search(clouds, radius, slice(None, None, point_step), slice(None, None, _SAMPLING_STEP))
-    part_numbers = sample.offsets[:-1] * (point_step * _SAMPLING_STEP) // room
-    starts = (part_numbers.diff().nonzero()[:, 0] + 1) * _SAMPLING_STEP
-    return [slice(*bounds) for bounds in pairwise([0, *starts.tolist(), centres])]
 
 
 class Shell(NamedTuple):
@@ -72,11 +49,13 @@ class Shell(NamedTuple):
 
     def _thinned(self, clouds: SearchInput, thin: Callable[[NeighbourLists, int], Neighbours]) -> Neighbours:
         reach = self.outer if self._is_a_ball() else max(self.outer, 2 * math.sqrt(_COINCIDENT_DIST2))
-        tables = [
-            thin(self._within(_search(clouds, reach, slice(None), part)), self.nsample)
-            for part in _parts(clouds, reach, self.nsample)
-        ]
-        return tables[0] if len(tables) == 1 else Neighbours(*map(torch.cat, zip(*tables, strict=True)))
+        room = max(_MIN_HITS_AT_ONCE, _HITS_AT_ONCE_PER_SLOT * self.nsample * len(clouds.y))
+        parts, ball_of_centre = Balls(clouds, reach, inclusive=False).in_parts(room)
+        tables = [thin(lists, self.nsample) for lists in map(self._within, parts)]
+        idx, dist2 = tables[0] if len(tables) == 1 else map(torch.cat, zip(*tables, strict=True))
+        if ball_of_centre is not None:
+            idx, dist2 = idx[ball_of_centre], dist2[ball_of_centre]
+        return Neighbours(idx, dist2)
 
     def _within(self, balls: NeighbourLists) -> NeighbourLists:
         if self._is_a_ball():
