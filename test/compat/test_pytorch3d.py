@@ -117,3 +117,12 @@ def test_distances_may_be_edited_after_a_function_returns_them(norm):
     dists = Search.apply(p1.requires_grad_(), *rest)
     dists[..., 0].fill_(2)
     assert (dists == 2).all()
+
+
+def test_l1_neighbours_do_not_wade_through_padding(monkeypatch):
+    x, y = (torch.rand(2, 2000, 3) + 3) * (torch.rand(2, 2000, 1) < 0.1), torch.rand(2, 9, 3)
+    asked, knn = [], _manhattan.knn
+    monkeypatch.setattr(_manhattan, "knn", lambda x, y, k, **ids: asked.append(k) or knn(x, y, k, **ids))
+    dist, idx = torch.cdist(y, x, p=1).sort(stable=True)
+    torch.testing.assert_close(tuple(_manhattan.nearest_by_l1(x, y, 2)), (idx[..., :2], dist[..., :2]))
+    assert max(asked) < 100

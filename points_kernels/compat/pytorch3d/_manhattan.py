@@ -11,9 +11,11 @@ from torch import Tensor
 
 from ...ops.gather import gather
 from ...ops.search import Neighbours, knn
+from .._common.runs import distinct_points, places_in_runs
 
 _VALUES_AT_ONCE = 2**22  # bounds the candidates' coordinates in memory, however many a query needs
 _ROUNDING = 1e-4  # more than either distance can be off by
+_MANY_CANDIDATES_PER_SLOT = 32  # a query that needs more is likely to be wading through padding
 
 
 def _best_candidates(
@@ -28,6 +30,12 @@ def _best_candidates(
     return rows.gather(1, order), dist, settled
 
 
+def _without_spare_copies(x: Tensor, ids: Tensor, k: int) -> Tensor:
+    """Only the first `k` points at one position can be picked. The rest become NaN, and are never found."""
+    positions, rows = distinct_points(x, ids)[1].sort(stable=True)
+    return x.index_fill(0, rows[places_in_runs(positions) >= k], math.nan)
+
+
 def nearest_by_l1(x: Tensor, y: Tensor, k: int) -> Neighbours:
     """As the native `knn` of dense clouds, with L1 distances in place of the squared ones."""
     clouds, width, dims = x.shape
@@ -38,6 +46,8 @@ def nearest_by_l1(x: Tensor, y: Tensor, k: int) -> Neighbours:
 
     pending, candidates = torch.arange(len(y), device=y.device), 2 * k + 2
     while len(pending):
+        if candidates > _MANY_CANDIDATES_PER_SLOT * k:
+            x = _without_spare_copies(x, ids_x, k)
         unsettled = []
         for part in pending.split(max(1, _VALUES_AT_ONCE // (candidates * dims))):
             rows[part], dist[part], settled = _best_candidates(x, y[part], ids_x, ids_y[part], k, candidates)
