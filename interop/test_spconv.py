@@ -90,6 +90,7 @@ def pillars(spconv: ModuleType) -> nn.Module:
         nn.ReLU(),
         spconv.SparseMaxPool2d(2),
         spconv.SparseConvTranspose2d(6, 3, 2, 2),
+        spconv.SparseConvTranspose2d(3, 3, 3, 2, 1, (2, 3)),
     )
 
 

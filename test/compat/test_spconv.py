@@ -87,9 +87,10 @@ def test_regular_then_inverse(device, ndim, window):
 def test_transposed(ndim, window):
     window, x = [part[:ndim] for part in window], random_tensor(ndim)
     layer = layer_of("SparseConvTranspose", ndim, 3, 4, *window)
-    assert_samples(
-        layer(x), dense_conv(grid_of(x), layer.weight, layer.bias, window, True), reached(x, window, True)
-    )
+    undilated = dense_conv(grid_of(x), layer.weight, None, [*window[:3], 1], True).shape[2:]
+    dense, sites = dense_conv(grid_of(x), layer.weight, layer.bias, window, True), reached(x, window, True)
+    within = (sites[:, 1:] < torch.tensor(undilated)).all(1)
+    assert_samples(layer(x), dense[(..., *map(slice, undilated))], sites[within])
 
 
 @in_each_dimension

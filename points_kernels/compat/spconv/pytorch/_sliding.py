@@ -105,8 +105,9 @@ class Window(SparseModule):
         return self._route_within(check, x, list(shape[: self.ndim]), transposed=False)
 
     def _route_transposed(self, check: Checker, x: SparseConvTensor, output_padding: list[int]) -> Route:
-        axes = zip(x.spatial_shape, output_padding, *self._kernel(check), strict=False)
-        shape = [(length - 1) * s - 2 * p + d * (k - 1) + 1 + extra for length, extra, k, s, p, d in axes]
+        """As in spconv, dilation spreads the taps but does not enlarge the shape."""
+        axes = zip(x.spatial_shape, output_padding, self.kernel_size, self.stride, self.padding, strict=False)
+        shape = [(length - 1) * s - 2 * p + k + extra for length, extra, k, s, p in axes]
         return self._route_within(check, x, shape, transposed=True)
 
     def _route_within(
