@@ -54,6 +54,15 @@ def test_from_dense_undoes_dense(shape):
     assert_equal(torch.autograd.grad(x.features.sum(), grid)[0], occupied[..., None].expand_as(grid).double())
 
 
+@pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.int64], ids=str)
+def test_dense_keeps_labels_and_masks(dtype):
+    grid = ((random_grid((2, 5, 4)) > 0) * (2**60 + 1)).to(dtype)
+    x = shuffled(grid)
+    assert_equal(x.dense(channels_first=False), grid)
+    assert_equal(x.dense(), grid.movedim(-1, 1))
+    assert x.dense().is_contiguous() and x.dense(channels_first=False).is_contiguous()
+
+
 @pytest.mark.parametrize("ndim", [1, 2, 3])
 def test_average_pooling_counts_the_voxels_present(device, ndim):
     grid = random_grid((2, 7, 6, 5)[: 1 + ndim])

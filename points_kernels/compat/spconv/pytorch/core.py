@@ -112,7 +112,15 @@ class SparseConvTensor:
 
     def dense(self, channels_first: bool = True) -> Tensor:
         """Contiguous `[B, C, *spatial_shape]`, or `[B, *spatial_shape, C]`."""
-        native = as_native(Checker("dense"), self)
+        check, features = Checker("dense"), self.features
+        if isinstance(features, Tensor) and not features.is_floating_point():
+            # Native tensors hold floats, so labels and masks are looked up in a grid of row numbers.
+            rows, channels = check.tensor("features", features, (features.dtype,), ("N", "C")).shape
+            numbers = torch.arange(1, rows + 1, dtype=torch.float64, device=features.device)
+            grid = self.replace_feature(numbers[:, None]).dense()[:, 0].long()
+            dense = torch.cat([features.new_zeros(1, channels), features])[grid]
+            return dense.movedim(-1, 1).contiguous() if channels_first else dense
+        native = as_native(check, self)
         dense = sparse.to_dense(native, [*self.spatial_shape, 1, 1][:3], batch_size=self.batch_size)
         dense = dense.flatten(1 + len(self.spatial_shape))  # drops the padded axes
         return (dense if channels_first else dense.movedim(1, -1)).contiguous()
