@@ -5,7 +5,7 @@ from importlib import import_module
 
 from .._core.checks import Checker
 from ._finder import FALLBACK, FINDER
-from ._registry import modules_for
+from ._registry import LAYERS, modules_for
 
 
 def install(*layers: str) -> None:
@@ -19,11 +19,15 @@ def install(*layers: str) -> None:
             and `"torch_scatter"`, and either `"torchsparse"` (2.1) or `"torchsparse_legacy"` (1.4 and 2.0).
 
     Raises:
-        ImportError: The original, or the other torchsparse layer, is already imported. Nothing is installed.
+        ImportError: The original, or the other torchsparse layer, is already imported; or
+            `torch_geometric` is, and needed the layer then. Nothing is installed.
     """
     modules = modules_for(Checker("install"), layers)
     for original, ours in modules.items():
         _check_name_is_free(original, ours)
+    for layer in LAYERS.values():
+        if layer.name in layers and layer.pyg_flag:
+            _check_pyg_has_not_given_up(layer.name, layer.pyg_flag)
     FINDER.add(modules)
     for original in modules:
         if "." not in original:  # a child waits for its parent, whose import may be slow
@@ -38,4 +42,12 @@ def _check_name_is_free(original: str, ours: str) -> None:
         raise ImportError(
             f"install: {original!r} is already imported, as {found!r}. Install one layer for it, before"
             " anything imports it"
+        )
+
+
+def _check_pyg_has_not_given_up(layer: str, flag: str) -> None:
+    if not getattr(sys.modules.get("torch_geometric.typing"), flag, True):
+        raise ImportError(
+            f"install: torch_geometric is already imported, and looks for {layer} only once. Install the"
+            " layer before anything imports torch_geometric"
         )

@@ -26,6 +26,8 @@ class Layer:
     """The same for parts of the original's dependencies, which it answers to only if those are missing."""
     generated: Mapping[str, str] = field(default_factory=dict)
     """The same for files that the original's build writes, which it answers to only if it has not."""
+    pyg_flag: str | None = None
+    """If some releases of PyG cannot do without it, the flag in which they note whether they found it."""
 
     @property
     def package(self) -> str:
@@ -132,10 +134,15 @@ LAYERS = {
             also={"pointnet2_batch_cuda": "_common.pointnet2_batch"},
         ),
         Layer("pointops", replaces="pointops", aliases={"": _POINTOPS}),
-        Layer("pyg_lib", replaces="pyg_lib"),
+        Layer("pyg_lib", replaces="pyg_lib", pyg_flag="WITH_KNN"),
         Layer("pytorch3d", replaces="pytorch3d._C"),
         Layer("spconv", replaces="spconv", companions={"cumm.tensorview": "spconv.tensorview"}),
-        Layer("torch_cluster", replaces="torch_cluster", aliases={"": _TORCH_CLUSTER}),
+        Layer(
+            "torch_cluster",
+            replaces="torch_cluster",
+            aliases={"": _TORCH_CLUSTER},
+            pyg_flag="WITH_TORCH_CLUSTER",
+        ),
         Layer("torch_points_kernels", replaces="torch_points_kernels"),
         Layer(
             "torch_scatter", replaces="torch_scatter", aliases={"composite": ("logsumexp", "softmax", "std")}

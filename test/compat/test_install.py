@@ -6,7 +6,7 @@ import sys
 from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 
 import pytest
 
@@ -178,6 +178,23 @@ def test_it_refuses_to_replace_anything():
         compat.install("torchsparse_legacy")
     with pytest.raises(ValueError, match="got 'minkowski'"):
         compat.install("minkowski")
+
+
+@pytest.mark.parametrize(
+    ("flag", "needed", "unneeded"),
+    [("WITH_KNN", "pyg_lib", "torch_cluster"), ("WITH_TORCH_CLUSTER", "torch_cluster", "pyg_lib")],
+    ids=["PyG 2.8", "PyG 2.7"],
+)
+def test_it_refuses_to_come_too_late_for_pyg(monkeypatch, flag, needed, unneeded):
+    flags = SimpleNamespace(**{flag: False})
+    monkeypatch.setitem(sys.modules, "torch_geometric.typing", flags)
+    with pytest.raises(ImportError, match=f"torch_geometric is already imported, and looks for {needed}"):
+        compat.install("torch_scatter", needed)
+    assert not FINDER.layers
+    compat.install("torch_scatter", unneeded)
+    setattr(flags, flag, True)
+    compat.install(needed)
+    assert sys.modules[needed] is getattr(compat, needed)
 
 
 def test_nothing_is_imported_or_installed_unasked():
