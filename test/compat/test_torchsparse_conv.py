@@ -345,3 +345,21 @@ def test_bad_input(ts):
     else:
         with pytest.raises(ValueError, match="too small"):
             ts.nn.Conv3d(3, 2, 3, 2)(ts.SparseTensor(x.F, x.C, spatial_range=(2, 9, 2, 9)))
+
+
+def test_an_accelerator_notices_uncounted_edits_without_a_sync(monkeypatch):
+    class OnAccelerator(torch.Tensor):
+        is_cpu = False
+
+    coords, native = voxel_coords(9), CoordsFormat()
+    binding = CoordsBinding(coords, native)
+    coords = coords.as_subclass(OnAccelerator)
+    assert binding.matches(coords, native)
+    with monkeypatch.context() as patch:
+        patch.delattr(torch, "equal")  # which would wait for the device
+        assert binding.matches(coords, native)
+        coords.data[3, 1] += 1
+        with pytest.raises(RuntimeError, match=r"edited through \.data"):
+            binding.matches(coords, native)
+    coords.data = voxel_coords(5)
+    assert not binding.matches(coords, native)

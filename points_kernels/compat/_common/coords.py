@@ -9,9 +9,13 @@ from torch.nn.functional import pad
 
 from ..._core.checks import Checker, Triple
 from ..._core.dtypes import INTEGERS
-from ..._core.torch_internals import edit_count, unwrapped
+from ..._core.torch_internals import assert_all, edit_count, unwrapped
 from ...topology.kernel import ONES, BoxKernel
 from ...topology.sites import Sites
+
+_UNCOUNTED_EDIT = (
+    "a sparse tensor's coordinates were edited through .data or outside torch; edit the tensor itself"
+)
 
 
 class CoordsFormat(NamedTuple):
@@ -83,9 +87,10 @@ class CoordsBinding:
             return False
         if torch.compiler.is_exporting():  # there are no values to compare
             return self._is_untouched(coords)
-        # Comparing would stall an accelerator at every layer. On the host it is cheap, and it also catches
-        # edits through NumPy, which torch does not count.
-        if not coords.is_cpu and self._is_untouched(coords):
+        # torch does not count edits through `.data` or another library. The host can look, and follow them.
+        # Waiting for an accelerator's answer would stall it at every layer, so there they fail an assert.
+        if not coords.is_cpu and self._is_untouched(coords) and coords.shape == self._copy.shape:
+            assert_all(coords == self._copy, _UNCOUNTED_EDIT)
             return True
         equal = torch.equal(coords, self._copy)
         if equal:
