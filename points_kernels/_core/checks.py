@@ -41,6 +41,10 @@ def _fits(sizes: torch.Size, shapes: tuple[Shape, ...]) -> bool:
     return False
 
 
+def _is_one_number(tensor: Tensor) -> bool:
+    return tensor.dim() == 0 or tensor.shape == (1,)
+
+
 def _show(shape: Shape) -> str:
     return f"[{', '.join(str(size) for size in shape)}]"
 
@@ -107,7 +111,7 @@ class Checker:
 
     def integer(self, name: str, value: Any, least: int) -> int:
         if isinstance(value, np.integer) or (
-            isinstance(value, Tensor) and value.dtype in INTEGERS and value.dim() == 0
+            isinstance(value, Tensor) and value.dtype in INTEGERS and _is_one_number(value)
         ):
             value = int(self.constant(name, value))
         if isinstance(value, bool) or not isinstance(value, int | torch.SymInt):
@@ -127,7 +131,7 @@ class Checker:
             raise self.error(f"{cause} must give a result of at most 2^40 elements, got {_show(shape)}")
 
     def real(self, name: str, value: Any) -> float:
-        scalar = isinstance(value, Tensor) and value.dim() == 0 and value.dtype in POSITIONS
+        scalar = isinstance(value, Tensor) and _is_one_number(value) and value.dtype in POSITIONS
         if isinstance(value, bool) or not (scalar or isinstance(value, numbers.Real)):
             raise self.type_error(name, "a number", value)
         return float(self.constant(name, value) if scalar else value)

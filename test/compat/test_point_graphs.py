@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from compat.point_oracles import cells, inside, nearest, per_cloud, sample
-from points_kernels.compat import pyg_lib, torch_cluster
+from points_kernels.compat import pyg_lib, torch_cluster, torch_scatter
 from support.clouds import assert_equal, batch_of
 
 SIZES_X, SIZES_Y = [20, 0, 2, 9], [4, 2, 3]
@@ -152,6 +152,16 @@ def test_integer_positions_in_fractional_cells(dtype):
     assert torch_cluster.grid_cluster(pos, size).tolist() == [(at + 100) // 2.5 for at in values]
     shifted = pyg_lib.ops.grid_cluster(pos, size, torch.tensor([-100.75]))
     assert shifted.tolist() == [(at + 100.75) // 2.5 for at in values]
+
+
+def test_a_tensor_of_one_element_is_a_number():
+    x, index = cells(9, 3), batch_of([4, 5])
+    assert_equal(torch_cluster.knn(x, x, index[-1:] + 1), edges(nearest(x, x, 2)))
+    assert_equal(torch_cluster.radius(x, x, torch.tensor([0.5])), edges(inside(x, x, 0.5)))
+    sums = torch_scatter.scatter_add(x, index, 0, dim_size=index[-1:] + 1)
+    assert_equal(sums, torch.stack([x[:4].sum(0), x[4:].sum(0)]))
+    with pytest.raises(TypeError, match="k must be an int"):
+        torch_cluster.knn(x, x, index[-2:])
 
 
 def test_no_points(device):

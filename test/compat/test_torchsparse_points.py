@@ -43,7 +43,7 @@ def test_voxelize_divides_by_the_given_counts_and_keeps_its_dtype():
             functional.spvoxelize(feats, idx, torch.tensor([2, 3, 0])), torch.tensor([[100.2], [1], [0]])
         )
     large = torch.full((4, 1), 60_000.0).half()
-    assert_equal(functional.spvoxelize(large, idx * 0, torch.tensor([4])), large[:1])
+    assert_equal(functional.spvoxelize(large, idx * 0.0, torch.tensor([4])), large[:1])
 
 
 @both_dialects
@@ -59,6 +59,7 @@ def test_trilinear_weights(ts):
     feats = torch.randn(3, 2).double().requires_grad_()
     out = functional.spdevoxelize(feats, idx.int(), weights.requires_grad_())
     torch.testing.assert_close(out, (feats[idx] * expected[..., None]).sum(1))
+    assert_equal(functional.spdevoxelize(feats, idx.float(), weights), out)
     out.sum().backward()
     assert weights.grad is None
 

@@ -49,7 +49,7 @@ def spvoxelize(feats: Tensor, idx: Tensor, counts: Tensor) -> Tensor:
     """`[V, C]`: the sum of each voxel's rows, divided by its count. Negative indices are skipped."""
     check = Checker("spvoxelize")
     check.tensor("feats", feats, FLOATS, ("N", "C"))
-    idx = check.indices("idx", idx, feats.shape[:1]).clamp(min=-1)
+    idx = check.tensor("idx", idx, POSITIONS, feats.shape[:1]).long().clamp(min=-1)
     counts = check.tensor("counts", counts, INDICES, ("V",))[:, None]
     sums = scatter(feats.to(acc_dtype(feats.dtype)), idx, len(counts), "sum")  # a half sum could overflow
     return (sums / counts.clamp(min=1)).masked_fill(counts == 0, 0).to(feats.dtype)
@@ -57,6 +57,7 @@ def spvoxelize(feats: Tensor, idx: Tensor, counts: Tensor) -> Tensor:
 
 def spdevoxelize(feats: Tensor, idx: Tensor, weights: Tensor) -> Tensor:
     """`[N, C]`: the weighted sum of each point's `[N, 8]` voxels. Only `feats` get a gradient."""
+    idx = Checker("spdevoxelize").tensor("idx", idx, POSITIONS, ("N", "K")).long()
     return three_interpolate(feats, idx, weights.detach())
 
 
