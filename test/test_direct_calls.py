@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from emulator import emulated
+from points_kernels._core.errors import raise_as_documented
 from support.recording import calls_of, our_ops
 
 OPS = our_ops(torch._C._dispatch_get_registrations_for_dispatch_key("CPU"))
@@ -54,8 +55,9 @@ def assert_contained(name, back_end):
                 try:
                     with torch.no_grad():
                         op(*args[:position], wrong, *args[position + 1 :])
-                except ValueError:
-                    pass
+                except ValueError as error:
+                    with pytest.raises(ValueError):  # under a torch that keeps only the text, too
+                        raise_as_documented(RuntimeError(str(error)))
                 except RuntimeError as error:
                     assert "device assert" in str(error), f"argument {position} = {wrong}"
 

@@ -7,7 +7,8 @@ from typing import Any, NoReturn
 import torch
 
 from .derivatives import FORMULAS, SEARCHES, autograd_kernel
-from .torch_internals import any_requires_grad, below_autograd, changes_its_inputs, is_eager
+from .errors import raise_as_documented
+from .torch_internals import any_requires_grad, below_autograd, is_eager
 from .vmap import sample_by_sample
 
 try:
@@ -31,11 +32,6 @@ def _overload(name: str) -> Any:
     return getattr(torch.ops.points_kernels, name).default
 
 
-def _raise_if_out_of_memory(error: RuntimeError) -> None:
-    if "CUDA out of memory." in str(error):  # the stable ABI cannot raise torch's own type
-        raise torch.OutOfMemoryError(str(error)) from None
-
-
 def _caller_of(name: str) -> Callable[..., Any]:
     op = _overload(name)
 
@@ -44,7 +40,7 @@ def _caller_of(name: str) -> Callable[..., Any]:
             with below_autograd():
                 return op(*args)
         except RuntimeError as error:
-            _raise_if_out_of_memory(error)
+            raise_as_documented(error)
             raise
 
     def call(*args: Any) -> Any:
@@ -55,7 +51,7 @@ def _caller_of(name: str) -> Callable[..., Any]:
         try:
             return op(*args)
         except RuntimeError as error:
-            _raise_if_out_of_memory(error)
+            raise_as_documented(error)
             raise
 
     call.__name__ = name
@@ -75,7 +71,7 @@ def define(schema: str) -> Callable[[Callable[..., Any]], Any]:
         op = _overload(name)
         torch.library.register_fake(op, fake, lib=_LIBRARY)
         _LIBRARY.impl(name, autograd_kernel(name, op), "Autograd", with_keyset=True)
-        if not changes_its_inputs(op):  # torch refuses to vmap those that do
+        if "!" not in schema:  # torch refuses to vmap an op that changes its inputs
             torch.library.register_vmap(op, sample_by_sample(name, op), lib=_LIBRARY)
         if not extension.build_info()["cuda_architectures"]:
             _LIBRARY.impl(name, _refuse_cuda, "CUDA")

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from .._core.torch_internals import pytree
+from .._core.torch_internals import tree_leaves
 from ._check_cases import Case
 
 # The largest difference allowed in a sum, as a share of the result's largest value.
@@ -47,7 +47,7 @@ def _runs(case: Case, device: torch.device) -> Iterator[list[Tensor]]:
     generator, grads = torch.Generator().manual_seed(0), None
     while True:
         with _modes(case):
-            values = pytree.tree_leaves(case.op(*inputs))
+            values = tree_leaves(case.op(*inputs))
             if outputs := [value for value in values if value.requires_grad]:
                 grads = grads or [torch.randn(out.shape, generator=generator).to(out) for out in outputs]
                 leaves = [t for t in inputs if t.requires_grad]

@@ -10,6 +10,7 @@ from torch import Tensor
 from .._core.checks import Checker
 from .._core.dtypes import POSITIONS, widen_positions
 from .._core.library import define, dynamic_size
+from .._core.torch_internals import is_jit_tracing
 
 PerAxis = float | Sequence[float] | Tensor
 
@@ -63,7 +64,7 @@ def _read_grid(points: Tensor, batch: Tensor | None, size: Tensor, origin: Tenso
 
 def _is_traced(value: Any) -> bool:
     """Whether a program is being traced, and `value` is among its data. The compiler counts NumPy's too."""
-    if not (torch.compiler.is_compiling() or torch.jit.is_tracing()):
+    if not (torch.compiler.is_compiling() or is_jit_tracing()):
         return False
     items = value if isinstance(value, list | tuple) else [value]
     return any(isinstance(item, Tensor | np.ndarray) for item in items)

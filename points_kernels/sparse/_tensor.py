@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._core.checks import Checker, Triple
 from .._core.dtypes import FLOATS, INTEGERS, POSITIONS
-from .._core.torch_internals import assert_all, pytree
+from .._core.torch_internals import assert_all, attribute_key, register_pytree
 from ..ops.batch import count_clouds
 from ..ops.scatter import REDUCTIONS, scatter
 from ..ops.voxelize import PerAxis, voxelize
@@ -282,7 +282,7 @@ def _flatten(tensor: SparseTensor) -> tuple[list[Any], tuple[Triple, ...]]:
 def _flatten_with_keys(tensor: SparseTensor) -> tuple[list[tuple[Any, Any]], tuple[Triple, ...]]:
     leaves, strides = _flatten(tensor)
     names = ["feats", "coords", *(f"ancestor_{index}" for index in range(len(strides) - 1))]
-    return [(pytree.GetAttrKey(name), leaf) for name, leaf in zip(names, leaves, strict=True)], strides
+    return [(attribute_key(name), leaf) for name, leaf in zip(names, leaves, strict=True)], strides
 
 
 def _unflatten(leaves: Iterable[Any], strides: tuple[Triple, ...]) -> SparseTensor:
@@ -297,7 +297,7 @@ def _unflatten(leaves: Iterable[Any], strides: tuple[Triple, ...]) -> SparseTens
     return assemble(feats, sites[0], strides[0], dict(zip(strides[1:], sites[1:], strict=True)))
 
 
-pytree.register_pytree_node(
+register_pytree(
     SparseTensor,
     _flatten,
     _unflatten,

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._core.checks import Checker, Triple, frames_to_caller
-from .._core.torch_internals import edit_count, is_eager, pytree, unwrapped
+from .._core.torch_internals import edit_count, is_eager, tree_leaves, unwrapped
 from ..ops.kernel_map import KernelMap
 from ..ops.sites import reach_sites, site_box, sort_sites
 from .caching import Key, key_in, reusable
@@ -150,7 +150,7 @@ class Sites:
         maps_onto_others = list(self._maps_onto_others.values()) if self._maps_onto_others else []
         maps = self._maps_onto_itself, [maps for _, maps in self._derived], maps_onto_others
         kept = self.coords, self._leaf, self._unreported_duplicates, self._cache, maps
-        for part in pytree.tree_leaves(kept):
+        for part in tree_leaves(kept):
             if isinstance(part, Sites):
                 yield from part.tensors()
             elif isinstance(part, Tensor):
