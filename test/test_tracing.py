@@ -13,6 +13,7 @@ from support.clouds import assert_equal, voxel_coords
 pytestmark = pytest.mark.filterwarnings(
     "ignore::torch.jit.TracerWarning", "ignore:.*jit.*:DeprecationWarning"
 )
+needs_jit_trace = pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no jit.trace")
 
 
 def voxels(points):
@@ -47,6 +48,7 @@ FROZEN = {
 }
 
 
+@needs_jit_trace
 @pytest.mark.parametrize("name", TRACEABLE)
 def test_a_jit_trace_serves_a_new_cloud(name):
     call, cloud = TRACEABLE[name], torch.rand(300, 3)
@@ -54,12 +56,14 @@ def test_a_jit_trace_serves_a_new_cloud(name):
     torch.testing.assert_close(traced(cloud), call(cloud))
 
 
+@needs_jit_trace
 @pytest.mark.parametrize("name", FROZEN)
 def test_a_jit_trace_that_would_keep_a_count_is_refused(name):
     with pytest.raises(RuntimeError, match=r"depends on the input, but torch\.jit\.trace would keep"):
         torch.jit.trace(FROZEN[name], torch.rand(50, 3))
 
 
+@needs_jit_trace
 def test_a_jit_trace_takes_a_buffer_for_a_constant():
     class Search(nn.Module):
         def __init__(self):
