@@ -7,6 +7,7 @@ assert gpu.launches
 
 import ctypes
 import functools
+import os
 import re
 import subprocess
 import threading
@@ -88,7 +89,7 @@ def _kernel_names(path, controls):
 
 @functools.cache
 def _load():
-    path = build()
+    path = os.environ.get("EMULATOR_LIBRARY") or build()  # test/matrix has one build for every torch
     controls = _Controls.in_dll(ctypes.CDLL(str(path)), "simt_controls")
     schemas, ops = torch.library.Library("points_kernels_emulated", "FRAGMENT"), []
     for op in torch._C._dispatch_get_registrations_for_dispatch_key("CPU"):

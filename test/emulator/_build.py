@@ -33,4 +33,4 @@ def build(sanitized=None):
 
 
 if __name__ == "__main__":
-    build()
+    print(build())
