@@ -88,10 +88,7 @@ class Merger {
       Probe probes[kSitesPerTask];
       const int64_t count = probe(begin, end, column, probes);
       for (const Probe* found = probes; found != probes + count; ++found) {
-        for (int32_t fine = found->fine; keys_[fine] <= found->last_key; ++fine) {
-          if (fine_repeats_ && !args_.transposed && fine > 0 && keys_[fine] == keys_[fine - 1]) {
-            continue;
-          }
+        for (int32_t fine = found->fine; keys_[fine] <= found->last_key; fine = next_to_pair(fine)) {
           add(Hit{fine, found->coarse, column.first + static_cast<int32_t>(keys_[fine] - found->foot_key)});
         }
       }
@@ -105,6 +102,15 @@ class Merger {
     int64_t foot_key;
     int64_t last_key;
   };
+
+  // Of equal source sites only the first is read. Padding makes long runs of them, so it bisects past those.
+  PK_INLINE int32_t next_to_pair(int32_t fine) const {
+    const int64_t* keys = keys_.get();
+    if (fine_repeats_ && !args_.transposed && keys[fine + 1] == keys[fine]) [[unlikely]] {
+      return std::upper_bound(keys + fine, keys + fine_count_, keys[fine]) - keys;
+    }
+    return fine + 1;
+  }
 
   int64_t probe(int64_t begin, int64_t end, const Column& column, Probe* probes) const {
     const SiteBox box = box_;

@@ -54,6 +54,18 @@ def test_links_from_a_window_equal_those_from_its_sorted_pairs(on_gpu, size):
     assert gpu.launched("link_neighbours_kernel") and gpu.launched("list_links_kernel")
 
 
+@pytest.mark.filterwarnings("ignore:.*duplicate coordinates")
+def test_work_grows_in_proportion_to_the_rows_of_padding():
+    def reads(rows):
+        feats, coords = torch.ones(rows, 1, requires_grad=True), torch.zeros(rows, 4, dtype=torch.int32)
+        with emulated() as gpu:
+            down = Conv3d(1, 1, 2, 2)(Conv3d(1, 1)(SparseTensor(feats, coords)))
+            ConvTranspose3d(1, 1, 2, 2)(down).feats.sum().backward()
+        return sum(launch.bytes_read for launch in gpu.launches)
+
+    assert reads(512) < 5 * reads(128)
+
+
 @pytest.mark.parametrize("axis", [1, 2, 3])
 @pytest.mark.parametrize("edge", [-(2**31), 2**31 - 4])
 def test_a_window_that_reaches_past_int32_finds_the_cpus_pairs(on_gpu, axis, edge):
