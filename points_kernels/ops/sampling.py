@@ -1,7 +1,7 @@
 """Farthest point sampling."""
 
 import math
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -56,7 +56,9 @@ def _first_picks(
     clouds = (xyz.shape[0] if packed is None else packed.size(),)
     if isinstance(start, str):
         check.choice("start", start, ("random",))
-        draws = torch.rand(clouds, dtype=torch.float64, device="cpu", generator=generator)
+        # With `generator=None` spelt out, torch picks an overload that takes no symbolic size.
+        seeded: dict[str, Any] = {} if generator is None else {"generator": generator}
+        draws = torch.rand(clouds, dtype=torch.float64, device="cpu", **seeded)
         sizes = xyz.shape[1] if packed is None else packed.counts()
         return (_on_device_of(xyz, draws) * sizes).long()
     if isinstance(start, Tensor):

@@ -189,3 +189,15 @@ def test_empty_input(device):
 def test_bad_input(arguments, error, message):
     with pytest.raises(error, match=f"furthest_point_sample: .*{message}"):
         furthest_point_sample(torch.rand(6, 3), **arguments)
+
+
+def test_a_random_start_compiles_for_any_number_of_clouds():
+    def sample(xyz):
+        return furthest_point_sample(xyz, 3, start="random")
+
+    torch.compiler.reset()
+    compiled = torch.compile(sample, fullgraph=True, dynamic=True, backend="eager")
+    for clouds in 5, 4:
+        xyz = torch.rand(clouds, 6, 3)
+        picks = compiled(xyz)
+        assert_equal(picks, furthest_point_sample(xyz, 3, start=picks[:, 0]))
