@@ -4,17 +4,25 @@ from typing import Any
 
 from torch import nn
 
+from .._core.torch_internals import AnyBatchNorm, can_bypass
+from ..fusion.norm import Synchronised, apply_norm, call_norm
 from ..fusion.sequence import Library, run_layers
 from ._conv_modules import Conv3d, ConvTranspose3d
 from ._norms import BatchNorm
 from ._rowwise import ReLU
 from ._tensor import SparseTensor, assemble
 
+_ROWWISE = nn.Linear, nn.BatchNorm1d, nn.SyncBatchNorm, nn.LayerNorm, nn.RMSNorm, nn.Dropout, nn.AlphaDropout
+_WRAPPERS = nn.Sequential.__module__, nn.Module.__module__  # a compiled layer's class has no `forward`
+
 
 class Sequential(nn.Sequential):
     """`torch.nn.Sequential`, with each `BatchNorm` and `ReLU` fused with the layers before them.
 
     It has the same state dict, and the same results within rounding. A layer that has a hook runs alone.
+
+    torch's activations, and its `Linear`, `BatchNorm1d`, `LayerNorm`, `RMSNorm` and `Dropout`, are applied to
+    the features, and are not fused.
 
     Example:
         >>> import torch
@@ -37,6 +45,43 @@ class Block(nn.Module):
         return run_layers(NATIVE, self.steps(x), x)
 
 
+def _source_of_forward(layer: nn.Module) -> str:
+    return getattr(type(layer), "forward", nn.Module.forward).__module__
+
+
+def _takes_plain_tensors(layer: Any) -> bool:
+    """Whether its `forward` is torch's. Our layers, and users' own, subclass torch's and replace that."""
+    if not isinstance(layer, nn.Module) or isinstance(layer, nn.Identity):
+        return False
+    if type(layer) is nn.Sequential:
+        return len(layer) > 0 and all(_takes_plain_tensors(child) for child in layer)
+    source = _source_of_forward(layer)
+    is_torchs = source.startswith("torch.nn.modules.") and source not in _WRAPPERS
+    return is_torchs or isinstance(layer, Synchronised)
+
+
+def _check_rowwise(layer: nn.Module) -> None:
+    if isinstance(layer, nn.Sequential):
+        for child in layer:
+            _check_rowwise(child)
+    elif not isinstance(layer, _ROWWISE) and _source_of_forward(layer) != nn.ReLU.__module__:
+        raise TypeError(
+            f"Sequential: torch.nn.{type(layer).__name__} cannot take a SparseTensor. Use its counterpart in"
+            " points_kernels.sparse, or a module of your own that returns x.with_feats(layer(x.feats))"
+        )
+
+
+def _call(layer: Any, x: Any) -> Any:
+    if type(layer) is nn.Sequential and can_bypass(layer):
+        return run_layers(NATIVE, layer, x)
+    if not (isinstance(x, SparseTensor) and _takes_plain_tensors(layer)):
+        return layer(x)
+    _check_rowwise(layer)
+    if isinstance(layer, AnyBatchNorm):
+        return x.with_feats(apply_norm(layer, x.feats)[0])
+    return x.with_feats(call_norm(layer, x.feats))
+
+
 NATIVE = Library(
     features=lambda x: x._feats if type(x) is SparseTensor else None,
     with_features=lambda x, feats: assemble(feats, x._sites, x._stride, x._ancestors),
@@ -47,4 +92,5 @@ NATIVE = Library(
     blocks=(Block,),
     convolutions=(Conv3d, ConvTranspose3d),
     same_sites=lambda x, other: other._sites is x._sites and other._stride == x._stride,
+    call=_call,
 )

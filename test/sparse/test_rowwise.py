@@ -4,8 +4,10 @@ import pytest
 import torch
 from torch import nn
 
-from points_kernels.sparse import BatchNorm, ReLU, SparseTensor
+from points_kernels.nn import convert_sync_batchnorm
+from points_kernels.sparse import BatchNorm, ReLU, Sequential, SparseTensor
 from support.clouds import FLOATS, assert_equal, voxel_coords
+from support.routes import ROUTES
 
 
 def sparse(feats):
@@ -61,3 +63,26 @@ def test_too_few_rows_use_the_running_statistics(rows, convert):
 def test_batch_norm_names_both_channel_counts():
     with pytest.raises(ValueError, match="BatchNorm: x must have 4 channels, got 3"):
         BatchNorm(4)(sparse(torch.randn(5, 3)))
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_sequential_applies_torchs_layers_to_the_features(route):
+    hooked = nn.Sequential(nn.LayerNorm(4), nn.Tanh())
+    hooked.register_forward_hook(lambda module, inputs, out: 2 * out)
+    layers = nn.Linear(3, 4), nn.BatchNorm1d(4), nn.PReLU(), nn.Identity(), hooked, nn.Dropout(0)
+    x, net = sparse(torch.randn(9, 3)), Sequential(nn.Sequential(*layers), ReLU())
+    expected = nn.Sequential(*layers)(x.feats).relu()
+    with route():
+        torch.testing.assert_close(net(x).feats, expected)
+        torch.testing.assert_close(convert_sync_batchnorm(net)(x).feats, expected)
+
+
+def test_sequential_gives_a_compiled_layer_the_sparse_tensor():
+    x = sparse(torch.randn(9, 3))
+    assert_equal(Sequential(torch.compile(Sequential(nn.ReLU()), backend="eager"))(x).feats, x.feats.relu())
+
+
+@pytest.mark.parametrize("layer", [nn.GroupNorm(1, 3), nn.BatchNorm3d(3), nn.MaxPool3d(2)], ids=str)
+def test_sequential_refuses_torchs_layers_for_grids(layer):
+    with pytest.raises(TypeError, match=rf"torch.nn.{type(layer).__name__} cannot take .* x.with_feats"):
+        Sequential(layer)(sparse(torch.randn(9, 3)))
