@@ -215,6 +215,9 @@ class _Backward:
                 return None
             grad = spread(grad, self._balls.idx.view(-1, 1), None, x.shape[0])
             weight, weight_grad = weight[:, 3:], weight_grad[:, 3:]
+            # A point in no ball has a gradient of zero, which must not meet its NaN. Had a ball held a
+            # feature that is not finite, the norm would have made all of `grad` NaN.
+            x = x.nan_to_num(0, 0, 0)
         _product(grad.T, x, out=weight_grad)
         return _product(grad, weight) if wants_grad_x else None
 

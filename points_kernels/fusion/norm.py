@@ -20,7 +20,8 @@ from ..ops.norm import NOT_TRACKED, Epilogue, Recipe, Running, batch_norm, compo
 
 _Norm = TypeVar("_Norm", bound=nn.Module)
 
-_MAX_STOCK_ROWS = 2**17  # on the CPU, torch keeps one running float32 sum over the rows, which drifts
+# On the CPU, torch keeps one running float32 sum over the rows. By now it can be off by 1 part in 10,000.
+_MAX_STOCK_ROWS = 2**12
 
 
 def apply_norm(
@@ -180,12 +181,15 @@ def check_channels(check: Checker, x: Tensor, channels: int, state: Tensor | Non
         raise check.error(f"x must be on the layer's device, {state.device}, got {x.device}")
 
 
-def _would_drift(norm: AnyBatchNorm, x: Tensor, stock: Callable[[Tensor], Tensor]) -> bool:
-    """Whether to avoid `stock` because of its sum. A norm with hooks or a class of its own must still run."""
-    if not (x.is_cpu and x.dim() == 2 and x.shape[0] > _MAX_STOCK_ROWS):
+def _is_too_long(x: Tensor) -> bool:
+    """Whether torch's statistics of `x` would drift. It sums in float64 unless the channels are adjacent."""
+    if torch.compiler.is_compiling() or not (x.is_cpu and x.dim() > 1 and x.dtype in FLOATS):
         return False
-    plain = stock is not norm or (type(norm) is nn.BatchNorm1d and can_bypass(norm))
-    return plain and (norm.training or norm.running_mean is None)
+    return (x.dim() == 2 or x.stride(1) == 1) and x.numel() > _MAX_STOCK_ROWS * x.shape[1]
+
+
+def _would_drift(norm: Any, x: Tensor) -> bool:
+    return isinstance(norm, AnyBatchNorm) and not uses_running_statistics(norm) and _is_too_long(x)
 
 
 def plain_norm(check: Checker, norm: AnyBatchNorm, x: Tensor, stock: Callable[[Tensor], Tensor]) -> Tensor:
@@ -201,7 +205,10 @@ def plain_norm(check: Checker, norm: AnyBatchNorm, x: Tensor, stock: Callable[[T
     dtype = torch.float32 if widen else x.dtype
     dtypes_suit = state is None or state.dtype in (dtype, acc_dtype(dtype))
     stock_works = dtypes_suit and not pooling and not torch.compiler.is_compiling() and x.numel() > x.shape[1]
-    if stock_works and not _would_drift(norm, x, stock):
+    if stock_works and _would_drift(norm, x):
+        with _SoundNorms():
+            return stock(x)
+    if stock_works:
         return call_norm(stock, x.float()).to(x.dtype) if widen else call_norm(stock, x)
     return _normalise(norm, x.to(acc_dtype(x.dtype)).movedim(1, -1), pooling).movedim(-1, 1).to(x.dtype)
 
@@ -245,6 +252,22 @@ def _is_affected(*tensors: Tensor | None) -> bool:
     return any(t is not None and forward_ad.unpack_dual(t).tangent is not None for t in tensors)
 
 
+def _long_batch_norm(
+    x: Tensor, running: Running, weight: Tensor | None, bias: Tensor | None, eps: float
+) -> Tensor:
+    """Channels last, and with sums that do not drift."""
+    rows, wide = x.flatten(0, -2), acc_dtype(x.dtype)
+    if is_eager() and all(
+        t is None or t.dtype == wide for t in (running.mean, running.variance, weight, bias)
+    ):
+        return batch_norm(rows, running, weight, bias, eps, None, False)[0].view(x.shape)
+    if running.mean is not None and running.variance is not None:
+        variance, mean = torch.var_mean(rows.detach().to(wide), 0)
+        for kept, latest in ((running.mean, mean), (running.variance, variance)):
+            kept.copy_(kept + running.momentum * (latest - kept))
+    return composed_norm(rows, weight, bias, eps).view(x.shape)
+
+
 def _batch_norm(
     x: Tensor,
     running_mean: Tensor | None,
@@ -255,6 +278,9 @@ def _batch_norm(
     momentum: float,
     eps: float,
 ) -> Tensor:
+    if training and _is_too_long(x):
+        running = Running(running_mean, running_var, None, momentum)
+        return _long_batch_norm(x.movedim(1, -1), running, weight, bias, eps).movedim(-1, 1)
     # This call also checks the arguments, and updates the running statistics.
     stock = functional.batch_norm(x, running_mean, running_var, weight, bias, training, momentum, eps)
     if not training or not _is_affected(x, weight, bias):
@@ -270,7 +296,7 @@ def _layer_norm(
     return composed_norm(x, weight, bias, eps, tuple(range(-len(normalized_shape), 0)))
 
 
-class _ComposedNorms(TorchFunctionMode):
+class _SoundNorms(TorchFunctionMode):
     """Swaps the functions and not the layers, whose hooks and subclasses must still run."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -285,9 +311,10 @@ def call_norm(norm: Callable[..., Tensor], *arguments: Any) -> Tensor:
     """`norm(*arguments)`, for a layer or function that is built on one of torch's norms.
 
     Under `torch.func` and in forward mode, torch's own formulas take the saved mean and variance for
-    constants, so their second derivatives are silently wrong. There, composed norms stand in for them.
+    constants, so their second derivatives are silently wrong. There, composed norms stand in for them. Ours
+    also stands in for a batch norm of many rows on the CPU, whose sums would drift.
     """
-    if not (in_forward_mode() or is_transformed()):
+    if not (in_forward_mode() or is_transformed() or (arguments and _would_drift(norm, arguments[0]))):
         return norm(*arguments)
-    with _ComposedNorms():
+    with _SoundNorms():
         return norm(*arguments)

@@ -10,7 +10,7 @@ from torch import nn
 from benchmarks.harness import kept_bytes
 from points_kernels.models import PointNet2Segmenter
 from points_kernels.nn import FeaturePropagation, SetAbstraction, SyncBatchNorm, convert_sync_batchnorm
-from support.clouds import lattice
+from support.clouds import lattice, with_nan_for_infinity
 from support.recording import RecordOps, name_of
 
 FUSED_OPS = {"group_linear", "normalise_max", "batch_norm", "normalise"}
@@ -57,7 +57,7 @@ def assert_agrees(model, call, features, **tolerance):
             actual, fused = outcome(model.train(training), call, features)
             expected, also_fused = outcome(twin.train(training), call, features)
         assert fused and not also_fused
-        torch.testing.assert_close(actual, expected, **tolerance)
+        torch.testing.assert_close(*with_nan_for_infinity([actual, expected]), **tolerance)
 
 
 def clouds(device, channels=3, dtype=torch.float64):
@@ -124,6 +124,39 @@ def test_a_nan_feature_reaches_its_balls_alone(device):
         out = layer(xyz, features)[1]
         torch.testing.assert_close(out, plain_twin(layer)(xyz, features)[1], equal_nan=True)
     assert 0 < out.isnan().sum() < out.numel()
+
+
+@pytest.mark.parametrize("filler", [math.nan, math.inf])
+def test_features_that_no_ball_holds_reach_no_gradient(device, filler):
+    xyz, features = clouds(device)
+    with torch.no_grad():
+        xyz[:, 50:], features[:, :, 50:] = filler, filler
+    layer = varied(SetAbstraction(3, 9, [0.3], [5], [[4, 6]])).double().to(device)
+    assert_agrees(layer, lambda layer, f: layer(xyz, f)[1], features)
+
+
+@pytest.mark.parametrize("spoilt", ["NaN", "infinite", "padded", "uncentred"])
+def test_awkward_input(spoilt):
+    xyz, features = clouds("cpu")
+    with torch.no_grad():
+        if spoilt == "padded":
+            xyz[:, 30:], features[:, :, 30:] = 0, 0
+        elif spoilt == "uncentred":
+            xyz, features[:] = xyz + 5e6, features + 1e3
+        else:
+            features[0, 1, 0] = math.nan if spoilt == "NaN" else math.inf
+    assert_agrees(segmenter().double(), lambda model, f: model(xyz, f), features, equal_nan=True)
+
+
+@pytest.mark.parametrize("change", ["hook", "cumulative average"])
+def test_the_plain_layers_keep_their_accuracy_on_many_uncentred_rows(change):
+    xyz = torch.rand(100_000, 3)
+    inputs = xyz, torch.rand(len(xyz), 3) + torch.tensor([100.0, 50, 0]), xyz[:3], torch.rand(3, 1)
+    layer = FeaturePropagation(4, [4])
+    exact = copy.deepcopy(layer).double()(*(t.double() for t in inputs))
+    layer = plain_twin(layer) if change == "hook" else layer
+    layer.mlp.norms[0].momentum = 0.1 if change == "hook" else None
+    torch.testing.assert_close(layer(*inputs).double(), exact, rtol=0, atol=3e-4)
 
 
 def test_frozen_weights_and_norms_without_parameters():

@@ -16,7 +16,7 @@ from points_kernels.fusion.sequence import Shortcut, run_layers
 from points_kernels.models import SparseUNet
 from points_kernels.sparse import BatchNorm, Conv3d, ConvTranspose3d, ReLU, Sequential, SparseTensor
 from points_kernels.sparse._fusion import NATIVE
-from support.clouds import FLOATS, voxel_coords
+from support.clouds import FLOATS, voxel_coords, with_nan_for_infinity
 from support.routes import plain_paths
 
 
@@ -165,6 +165,31 @@ def test_fused_models_equal_plain_ones(device, make, dtype, share):
         expected = trained(*parts)
     assert plain.ran_torchs_norm() and not fused.ran_torchs_norm()
     assert_within(actual, expected, share)
+
+
+@pytest.mark.filterwarnings("ignore:.*duplicate coordinates")
+@pytest.mark.parametrize("make", [native_unet, native_sequence])
+@pytest.mark.parametrize("spoilt", ["NaN", "infinite", "padded", "uncentred"])
+def test_fused_models_equal_plain_ones_on_awkward_input(make, spoilt):
+    feats, coords = torch.randn(120, 3).double(), voxel_coords(120, 5)
+    if spoilt == "padded":
+        feats[60:], coords[60:] = 0, 0
+    elif spoilt == "uncentred":
+        feats += 1e4
+    else:
+        feats[7, 1] = torch.nan if spoilt == "NaN" else torch.inf
+    model, run = make(feats, coords)
+    model = randomised(model).double().eval()
+
+    def results():
+        """Evaluation comes first, while the running statistics are finite."""
+        with torch.no_grad():
+            evaluated = run(model, feats)
+        return with_nan_for_infinity([evaluated, *trained(copy.deepcopy(model).train(), run, feats)])
+
+    with plain_paths():
+        expected = results()
+    torch.testing.assert_close(results(), expected, equal_nan=True)
 
 
 @pytest.mark.full_if_emulated

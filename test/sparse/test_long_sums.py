@@ -1,10 +1,13 @@
 """Statistics of a large cloud are as accurate as those of a small one."""
 
+import copy
+
 import pytest
 import torch
 
 from points_kernels import sparse
 from points_kernels.nn import convert_sync_batchnorm
+from support.routes import ROUTES
 
 ROWS = 1_000_000
 
@@ -43,3 +46,19 @@ def test_batch_norm_far_from_zero(sites, norm):
     exact = feats.double() - feats.double().mean(0)
     exact = exact / (exact.square().mean(0) + 1e-5).sqrt()
     torch.testing.assert_close(norm(sites.with_feats(feats)).feats.double(), exact, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_hooked_batch_norm_far_from_zero(route):
+    feats, layer, seen = (torch.randn(50_000, 2) / 10 + 100.3).requires_grad_(), sparse.BatchNorm(2), []
+    reference = copy.deepcopy(layer.norm).double()
+    layer.norm.register_forward_hook(lambda _, inputs, out: seen.append(out))
+    with route():
+        out = layer(
+            sparse.SparseTensor(feats, torch.arange(len(feats))[:, None] * torch.tensor([0, 1, 0, 0]))
+        ).feats
+    exact, grad = reference(feats.double()), torch.randn_like(feats)
+    results = [(y, torch.autograd.grad(y, feats, grad.to(y))) for y in (out, exact)]
+    torch.testing.assert_close(*results, rtol=0, atol=3e-4, check_dtype=False)
+    torch.testing.assert_close(layer.norm.state_dict(), reference.float().state_dict())
+    assert len(seen) == 1 and seen[0] is out

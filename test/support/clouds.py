@@ -1,6 +1,7 @@
 """Inputs that many tests share."""
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 NON_FINITE = torch.tensor([float("nan"), float("inf"), -float("inf")])
@@ -44,6 +45,11 @@ def voxel_coords(count, side=7, clouds=2):
     cells = torch.randperm(clouds * side**3)[:count]
     coords = torch.stack(torch.unravel_index(cells, (clouds, side, side, side)), dim=1)
     return (coords - torch.tensor([0, 3, 2, 4])).int()
+
+
+def with_nan_for_infinity(results):
+    """Which of the two a sum with an infinite term gives depends on how it is arranged."""
+    return tree_map_only(torch.Tensor, lambda t: t.where(t.isfinite(), torch.nan), results)
 
 
 def assert_equal(actual, expected):
