@@ -2,7 +2,6 @@
 
 import copy
 import io
-import warnings
 import weakref
 from functools import partial
 
@@ -283,9 +282,7 @@ def test_cached_sites_outlive_the_transform_that_made_them(library):
         assert_close(copy.deepcopy(net(x)).coords, net(fresh).coords)
 
 
-@pytest.mark.parametrize(
-    "name", ["knn", "ball_query", "radius_search", "convolve", "batch_norm", "batch_norm_grad", "normalise"]
-)
+@pytest.mark.parametrize("name", ["convolve", "batch_norm", "batch_norm_grad", "normalise"])
 def test_a_direct_call_without_a_derivative_says_so(name):
     calls = calls_of(name)
     assert calls
@@ -301,11 +298,7 @@ def assert_has_no_derivative(name, op, first, rest):
         func.jvp(loss, (first,), (first.clone(),))
     with pytest.raises(NotImplementedError, match="no forward-mode derivative"), forward_ad.dual_level():
         loss(forward_ad.make_dual(first, first.clone()))
-    if name in ("knn", "ball_query", "radius_search"):
-        complaint = pytest.warns(UserWarning, match=f"{name} gives its distances no gradient")
-    else:
-        complaint = pytest.raises(NotImplementedError, match=f"{name} has no reverse-mode derivative")
-    with complaint:
+    with pytest.raises(NotImplementedError, match=f"{name} has no reverse-mode derivative"):
         loss(first.requires_grad_()).backward()
 
 
@@ -330,11 +323,9 @@ def test_a_loaded_program_has_every_derivative(name):
 def test_a_decomposed_program_still_trains():
     inputs = torch.rand(5, 2, requires_grad=True), torch.rand(5, 3, requires_grad=True), torch.rand(4, 3)
     program = torch.export.export(Calling(pk.knn_interpolate), inputs).run_decompositions().module()
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*gives its distances no gradient")
-        program(*inputs).sum().backward()
-    assert_close(inputs[0].grad, torch.autograd.grad(pk.knn_interpolate(*inputs).sum(), inputs[0])[0])
-    assert inputs[1].grad is None
+    assert_close(
+        *(torch.autograd.grad(call(*inputs).sum(), inputs[:2]) for call in (program, pk.knn_interpolate))
+    )
 
 
 def test_transforms_compile_whole():

@@ -4,7 +4,6 @@ So they serve every caller alike: autograd, forward mode, `torch.func`, the comp
 `torch.library.register_autograd` covers reverse mode alone, and drops a tangent without a word.
 """
 
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -22,9 +21,6 @@ from .torch_internals import (
 
 FORMULAS: dict[str, Any] = {}
 """The class that `derivative_of` decorated, by the name of its op."""
-
-SEARCHES: set[str] = set()
-"""The names of the ops that `declare_searches` was given."""
 
 
 def product_rule(op: Callable[..., Tensor], inputs: Sequence[Any], tangents: Sequence[Any]) -> Any:
@@ -83,12 +79,9 @@ def _attaching_function(name: str) -> type[SingleLevelFunction]:
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         if all(grad is None for grad in grads):
             return (None,) * len(ctx.needs_input_grad)
-        if name in FORMULAS:
-            return *FORMULAS[name].backward(ctx, *grads), None
-        if name not in SEARCHES:
+        if name not in FORMULAS:
             raise _missing(name, "reverse")
-        warnings.warn(f"torch.ops.points_kernels.{name} gives its distances no gradient", stacklevel=1)
-        return (None,) * len(ctx.needs_input_grad)
+        return *FORMULAS[name].backward(ctx, *grads), None
 
     def jvp(ctx: Any, *tangents: Tensor | None) -> Any:
         return _output_tangents(name, ctx.call, tangents[:-1])

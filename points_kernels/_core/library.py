@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from .derivatives import FORMULAS, SEARCHES, autograd_kernel
+from .derivatives import FORMULAS, autograd_kernel
 from .errors import raise_as_documented
 from .torch_internals import any_requires_grad, below_autograd, is_eager
 from .vmap import sample_by_sample
@@ -19,6 +19,9 @@ except ModuleNotFoundError as error:
     ) from error
 
 _LIBRARY = torch.library.Library("points_kernels", "FRAGMENT")
+
+_IN_BACKWARD: set[str] = set()
+"""The names of the ops that have a derivative, and that a backward pass may call."""
 
 
 def _refuse_cuda(*args: Any) -> NoReturn:
@@ -44,9 +47,11 @@ def _caller_of(name: str) -> Callable[..., Any]:
             raise
 
     def call(*args: Any) -> Any:
-        # An op with a derivative always goes through autograd while that is on, because a tensor that a
-        # transform has wrapped may hide that it requires a gradient.
-        if is_eager() and not (torch.is_grad_enabled() and (name in FORMULAS or any_requires_grad(*args))):
+        # A backward pass may be given tensors that a transform has wrapped, which can hide that they require
+        # a gradient. So its ops always go through autograd while that is on.
+        if is_eager() and not (
+            torch.is_grad_enabled() and (name in _IN_BACKWARD or any_requires_grad(*args))
+        ):
             return kernel(*args)
         try:
             return op(*args)
@@ -80,7 +85,9 @@ def define(schema: str) -> Callable[[Callable[..., Any]], Any]:
     return register
 
 
-def derivative_of(op: Any) -> Callable[[type[torch.autograd.Function]], type[torch.autograd.Function]]:
+def derivative_of(
+    op: Any, *, in_backward: bool = True
+) -> Callable[[type[torch.autograd.Function]], type[torch.autograd.Function]]:
     """Decorates a Function, whose formulas then serve calls of the op. It needs no `forward`.
 
     `setup_context` and `backward` give reverse mode. `tangent(inputs, tangents, output)` gives forward mode,
@@ -88,21 +95,18 @@ def derivative_of(op: Any) -> Callable[[type[torch.autograd.Function]], type[tor
 
     The formulas call ops, so that they have derivatives too. They change shapes with `reshape`, since the
     vmap behind `is_grads_batched` knows neither `flatten` nor `unflatten`.
+
+    An op that no backward pass calls says so with `in_backward=False`. Its derivative then costs nothing
+    unless an input requires a gradient.
     """
 
     def register(function: type[torch.autograd.Function]) -> type[torch.autograd.Function]:
         FORMULAS[op.__name__] = function
+        if in_backward:
+            _IN_BACKWARD.add(op.__name__)
         return function
 
     return register
-
-
-def declare_searches(*ops: Any) -> None:
-    """A backward pass that reaches these ops' distances warns and stops there, rather than raising.
-
-    The public functions detach the positions, but `run_decompositions` drops that from an exported program.
-    """
-    SEARCHES.update(op.__name__ for op in ops)
 
 
 def empty_result(like: torch.Tensor, *shape: int) -> torch.Tensor:

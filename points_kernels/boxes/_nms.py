@@ -32,7 +32,8 @@ def nms(boxes: Tensor, scores: Tensor, threshold: float, *, batch: Tensor | None
         boxes: Packed `[N, 7]`, or dense `[B, N, 7]`.
         scores: Each box's score, `[N]` or `[B, N]`. Higher is better.
         threshold: Two boxes overlap if their `iou_bev` is above this, which must be at least 0.
-        batch: The ascending ids `[N]` of packed boxes' scenes or classes. Only boxes that share one compete.
+        batch: The ids `[N]` of packed boxes' scenes or classes, from 0 up and in any order. Only boxes that
+            share one compete.
 
     Returns:
         The int64 rows that are kept, best first. For dense input they are `[B, N]`, count within each scene,
@@ -58,7 +59,6 @@ def nms(boxes: Tensor, scores: Tensor, threshold: float, *, batch: Tensor | None
         return _dense_nms(boxes, order, threshold)
     if batch is None:
         return order[nms_mask(boxes.index_select(0, order), None, threshold)]
-    # The ids ascend, so regrouping the ranked boxes by scene gives each row the id that it had.
-    by_scene = batch[order].argsort(stable=True)
-    keep = nms_mask(boxes.index_select(0, order[by_scene]), batch, threshold)
+    ids, by_scene = batch[order].sort(stable=True)
+    keep = nms_mask(boxes.index_select(0, order[by_scene]), ids, threshold)
     return order[keep.scatter(0, by_scene, keep)]

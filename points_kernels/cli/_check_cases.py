@@ -31,6 +31,7 @@ class Case(NamedTuple):
     tf32: bool = False
     runs: int = 1
     """Every run must give the same bits."""
+    gradients: bool = True
 
 
 def _lattice(*shape: int, dtype: torch.dtype) -> Tensor:
@@ -155,6 +156,7 @@ def _segments(dtype: torch.dtype) -> Iterator[Case]:
 def _composed(dtype: torch.dtype) -> Iterator[Case]:
     a, b = (torch.rand(2, 2, 60, 3) * 2 - 1).to(dtype)
     yield Case("chamfer_dist", pk.chamfer_dist, (a, b))
+    yield Case("gradients of distances", partial(pk.knn, k=4), (a, b))
     yield Case("gridding", partial(pk.gridding, scale=3), (a,))
     yield Case("cubic_feature_sampling", pk.cubic_feature_sampling, (a, torch.randn(2, 3, 4, 4, 4).to(dtype)))
 
@@ -288,7 +290,8 @@ def stress_cases(dtype: torch.dtype, multiprocessors: int) -> Iterator[Case]:
 def cases(dtype: torch.dtype, multiprocessors: int) -> Iterator[Case]:
     """Sizes grow with the GPU, since the choice of kernel depends on whether the work fills it."""
     yield from _sampling(dtype)
-    yield from _searches(dtype, multiprocessors)
+    # Their distances are exact, but their gradients are sums, which a case of `_composed` checks.
+    yield from (case._replace(gradients=False) for case in _searches(dtype, multiprocessors))
     yield from _voxels(dtype)
     yield from _features(dtype)
     yield from _segments(dtype)

@@ -43,7 +43,9 @@ def mismatch(case: Case, dtype: torch.dtype, device: torch.device, expected: lis
 
 def _runs(case: Case, device: torch.device) -> Iterator[list[Tensor]]:
     """The results of one run after another, on the same inputs."""
-    inputs = [t.to(device).clone().requires_grad_(t.is_floating_point()) for t in case.inputs]
+    inputs = [
+        t.to(device).clone().requires_grad_(case.gradients and t.is_floating_point()) for t in case.inputs
+    ]
     generator, grads = torch.Generator().manual_seed(0), None
     while True:
         with _modes(case):

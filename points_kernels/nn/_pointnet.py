@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .._core.checks import Checker
-from .._core.dtypes import FLOATS, POSITIONS, distance_dtype, widen_positions
+from .._core.dtypes import FLOATS, POSITIONS, distance_dtype
 from ..fusion.mlp import Balls
 from ..ops.batch import Batch, check_batch, packed_rows
 from ..ops.gather import group_rows, take_rows
@@ -217,8 +217,8 @@ class FeaturePropagation(nn.Module):
             raise check.error(
                 f"skip and coarse_features must total {self.in_channels} channels, got {fine} and {coarse}"
             )
-        support, queries = widen_positions(coarse_xyz, xyz)
-        clouds = SearchInput(support, queries, *batches)
+        dtype = distance_dtype(coarse_xyz, xyz)
+        clouds = SearchInput(coarse_xyz.to(dtype), xyz.to(dtype), *batches)
         idx, weight = nearest_with_weights(check, clouds, 3, coarse_rows.dtype)
         carried = weighted_sum(coarse_rows, packed_rows(idx, coarse_xyz, check.op), weight.flatten(0, -2))
         out = self.mlp(carried.view(*xyz.shape[:-1], coarse), *skips)

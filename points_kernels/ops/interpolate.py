@@ -12,8 +12,10 @@ from torch import Tensor
 from .._core.checks import Checker, Shape
 from .._core.derivatives import product_rule
 from .._core.dtypes import FLOATS, acc_dtype
-from .._core.library import declare_searches, define, derivative_of
+from .._core.library import define, derivative_of
 from .search import SearchInput, check_search, nearest
+
+_LEAST_DIST2 = 1e-16  # as in include/args/distances.h
 
 
 def feature_rows(features: Tensor) -> int:
@@ -45,6 +47,12 @@ def spread(
     """
     deterministic = torch.are_deterministic_algorithms_enabled()
     return _spread(values, idx, weight, size, deterministic, low_precision_atomics)
+
+
+def spread_slots(values: Tensor, idx: Tensor, size: int) -> Tensor:
+    """Adds packed `[M, K, C]` values into the rows that `[M, K]` indices name."""
+    slots = idx.shape[0] * idx.shape[1]
+    return spread(values.reshape(slots, values.shape[2]), idx.reshape(slots, 1), None, size)
 
 
 @define("neighbour_dot(Tensor features, Tensor idx, Tensor values) -> Tensor")
@@ -153,7 +161,33 @@ def _inverse_distance_weights(dist2: Tensor) -> Tensor:
     return dist2.new_empty(dist2.shape)
 
 
-declare_searches(_inverse_distance_weights)
+def _relative(changes: Tensor, dist2: Tensor) -> Tensor:
+    """`changes / dist2`; but 0 in a spare slot, and where the kernel clamps the distance."""
+    free = dist2 > _LEAST_DIST2
+    return torch.where(free, changes / torch.where(free, dist2, 1), 0)
+
+
+def _weighted_deviations(values: Tensor, weights: Tensor) -> Tensor:
+    """The nearest point may have nearly all the weight. Measuring from its value avoids cancellation."""
+    values = values - values[:, :1]
+    return weights * (values - (weights * values).sum(1, keepdim=True))
+
+
+@derivative_of(_inverse_distance_weights, in_backward=False)
+class InverseDistanceWeights(torch.autograd.Function):
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.save_for_backward(*inputs, output)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor]:
+        dist2, weights = ctx.saved_tensors
+        return (-_relative(_weighted_deviations(grad, weights), dist2),)
+
+    @staticmethod
+    def tangent(inputs: list[Any], tangents: list[Any], output: Tensor) -> Tensor:
+        [dist2] = inputs
+        return -_weighted_deviations(_relative(tangents[0], dist2), _inverse_distance_weights(dist2))
 
 
 def nearest_with_weights(
@@ -176,7 +210,7 @@ def knn_interpolate(
 ) -> Tensor:
     """Carries features from `x` onto `y`, weighting the `k` nearest by inverse squared distance.
 
-    A point of `y` that has no neighbour gets zeros. Only `features` get a gradient.
+    A point of `y` that has no neighbour gets zeros. The features and both sets of positions get gradients.
 
     Args:
         features: Dense `[B, C, N]` or packed `[N, C]`.
@@ -193,7 +227,7 @@ def knn_interpolate(
         tensor([[6.]])
     """
     check = Checker("knn_interpolate")
-    clouds = check_search(check, x, y, batch_x, batch_y, "D")
+    clouds = check_search(check, x, y, batch_x, batch_y, "D", detach=False)
     check.tensor(
         "features", features, FLOATS, (x.shape[0], "C", x.shape[1]) if x.dim() == 3 else (x.shape[0], "C")
     )

@@ -1,4 +1,4 @@
-"""Neighbour searches."""
+"""Neighbour searches. The derivatives of their distances are in distances.py."""
 
 import math
 from typing import NamedTuple
@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from .._core.checks import Checker
-from .._core.dtypes import INDICES, POSITIONS, widen_positions
-from .._core.library import declare_searches, define, dynamic_size
+from .._core.dtypes import INDICES, POSITIONS, distance_dtype
+from .._core.library import define, dynamic_size
+from .._core.torch_internals import is_eager
 from .batch import Batch, check_batch
 
 
@@ -18,7 +19,7 @@ class Neighbours(NamedTuple):
     idx: Tensor
     """int64 `[..., M, K]`: each neighbour's index among the points that were searched."""
     dist2: Tensor
-    """`[..., M, K]`: the squared distances, which have no gradient. A slot with no neighbour holds -1."""
+    """`[..., M, K]`: the squared distances. A slot with no neighbour holds -1."""
 
     def edges(self) -> Tensor:
         """Turns the result of a packed search into the edges of a graph, and leaves out the empty slots.
@@ -54,7 +55,7 @@ class NeighbourLists(NamedTuple):
     idx: Tensor
     """int64 `[E]`: each neighbour's row among the points that were searched."""
     dist2: Tensor
-    """`[E]`: the squared distances, which have no gradient."""
+    """`[E]`: the squared distances."""
 
 
 class SearchInput(NamedTuple):
@@ -72,7 +73,7 @@ def _fake_neighbours(y: Tensor, slots: int) -> tuple[Tensor, Tensor]:
 
 
 @define("knn(Tensor x, Tensor y, Tensor? batch_x, Tensor? batch_y, SymInt k, str caller) -> (Tensor, Tensor)")
-def _knn(
+def knn_op(
     x: Tensor, y: Tensor, batch_x: Tensor | None, batch_y: Tensor | None, k: int, caller: str
 ) -> tuple[Tensor, Tensor]:
     return _fake_neighbours(y, k)
@@ -82,7 +83,7 @@ def _knn(
     "ball_query(Tensor x, Tensor y, Tensor? batch_x, Tensor? batch_y, float radius, SymInt nsample,"
     " bool sort, bool inclusive=True) -> (Tensor, Tensor)"
 )
-def _ball_query(
+def ball_query_op(
     x: Tensor,
     y: Tensor,
     batch_x: Tensor | None,
@@ -99,7 +100,7 @@ def _ball_query(
     "radius_search(Tensor x, Tensor y, Tensor? batch_x, Tensor? batch_y, float radius,"
     " bool inclusive=True) -> (Tensor, Tensor, Tensor)"
 )
-def _radius_search(
+def radius_search_op(
     x: Tensor,
     y: Tensor,
     batch_x: Tensor | None,
@@ -110,9 +111,6 @@ def _radius_search(
     hits = dynamic_size()
     offsets, idx = (y.new_empty(length, dtype=torch.int64) for length in (y.shape[0] + 1, hits))
     return offsets, idx, y.new_empty(hits)
-
-
-declare_searches(_knn, _ball_query, _radius_search)
 
 
 def _batch_ids(check: Checker, name: str, batch: Tensor | Batch | None, points: Tensor) -> Tensor | None:
@@ -133,13 +131,19 @@ def check_search(
     batch_y: Tensor | Batch | None,
     dims: int | str,
     names: tuple[str, str] = ("x", "y"),
+    *,
+    detach: bool = True,
 ) -> SearchInput:
-    """Checks a search's positions and batches, and widens the positions."""
+    """Checks a search's positions and batches, and widens the positions.
+
+    It detaches them unless told not to, as the searches of other libraries give no gradient.
+    """
     check.tensor(names[0], x, POSITIONS, ("B", "N", dims), ("N", dims))
     check.tensor(names[1], y, POSITIONS, (*x.shape[:-2], "M", x.shape[-1]))
     if x.shape[-1] == 0:
         raise check.error(f"{names[0]} must have at least one coordinate, got shape {list(x.shape)}")
-    x, y = (at_least_3d(points) for points in widen_positions(x, y))
+    dtype = distance_dtype(x, y)
+    x, y = (at_least_3d((points.detach() if detach else points).to(dtype)) for points in (x, y))
     ids_x = _batch_ids(check, f"batch_{names[0]}", batch_x, x)
     ids_y = _batch_ids(check, f"batch_{names[1]}", batch_y, y)
     return SearchInput(x, y, ids_x, ids_y)
@@ -147,7 +151,7 @@ def check_search(
 
 def nearest(check: Checker, clouds: SearchInput, k: int) -> Neighbours:
     """kNN of checked clouds."""
-    return Neighbours(*_knn(*clouds, check.integer("k", k, 1), check.op))
+    return Neighbours(*knn_op(*clouds, check.integer("k", k, 1), check.op))
 
 
 def knn(
@@ -162,14 +166,22 @@ def knn(
         batch_x, batch_y: The ascending cloud ids of packed points, `[N]` and `[M]`. Give both or neither.
 
     Returns:
-        `Neighbours(idx, dist2)`, each `[..., M, k]`.
+        `Neighbours(idx, dist2)`, each `[..., M, k]`. The distances have gradients for `x` and `y`.
 
     Example:
         >>> knn(torch.tensor([[0.0], [4], [5]]), torch.tensor([[3.0]]), 2)
         Neighbours(idx=tensor([[1, 2]]), dist2=tensor([[1., 4.]]))
     """
     check = Checker("knn")
-    return nearest(check, check_search(check, x, y, batch_x, batch_y, "D"), k)
+    return nearest(check, check_search(check, x, y, batch_x, batch_y, "D", detach=False), k)
+
+
+def _roots(dist2: Tensor) -> Tensor:
+    """-1 gives infinity. There, and at 0, the derivative is 0."""
+    if is_eager() and not dist2.requires_grad:
+        return dist2.sqrt_().nan_to_num_(nan=math.inf, posinf=math.inf)  # the root of -1 is NaN
+    flat = dist2 <= 0
+    return dist2.masked_fill(flat, 1).sqrt().masked_fill(flat, 0).masked_fill(dist2 < 0, math.inf)
 
 
 def three_nn(
@@ -186,17 +198,17 @@ def three_nn(
         batch_unknown, batch_known: The ascending cloud ids of packed points. Give both or neither.
 
     Returns:
-        `ThreeNearest(dist, idx)`, each `[..., M, 3]`. The distances are not squared.
+        `ThreeNearest(dist, idx)`, each `[..., M, 3]`. The distances are not squared, and have gradients.
 
     Example:
         >>> three_nn(torch.zeros(1, 3), torch.tensor([[3.0, 4, 0], [1, 0, 0]]))
         ThreeNearest(dist=tensor([[1., 5., inf]]), idx=tensor([[ 1,  0, -1]]))
     """
     check = Checker("three_nn")
-    clouds = check_search(check, known, unknown, batch_known, batch_unknown, 3, ("known", "unknown"))
+    names = "known", "unknown"
+    clouds = check_search(check, known, unknown, batch_known, batch_unknown, 3, names, detach=False)
     idx, dist2 = nearest(check, clouds, 3)
-    dist = dist2.sqrt_().nan_to_num_(nan=math.inf, posinf=math.inf)  # the root of -1 is NaN
-    return ThreeNearest(dist, idx)
+    return ThreeNearest(_roots(dist2), idx)
 
 
 def ball_query(
@@ -229,7 +241,7 @@ def ball_query(
         inclusive: Whether a point at exactly `radius` counts. False means `dist2 < radius * radius`.
 
     Returns:
-        `Neighbours(idx, dist2)`, each `[..., M, nsample]`.
+        `Neighbours(idx, dist2)`, each `[..., M, nsample]`. The distances have gradients for `x` and `y`.
 
     Example:
         >>> x = torch.tensor([[2.0, 0, 0], [5, 0, 0], [1, 0, 0]])
@@ -237,7 +249,7 @@ def ball_query(
         Neighbours(idx=tensor([[ 0,  2, -1]]), dist2=tensor([[ 4.,  1., -1.]]))
     """
     check = Checker("ball_query")
-    clouds = check_search(check, x, y, batch_x, batch_y, "D")
+    clouds = check_search(check, x, y, batch_x, batch_y, "D", detach=False)
     if mode is not None:
         mode = check.choice(
             "mode", mode.lower() if isinstance(mode, str) else mode, ("dense", "partial_dense")
@@ -246,7 +258,7 @@ def ball_query(
             expected = "[B, N, D]" if mode == "dense" else "[N, D]"
             raise check.error(f"mode {mode!r} needs x of shape {expected}, got {list(x.shape)}")
     radius, nsample = check.radius("radius", radius), check.integer("nsample", nsample, 1)
-    return Neighbours(*_ball_query(*clouds, radius, nsample, bool(sort), bool(inclusive)))
+    return Neighbours(*ball_query_op(*clouds, radius, nsample, bool(sort), bool(inclusive)))
 
 
 def radius_search(
@@ -271,6 +283,7 @@ def radius_search(
 
     Returns:
         `NeighbourLists(offsets, idx, dist2)`, of shapes `[M + 1]`, `[E]` and `[E]` for `E` pairs in all.
+        The distances have gradients for `x` and `y`.
 
     Example:
         >>> x = torch.tensor([[0.0, 0, 0], [5, 0, 0], [2, 0, 0]])
@@ -279,5 +292,5 @@ def radius_search(
     """
     check = Checker("radius_search")
     check.tensor("x", x, POSITIONS, ("N", "D"))
-    clouds = check_search(check, x, y, batch_x, batch_y, "D")
-    return NeighbourLists(*_radius_search(*clouds, check.radius("radius", radius), bool(inclusive)))
+    clouds = check_search(check, x, y, batch_x, batch_y, "D", detach=False)
+    return NeighbourLists(*radius_search_op(*clouds, check.radius("radius", radius), bool(inclusive)))

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .._core.library import declare_searches, define
+from .._core.library import define
 from .search import NeighbourLists, Neighbours
 
 
@@ -11,9 +11,6 @@ from .search import NeighbourLists, Neighbours
 def _spaced_neighbours(offsets: Tensor, idx: Tensor, dist2: Tensor, nsample: int) -> tuple[Tensor, Tensor]:
     shape = offsets.shape[0] - 1, nsample
     return idx.new_empty(shape), dist2.new_empty(shape)
-
-
-declare_searches(_spaced_neighbours)
 
 
 def spaced_neighbours(lists: NeighbourLists, nsample: int) -> Neighbours:

@@ -10,7 +10,7 @@ from torch import Tensor
 from .._core.checks import Checker
 from .._core.dtypes import POSITIONS, widen_positions
 from .._core.library import define, dynamic_size
-from .._core.torch_internals import is_jit_tracing
+from .._core.torch_internals import is_eager, is_jit_tracing
 
 PerAxis = float | Sequence[float] | Tensor
 
@@ -70,22 +70,29 @@ def _is_traced(value: Any) -> bool:
     return any(isinstance(item, Tensor | np.ndarray) for item in items)
 
 
+def _stays_a_tensor(value: Any) -> bool:
+    """Whether reading `value` into Python would cut it off from a trace or from its derivative."""
+    items = value if isinstance(value, list | tuple) else [value]
+    tensors = [item for item in items if isinstance(item, Tensor)]
+    return _is_traced(value) or any(tensor.requires_grad or not is_eager() for tensor in tensors)
+
+
 def _traced_axes(check: Checker, name: str, value: Any) -> Tensor:
     if isinstance(value, list | tuple):
         value = torch.stack([torch.as_tensor(item, dtype=torch.float64).cpu() for item in value])
     axes = Checker(check.op).tensor(name, torch.as_tensor(value), POSITIONS, (3,), ())
     check.contents(axes.isfinite(), f"{name} must be finite", axes.tolist)
-    return axes.detach().double().expand(3)
+    return axes.double().expand(3)
 
 
 def grid_tensors(check: Checker, voxel_size: PerAxis, origin: PerAxis | None) -> tuple[Tensor, Tensor]:
     """The checked size and origin, each as float64 `[3]`, on the device that it came from."""
-    if _is_traced(voxel_size):
+    if _stays_a_tensor(voxel_size):
         size = _traced_axes(check, "voxel_size", voxel_size)
         check.contents(size > 0, "voxel_size must be above 0", size.tolist)
     else:
         size = torch.tensor(check.lengths("voxel_size", voxel_size), dtype=torch.float64)
-    if _is_traced(origin):
+    if _stays_a_tensor(origin):
         return size, _traced_axes(check, "origin", origin)
     return size, torch.tensor(check.reals("origin", 0 if origin is None else origin), dtype=torch.float64)
 

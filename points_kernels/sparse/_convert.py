@@ -66,8 +66,8 @@ def devoxelize(
 ) -> Tensor:
     """Interpolates trilinearly between the centres of the eight voxels around each point.
 
-    The weights are renormalised over the voxels present; a point with none gives zeros. Only the features
-    get a gradient.
+    The weights are renormalised over the voxels present; a point with none gives zeros. The features and
+    the points get gradients, and so do `voxel_size` and `origin` if they are tensors.
 
     Args:
         x: The input, at any stride.
@@ -85,7 +85,7 @@ def devoxelize(
     """
     check = Checker("devoxelize")
     check_sparse(check, "x", x)
-    points = check.tensor("points", points, POSITIONS, ("N", 3)).detach().double()
+    points = check.tensor("points", points, POSITIONS, ("N", 3)).double()
     size, corner = (part.to(points.device) for part in grid_tensors(check, voxel_size, origin))
     # A tensor, since by a Python number CUDA would multiply with the reciprocal, and round unlike the CPU.
     steps = size * size.new_tensor(x.stride)

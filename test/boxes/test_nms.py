@@ -79,3 +79,13 @@ def test_errors_name_the_argument():
         boxes.nms(scene, scores, math.nan)
     with pytest.raises(ValueError, match="batch is for packed boxes"):
         boxes.nms(scene[None], scores[None], 0.5, batch=batch_of([3]))
+    for batch in [0, 0, 0, 0], [0, -1, 0]:
+        with pytest.raises(ValueError, match="batch"):
+            boxes.nms(scene, scores, 0.5, batch=torch.tensor(batch))
+
+
+def test_labels_may_come_in_any_order(device):
+    scene, scores, labels = random_boxes(80, spread=6.0), torch.rand(80), torch.randint(3, (80,)) * 5
+    suppresses = (box_oracles.overlap(scene, scene, "iou_bev") > 0.1) & (labels[:, None] == labels)
+    actual = boxes.nms(scene.to(device), scores.to(device), 0.1, batch=labels.to(device))
+    assert_equal(actual, box_oracles.greedy(suppresses, scores))

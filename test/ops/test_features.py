@@ -109,7 +109,7 @@ def test_knn_interpolate_packed(device, dtype):
     idx, dist2 = oracles.search(x, y, 4, batch_x=batch_x, batch_y=batch_y)
     weight = torch.where(idx < 0, 0, 1 / dist2.clamp(min=1e-16))
     weight = (weight / weight.sum(1, keepdim=True)).nan_to_num()
-    x, y, batch_x, batch_y = (t.to(device) for t in (x.requires_grad_(), y, batch_x, batch_y))
+    x, y, batch_x, batch_y = (t.to(device) for t in (x, y, batch_x, batch_y))
 
     def op(features, _):
         return knn_interpolate(features, x, y, 4, batch_x=batch_x, batch_y=batch_y)
@@ -117,7 +117,6 @@ def test_knn_interpolate_packed(device, dtype):
     assert_matches(
         op, lambda features, idx: oracles.interpolate(features, idx, weight), device, features, idx
     )
-    assert not op(features.to(device), None).requires_grad
 
 
 def test_knn_interpolate_dense_equals_packed(device):

@@ -8,7 +8,6 @@ from points_kernels import boxes
 from points_kernels.ops.box_overlap import box_overlap
 from points_kernels.ops.box_points import box_members
 from points_kernels.ops.voxel_query import voxel_query
-from support.clouds import batch_of
 
 
 def crowd(*shape):
@@ -31,7 +30,12 @@ def shared_area():
 
 
 def packed_nms():
-    return lambda b, s, batch: boxes.nms(b, s, 0.2, batch=batch), crowd(9), torch.rand(9), batch_of([4, 0, 5])
+    return (
+        lambda b, s, batch: boxes.nms(b, s, 0.2, batch=batch),
+        crowd(9),
+        torch.rand(9),
+        torch.randint(3, (9,)),
+    )
 
 
 def plain_nms():
@@ -40,10 +44,6 @@ def plain_nms():
 
 def dense_nms():
     return partial(boxes.nms, threshold=0.2), crowd(2, 5), torch.rand(2, 5)
-
-
-def nms_with_batch(points, batch):
-    return boxes.nms(crowd(len(points)), points[:, 0], 0.5, batch=batch)
 
 
 def points_in_boxes():

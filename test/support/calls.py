@@ -118,6 +118,11 @@ def on_voxels(layer, *constants):
     return OnVoxels(layer, *constants), floats(12, 2)
 
 
+def there_and_back(points, feats, size, origin):
+    x, _ = SparseTensor.from_points(points, feats, size, origin=origin)
+    return sparse.devoxelize(x, points, size, origin=origin)
+
+
 def linear_on_voxels():
     """Half precision holds these features exactly, since they are averaged before autocast rounds them."""
     function, feats = on_voxels(nn.Sequential(sparse.Linear(2, 3), sparse.Tanh()))
@@ -189,13 +194,13 @@ def abstraction(training):
 
     def run(features):
         with torch.set_grad_enabled(training):
-            return layer(xyz, features)[1]
+            return layer.to(features.dtype)(xyz, features)[1]
 
     return run, rand(2, 2, 5)
 
 
 def on_fixed_points(model, *points):
-    """For layers that give some positions no gradient."""
+    """Positions that need a gradient would turn off the fused path."""
     return with_parameters(model, floats(2, 1, 6), wrap=lambda features: (*points, features))
 
 
@@ -206,6 +211,7 @@ def fused_block():
 
 
 search = partial(OpInfo, differentiable=False, vmap_all=True)
+measure = partial(OpInfo, kind=Kind.COMPOSED, vmap_all=True)
 move = partial(OpInfo, vmap_all=True)
 conv = partial(OpInfo, autocast=True, syncs=True, eager_backward=True)
 composed = partial(OpInfo, kind=Kind.COMPOSED)
@@ -232,12 +238,12 @@ TABLE = {
         ),
         syncs=True,
     ),
-    "knn": search(
-        lambda: (lambda x, y, b: pk.knn(x, y, 3, batch_x=b, batch_y=b), rand(9, 3), rand(9, 3), IDS),
+    "knn": measure(
+        lambda: (lambda x, y, b: pk.knn(x, y, 3, batch_x=b, batch_y=b)[::-1], rand(9, 3), rand(9, 3), IDS),
         with_batch=lambda p, b: pk.knn(p, p, 1, batch_x=b, batch_y=b),
     ),
-    "ball_query": search(
-        lambda: (partial(pk.ball_query, 0.6, 3), rand(2, 9, 3), rand(2, 4, 3)),
+    "ball_query": measure(
+        lambda: (lambda x, y: pk.ball_query(0.6, 3, x, y)[::-1], rand(2, 9, 3), rand(2, 4, 3)),
         with_batch=lambda p, b: pk.ball_query(1, 1, p, p, batch_x=b, batch_y=b),
     ),
     "ball_query packed": variant(
@@ -252,20 +258,20 @@ TABLE = {
     "edges": OpInfo(
         lambda: (lambda x: pk.ball_query(0.5, 2, x, x).edges(), rand(9, 3)), differentiable=False, syncs=True
     ),
-    "normals dense": search(lambda: (partial(pk.estimate_normals, k=4, viewpoint=(0, 0, 2)), rand(2, 9, 3))),
-    "normals packed": search(
+    "normals dense": measure(lambda: (partial(pk.estimate_normals, k=4, viewpoint=(0, 0, 2)), rand(2, 9, 3))),
+    "normals packed": measure(
         lambda: (
             lambda x, b, v: pk.estimate_normals(x, 4, batch=b, viewpoint=v),
             rand(9, 3),
             IDS,
-            rand(3, 3),
+            indices(3, 3),
         ),
         with_batch=lambda p, b: pk.estimate_normals(p, batch=b),
     ),
     "curve_codes": search(lambda: (partial(pk.curve_codes, order="hilbert"), indices(9, 3) + 1)),
-    "three_nn": search(lambda: (pk.three_nn, rand(2, 9, 3), rand(2, 4, 3))),
-    "radius_search": search(
-        lambda: (partial(pk.radius_search, radius=0.5), floats(9, 3), floats(4, 3)),
+    "three_nn": measure(lambda: (pk.three_nn, rand(2, 9, 3), rand(2, 4, 3))),
+    "radius_search": measure(
+        lambda: (lambda x, y: pk.radius_search(x, y, 2)[::-1], floats(9, 3), floats(4, 3)),
         syncs=True,
         vmap_all=False,
         with_batch=lambda p, b: pk.radius_search(p, p, 1, batch_x=b, batch_y=b),
@@ -277,7 +283,7 @@ TABLE = {
     ),
     "spaced_neighbours": search(
         lambda: (
-            lambda *lists: spaced_neighbours(pk.NeighbourLists(*lists), 3),
+            lambda *lists: spaced_neighbours(pk.NeighbourLists(*lists), 3).idx,
             torch.tensor([0, 2, 2, 9]),
             torch.randperm(9),
             rand(9),
@@ -301,7 +307,7 @@ TABLE = {
     "box iou_bev": OpInfo(box_calls.iou_bev, vmap_all=True, eager_backward=True),
     "box iou_3d aligned": OpInfo(box_calls.aligned_iou_3d, eager_backward=True),
     "box shared area": composed(box_calls.shared_area),
-    "box nms": search(box_calls.packed_nms, syncs=True, vmap_all=False, with_batch=box_calls.nms_with_batch),
+    "box nms": search(box_calls.packed_nms, syncs=True, vmap_all=False),
     "box nms of one scene": variant(box_calls.plain_nms, differentiable=False, syncs=True),
     "box nms dense": search(box_calls.dense_nms),
     "points_in_boxes": search(box_calls.points_in_boxes, with_batch=box_calls.points_in_boxes_with_batch),
@@ -329,7 +335,7 @@ TABLE = {
     "interpolate dense": move(lambda: (pk.three_interpolate, rand(2, 2, 5), indices(2, 2, 3), rand(2, 2, 3))),
     "interpolate packed": move(lambda: (pk.three_interpolate, rand(5, 3), indices(4, 3), rand(4, 3))),
     "knn_interpolate": move(
-        lambda: (pk.knn_interpolate, rand(5, 2), indices(5, 3), indices(4, 3)),
+        lambda: (pk.knn_interpolate, rand(5, 2), rand(5, 3), rand(4, 3)),
         with_batch=lambda p, b: pk.knn_interpolate(p, p, p, batch_x=b, batch_y=b),
     ),
     **{
@@ -408,6 +414,9 @@ TABLE = {
         lambda: on_voxels(partial(sparse.devoxelize, voxel_size=0.3), rand(5, 3)),
         with_batch=lambda p, b: sparse.devoxelize(one_voxel(), p, 1, b),
     ),
+    "devoxelize by position": variant(
+        lambda: (there_and_back, floats(12, 3), floats(12, 2), floats(3) / 4 + 0.3, floats(3)), syncs=True
+    ),
     "dynamic scatter": voxel_op(
         lambda: (pk.nn.DynamicScatter(*GRID, False), floats(12, 2), torch.randint(2, (12, 4)))
     ),
@@ -446,8 +455,9 @@ TABLE = {
         )
     ),
     "FeaturePropagation": layer_call(
-        lambda: on_fixed_points(
-            untracked(pk.nn.FeaturePropagation(1, [2])), rand(2, 4, 3), None, rand(2, 6, 3)
+        lambda: with_parameters(
+            untracked(pk.nn.FeaturePropagation(2, [2])),
+            *(floats(2, *shape) for shape in [(4, 3), (1, 4), (6, 3), (1, 6)]),
         )
     ),
     "PointNet2Segmenter": layer_call(
@@ -458,6 +468,12 @@ TABLE = {
             untracked(pointnet2()), floats(9, 1), wrap=lambda features: (NINE_POINTS, features, IDS)
         ),
         with_batch=lambda p, b: pointnet2()(p, p[:, :1], b),
+    ),
+    "PointNet2Segmenter by position": variant(
+        lambda: with_parameters(untracked(pointnet2()), floats(2, 6, 3), floats(2, 1, 6)), syncs=True
+    ),
+    "packed PointNet2Segmenter by position": variant(
+        lambda: with_parameters(untracked(pointnet2()), floats(9, 3), floats(9, 1), IDS), syncs=True
     ),
     "SparseUNet": layer_call(lambda: on_sites(untracked(SparseUNet(2, 1, channels=(2, 2))))),
     # Drop-in layers

@@ -127,7 +127,7 @@ def find_hits(
         batch_x, batch_y = (
             torch.arange(len(x), device=x.device).repeat_interleave(p.shape[1]) for p in (x, y)
         )
-    support, queries = x.flatten(0, -2), y.flatten(0, -2)
+    support, queries = x.detach().flatten(0, -2), y.detach().flatten(0, -2)
     balls = Balls(SearchInput(support, queries, batch_x, batch_y), radius, inclusive=True)
 
     def thinned(lists: NeighbourLists) -> Hits:

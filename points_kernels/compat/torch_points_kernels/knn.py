@@ -14,4 +14,4 @@ def knn(pos_support: Tensor, pos: Tensor, k: int) -> tuple[Tensor, Tensor]:
     if check.integer("k", k, 1) > count:
         raise RuntimeError(f"knn: k must be at most the {count} points of a cloud, got {k}")
     idx, dist2 = search.knn(pos_support, pos, k)
-    return idx, dist2.float()
+    return idx, dist2.detach().float()

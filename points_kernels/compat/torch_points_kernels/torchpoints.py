@@ -32,7 +32,7 @@ def furthest_point_sample(xyz: Tensor, npoint: int) -> Tensor:
 def three_nn(unknown: Tensor, known: Tensor) -> tuple[Tensor, Tensor]:
     """`(dist, idx)`, not squared. A missing neighbour is index 0, at infinity."""
     dist, idx = search.three_nn(unknown, known)
-    return dist.float(), idx.clamp_min_(0)
+    return dist.detach().float(), idx.clamp_min_(0)
 
 
 def three_interpolate(features: Tensor, idx: Tensor, weight: Tensor) -> Tensor:
@@ -63,7 +63,7 @@ def _query(
     if nsample <= 0:
         nsample = find_hits(x, y, radius, batch_x, batch_y).width()
     idx, dist2 = search.ball_query(radius, nsample, x, y, None, batch_x, batch_y, sort)
-    return idx, dist2.float()
+    return idx, dist2.detach().float()
 
 
 def _require_rank(rank: int, x: Tensor, y: Tensor) -> None:
