@@ -93,7 +93,7 @@ wheel: build
 	rm -rf dist
 	$(FOR_GPUS) $(BIN)/pip wheel --quiet --no-deps --no-build-isolation --wheel-dir dist .
 
-TORCH_VERSIONS ?= 2.10.0 2.13.0 2.14.1
+TORCH_VERSIONS ?= 2.10.0 2.13.0 2.16.0
 matrix: wheel
 	PYTHON=$(PYTHON) test/matrix dist/*.whl $(TORCH_VERSIONS)
 

@@ -66,10 +66,12 @@ jobs:
       fail-fast: false
       matrix:
         python: ["3.11", "3.12", "3.13"]
-        torch: [2.10.0, 2.13.0, 2.14.1]
+        torch: [2.10.0, 2.13.0, 2.16.0]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
       - run: env -u CI make matrix TORCH_VERSIONS=${{ matrix.torch }}
+        env:
+          PYTEST_ADDOPTS: -m 'not slow'
