@@ -16,6 +16,7 @@ from .runs import distinct_points, places_in_runs
 # The centres go in parts, so that memory stays in proportion to the result. Each part costs a new tree.
 _MIN_HITS_AT_ONCE = 2**19
 _MAX_HITS_AT_ONCE = 2**28
+_FEW_PARTS = 3  # with no more than these, looking for repeated centres would cost a good share of the search
 _SAMPLING_STEP = 13  # of the centres: a prime, so that it does not fall in step with a LiDAR's rings
 
 
@@ -41,7 +42,7 @@ class Balls(NamedTuple):
         centres that coincide share one ball, and the second result is the number of each centre's ball.
         """
         balls, parts, ball_of_centre = self, self.parts(room), None
-        if len(parts) > 1:
+        if len(parts) > _FEW_PARTS:
             x, y, batch_x, batch_y = self.clouds
             firsts, places = distinct_points(y, batch_y)
             if len(firsts) < len(y):
