@@ -43,3 +43,13 @@ def test_every_option_of_a_command_is_described(name):
     section = PAGES["docs/command-line.md"].split(f"\n## {name}\n")[1].split("\n## ")[0]
     options = set(re.findall(r"--[\w-]+", parser.format_usage()))
     assert set(re.findall(r"^\| `(--[\w-]+)", section, re.MULTILINE)) == options
+
+
+def test_the_matrix_the_workflow_and_the_manual_name_the_same_torch_releases():
+    releases = re.search(r"^TORCH_VERSIONS \?= (.*)", (ROOT / "Makefile").read_text(), re.MULTILINE)[
+        1
+    ].split()
+    assert f"torch: [{', '.join(releases)}]" in (ROOT / ".github/workflows/test.yml").read_text()
+    *earlier, newest = (release.rpartition(".")[0] for release in releases)
+    for page in "README.md", "CONTRIBUTING.md", "docs/install.md":
+        assert f"{', '.join(earlier)} and {newest}" in " ".join(PAGES[page].split()), page
