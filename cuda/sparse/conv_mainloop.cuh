@@ -34,21 +34,19 @@ class MainLoop {
   // The shared memory is free again when this returns.
   PK_DEVICE void run() {
     const Plan& plan = conv_.plan;
-    const uint32_t first = tile_.first_position + A::gathered_row(0);
     if (plan.table.identity) {
-#pragma unroll
-      for (int pass = 0; pass < A::kPasses; ++pass) {
-        rows_[pass] = plan.table.own_row(first + pass * A::kRowsPerPass);
-      }
+      set_rows([&](int pass) { return plan.table.own_row(tile_.first_position + A::gathered_row(pass)); });
     }
     if constexpr (Tiling::kBlockM == kTallTileRows) {
-      multiply_run(plan_run());
+      multiply_run(taps_of_tile<kTallTileRows>(plan.table, tile_.first_position));
     } else {
+      // One loop serves both plans, so that the kernel holds only one copy of the product.
       const bool owns_links = !plan.tabled && threadIdx.x < kTileRows;
       auto links = owns_links ? plan.links.output(tile_.first_position + threadIdx.x) : LinkPlan::Output{};
-      Run run;
+      TapRun run;
       do {
-        run = plan.tabled ? plan_run() : linked_run(links);
+        run = plan.tabled ? taps_of_tile<kTileRows>(plan.table, tile_.first_position)
+                          : shared_.table.advance(plan.links, links);
         multiply_run(run);
       } while (!plan.tabled && run.taps);
     }
@@ -60,27 +58,7 @@ class MainLoop {
   using B = typename Tiling::B;
   using Stage = typename Tiling::Stage;
 
-  // At the run's tap t, the input rows that this thread gathers start at `rows + t * pitch`.
-  struct Run : TapRun {
-    const int32_t* rows;
-    uint32_t pitch;
-  };
-
-  PK_DEVICE Run plan_run() const {
-    const TablePlan& plan = conv_.plan.table;
-    const TapRun taps = taps_of_tile<Tiling::kBlockM>(plan, tile_.first_position);
-    if (plan.identity) {
-      return {taps};
-    }
-    return {taps, plan.source_rows(0) + tile_.first_position + A::gathered_row(0), plan.columns};
-  }
-
-  PK_DEVICE Run linked_run(LinkPlan::Output& links) const {
-    LinkTable<kTileRows>& table = shared_.table;
-    return {table.advance(conv_.plan.links, links), table.source_rows() + A::gathered_row(0), table.kPitch};
-  }
-
-  PK_DEVICE void multiply_run(const Run& run) {
+  PK_DEVICE void multiply_run(TapRun run) {
     if constexpr (Narrow) {
       multiply_narrow(run);
     } else {
@@ -89,16 +67,26 @@ class MainLoop {
   }
 
   // Starts to load one tap's rows. Nothing touches them until the next step, so a product hides the latency.
-  PK_DEVICE void fetch(const Run& run, uint32_t tap) {
-    const int32_t* own = run.rows + uint64_t{tap} * run.pitch;
+  PK_DEVICE void fetch(uint32_t tap) {
+    if constexpr (Tiling::kBlockM == kTileRows) {
+      if (!conv_.plan.tabled) {
+        return set_rows([&](int pass) { return shared_.table.source_row(tap, A::gathered_row(pass)); });
+      }
+    }
+    const int32_t* own = conv_.plan.table.source_rows(tap) + (tile_.first_position + A::gathered_row(0));
+    set_rows([&](int pass) { return own[pass * A::kRowsPerPass]; });
+  }
+
+  template <class RowOf>
+  PK_DEVICE void set_rows(const RowOf& row_of) {
 #pragma unroll
     for (int pass = 0; pass < A::kPasses; ++pass) {
-      rows_[pass] = own[pass * A::kRowsPerPass];
+      rows_[pass] = row_of(pass);
     }
   }
 
   // A tap takes one step or more. The block runs its split's share of the steps.
-  PK_DEVICE void multiply_wide(Run run) {
+  PK_DEVICE void multiply_wide(TapRun run) {
     const int steps_per_tap = static_cast<uint32_t>(conv_.shape.depth) / Tiling::kDepth;
     int steps = __popc(run.taps) * steps_per_tap;
     int k_step = 0;
@@ -112,7 +100,7 @@ class MainLoop {
     }
 
     if (run.taps && !conv_.plan.table.identity) {
-      fetch(run, lowest_bit(run.taps));
+      fetch(lowest_bit(run.taps));
     }
     const Chunk<T>* first_weights = panel(run.first_tap) + threadIdx.x;
     const Chunk<T>* weights =
@@ -128,14 +116,14 @@ class MainLoop {
       k_step = 0;
       run.taps &= run.taps - 1;
       if (run.taps) {
-        fetch(run, lowest_bit(run.taps));
+        fetch(lowest_bit(run.taps));
         weights = first_weights + lowest_bit(run.taps) * conv_.tap_pitch;
       }
     });
   }
 
   // A tap takes only one chunk or two, so a step takes several of the taps that the tile has.
-  PK_DEVICE void multiply_narrow(const Run& run) {
+  PK_DEVICE void multiply_narrow(TapRun run) {
     static_assert(B::kChunks == kMmaThreads && B::kExtent == kWarpSize, "a warp copies one chunk along K");
     const int depth_bits = conv_.shape.depth - 1;  // it is both a mask and a shift
     const int chunks = __popc(run.taps) << depth_bits;
@@ -148,7 +136,7 @@ class MainLoop {
     const int chunk_in_tap = a_chunk & depth_bits;
     const Chunk<T>* first_weights = panel(run.first_tap) + (b_chunk & depth_bits) * B::kExtent + lane();
     if (run.taps) {
-      fetch(run, tap_of(a_chunk));
+      fetch(tap_of(a_chunk));
     }
     multiply((chunks + kShallow - 1) / kShallow, [&](Stage& stage) {
       stage.a.gather(conv_.features, tile_.group, a_chunk < chunks ? chunk_in_tap : kShallow, rows_);
@@ -156,7 +144,7 @@ class MainLoop {
       note_rows();
       a_chunk += kShallow;
       b_chunk += kShallow;
-      fetch(run, tap_of(a_chunk));
+      fetch(tap_of(a_chunk));
     });
   }
 

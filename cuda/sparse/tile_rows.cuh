@@ -33,8 +33,6 @@ PK_DEVICE TapRun taps_of_tile(const TablePlan& plan, uint32_t first) {
 template <int Rows>
 class LinkTable {
  public:
-  static constexpr uint32_t kPitch = Rows + 8;  // the padding puts adjacent taps in different banks
-
   // The whole block fills the table for the next run of taps. Thread r owns the tile's output r, and `links`
   // are those of its links that no run has taken yet. Where duplicate coordinates give an output one tap
   // twice, the second link waits for the next run.
@@ -86,14 +84,13 @@ class LinkTable {
     return run;
   }
 
-  // [tap of the run][output], with kPitch between taps.
-  PK_DEVICE const int32_t* source_rows() const { return &source_rows_[0][0]; }
+  PK_DEVICE int32_t source_row(int tap_in_run, int output) const { return source_rows_[tap_in_run][output]; }
 
  private:
   static constexpr int kRunLength = 32;
   static constexpr int kOwnerWarps = Rows / kWarpSize;
 
-  int32_t source_rows_[kRunLength][kPitch];
+  int32_t source_rows_[kRunLength][Rows + 8];  // the padding puts adjacent taps in different banks
   int32_t lowest_tap_[kOwnerWarps];
   uint32_t taps_[kOwnerWarps];
 };
