@@ -85,11 +85,23 @@ def fused_mlp(mlp: Any, x: Tensor | None, balls: Balls | None) -> Tensor | None:
     norms, dtype = list(mlp.norms), autocast_dtype(mlp.linears[0].weight)
     x = None if x is None else x.to(dtype)
     if uses_running_statistics(norms[0]):
-        weights = [linear.weight.to(dtype) for linear in mlp.linears]
+        weights = _cast([linear.weight for linear in mlp.linears], dtype)
         return _evaluate(weights, [frozen_epilogue(norm, dtype, None, True) for norm in norms], x, balls)
     parameters = [linear.weight for linear in mlp.linears]
     parameters += [norm.weight for norm in norms] + [norm.bias for norm in norms]
     return _Training.apply(_Settings(norms, dtype, balls), x, *parameters)
+
+
+def _split_like(joined: Tensor, weights: Sequence[Tensor]) -> list[Tensor]:
+    parts = joined.split([weight.numel() for weight in weights])
+    return [part.view_as(weight) for part, weight in zip(parts, weights, strict=True)]
+
+
+def _cast(weights: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
+    """Joined, any number of them take two launches."""
+    if len(weights) <= 2 or weights[0].dtype == dtype:
+        return [weight.to(dtype) for weight in weights]
+    return _split_like(torch.cat([weight.flatten() for weight in weights]).to(dtype), weights)
 
 
 def _product(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
@@ -137,7 +149,7 @@ class _Training(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, settings: _Settings, x: Any, *parameters: Any) -> Tensor:
         norms, dtype, balls = settings
-        weights = [weight.to(dtype) for weight in parameters[: len(norms)]]
+        weights = _cast(parameters[: len(norms)], dtype)
         projected, winners, rows = None, None, x
         inputs: list[Tensor | None] = []
         statistics = []
@@ -193,13 +205,12 @@ class _Backward:
     ) -> None:
         self._x, self._projected, self._balls = x, projected, balls
         self._weights, self._recipes = weights, recipes
-        self._sizes = [weight.numel() for weight in weights]
         # Joined, so that one cast serves them all.
-        self._weight_grads = weights[0].new_empty(sum(self._sizes))
+        self._weight_grads = weights[0].new_empty(sum(weight.numel() for weight in weights))
         self._norm_grads: list[Any] = [None] * len(weights)
 
     def run(self, grad: Tensor, winners: Tensor | None, wants_grad_x: bool) -> Tensor | None:
-        weight_grads, last = self._split(self._weight_grads), len(self._weights) - 1
+        weight_grads, last = _split_like(self._weight_grads, self._weights), len(self._weights) - 1
         recipe = self._recipe(last)
         grad = self._through_norm(last, recipe, grad, winners)
         for at in range(last, 0, -1):
@@ -223,13 +234,7 @@ class _Backward:
 
     def parameter_gradients(self, dtype: torch.dtype) -> list[Tensor | None]:
         scales, shifts = zip(*self._norm_grads, strict=True)
-        return [*self._split(self._weight_grads.to(dtype)), *scales, *shifts]
-
-    def _split(self, joined: Tensor) -> list[Tensor]:
-        return [
-            part.view_as(weight)
-            for part, weight in zip(joined.split(self._sizes), self._weights, strict=True)
-        ]
+        return [*_split_like(self._weight_grads.to(dtype), self._weights), *scales, *shifts]
 
     def _recipe(self, at: int) -> Recipe:
         if at > 0 or self._balls is None:
