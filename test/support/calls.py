@@ -20,7 +20,7 @@ from points_kernels.compat.torch_points_kernels.chamfer_dist import ChamferFunct
 from points_kernels.compat.torch_points_kernels.cubic_feature_sampling import CubicFeatureSamplingFunction
 from points_kernels.compat.torch_points_kernels.gridding import GriddingFunction
 from points_kernels.fusion.sequence import Shortcut, run_layers
-from points_kernels.models import PointNet2Segmenter, SparseUNet
+from points_kernels.models import SparseUNet
 from points_kernels.ops.segments import gather_csr, segment_csr
 from points_kernels.ops.spaced_neighbours import spaced_neighbours
 from points_kernels.sparse import SparseTensor, conv3d, conv_transpose3d
@@ -28,6 +28,7 @@ from points_kernels.sparse._fusion import NATIVE
 from support import box_calls
 from support.call_parts import floats, indices, untracked, with_parameters
 from support.clouds import batch_of, voxel_coords
+from support.model_calls import abstraction, fused_block, on_fixed_points, pointnet2, there_and_back
 from support.point_layer_calls import SAMPLES as POINT_LAYER_SAMPLES
 from support.sparse_layer_calls import LAYER_SAMPLES
 
@@ -118,11 +119,6 @@ def on_voxels(layer, *constants):
     return OnVoxels(layer, *constants), floats(12, 2)
 
 
-def there_and_back(points, feats, size, origin):
-    x, _ = SparseTensor.from_points(points, feats, size, origin=origin)
-    return sparse.devoxelize(x, points, size, origin=origin)
-
-
 def linear_on_voxels():
     """Half precision holds these features exactly, since they are averaged before autocast rounds them."""
     function, feats = on_voxels(nn.Sequential(sparse.Linear(2, 3), sparse.Tanh()))
@@ -183,31 +179,6 @@ def on_torchsparse(ts, *layers):
 def down_and_up(ts):
     down, up = (ts.nn.Conv3d(2, 2, 2, 2, transposed=transposed) for transposed in (False, True))
     return on_torchsparse(ts, down, ts.nn.BatchNorm(2), ts.nn.LeakyReLU(), up, ts.nn.Conv3d(2, 1, 1))
-
-
-def pointnet2():
-    return PointNet2Segmenter(1, 2, npoints=[3], radii=[0.7], channels=[4], nsample=3)
-
-
-def abstraction(training):
-    layer, xyz = pk.nn.SetAbstraction(2, 2, [0.7], [3], [[3, 2]]).train(training), rand(2, 5, 3)
-
-    def run(features):
-        with torch.set_grad_enabled(training):
-            return layer.to(features.dtype)(xyz, features)[1]
-
-    return run, rand(2, 2, 5)
-
-
-def on_fixed_points(model, *points):
-    """Positions that need a gradient would turn off the fused path."""
-    return with_parameters(model, floats(2, 1, 6), wrap=lambda features: (*points, features))
-
-
-def fused_block():
-    return sparse.Sequential(
-        sparse.Conv3d(2, 2, (3, 1, 1)), sparse.BatchNorm(2), sparse.ReLU(), sparse.Conv3d(2, 1, (1, 2, 1))
-    )
 
 
 search = partial(OpInfo, differentiable=False, vmap_all=True)
