@@ -232,6 +232,19 @@ def assert_all(valid: Tensor, message: str) -> None:
     ASSERTS[0](verdict, message)
 
 
+def needs_values(error: BaseException) -> bool:
+    """Whether tracing stopped because the code went by what a tensor holds."""
+    return type(error).__name__ in ("GuardOnDataDependentSymNode", "DataDependentOutputException")
+
+
+def script_as_op(function: Callable[..., Any], op_name: str) -> None:
+    """Makes TorchScript compile a call of `function` to that op, in place of reading its source."""
+    with suppress(ImportError):  # a torch without TorchScript has nothing to tell
+        from torch.jit._builtins import _register_builtin
+
+        _register_builtin(function, op_name)
+
+
 def add_to_onnx_graph(nodes: list[Any]) -> None:
     """From within a translation. The public way cannot make a node with any number of outputs."""
     with needed_for("ONNX export"):

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from ..._core.composites import define_composite
 from .._common.left_out import left_out
 from . import ops
 
@@ -59,6 +60,6 @@ def register() -> None:
         "grid_cluster(Tensor pos, Tensor size, Tensor? start=None, Tensor? end=None)": ops.grid_cluster,
     }
     for signature, function in functions.items():
-        _LIBRARY.impl(_LIBRARY.define(f"{signature} -> Tensor"), function, "CompositeImplicitAutograd")
+        define_composite(_LIBRARY, f"{signature} -> Tensor", function)
     for name in _GRAPH_OPS:
         setattr(torch.ops.pyg, name, left_out(f"torch.ops.pyg.{name}", GRAPH_OPS_REASON))

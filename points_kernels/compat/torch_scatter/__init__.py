@@ -2,6 +2,7 @@
 
 from .._aliases import bind_aliases
 from . import composite, utils
+from ._scripting import make_scriptable
 from .composite import scatter_log_softmax, scatter_logsumexp, scatter_softmax, scatter_std
 from .scatter import scatter, scatter_add, scatter_max, scatter_mean, scatter_min, scatter_mul, scatter_sum
 from .segment_coo import (
@@ -54,5 +55,8 @@ __all__ = [
     "segment_sum_csr",
     "utils",
 ]
+
+for _function in {*filter(callable, map(globals().get, __all__)), utils.broadcast}:
+    make_scriptable(_function)
 
 bind_aliases("torch_scatter")

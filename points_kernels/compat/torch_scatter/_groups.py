@@ -30,8 +30,8 @@ class Groups:
         channel_axes = [axis for axis in others if index.stride(axis) == 0 or index.shape[axis] == 1]
         lane_axes = [axis for axis in others if axis not in channel_axes]
         self._order = [*lane_axes, dim, *channel_axes]
-        self.lanes = math.prod(index.shape[axis] for axis in lane_axes)
-        self._channels = math.prod(index.shape[axis] for axis in channel_axes)
+        self.lanes = math.prod([index.shape[axis] for axis in lane_axes])  # Dynamo takes no generator here
+        self._channels = math.prod([index.shape[axis] for axis in channel_axes])
         self.count = self.lanes * size
 
         if index.numel() == 0:
@@ -72,7 +72,7 @@ class Groups:
 
     def _restore(self, rows: Tensor, length: int) -> Tensor:
         shape = resized(self.shape, self.dim, length)
-        if rows.shape == shape and self._order == sorted(self._order):
+        if self.dim == 0 and self._order == [0, 1]:
             return rows.contiguous()
         inverse = [self._order.index(axis) for axis in range(len(shape))]
         return rows.reshape([shape[axis] for axis in self._order]).permute(inverse).contiguous()
@@ -115,6 +115,13 @@ def broadcast_index(check: Checker, name: str, index: Tensor, shape: tuple[int, 
 
 def check_range(check: Checker, index: Tensor, size: int | None) -> int:
     """Returns the number of groups, which by default is the largest index plus one."""
+    if torch.compiler.is_compiling():  # the index may turn out empty, and the size may be a symbol
+        if size is None:
+            size = (pad(index.flatten(), (0, 1), value=-1).max() + 1).item()  # type: ignore[assignment]
+        check.contents(
+            (index >= 0) & (index < size), "index must be at least 0 and below dim_size", index.max
+        )
+        return size
     if index.numel() == 0:
         return size or 0
     distinct = index[tuple(slice(None) if stride else slice(1) for stride in index.stride())]
@@ -147,8 +154,8 @@ def by_pointers(check: Checker, indptr: Tensor, shape: tuple[int, ...]) -> Group
     """The groups of the CSR forms, for members of `shape`."""
     dim, indptr = indptr.dim() - 1, indptr.long()
     size, length = max(indptr.shape[-1] - 1, 0), shape[dim]
-    bounded = pad(pad(indptr, (1, 0)), (0, 1), value=length)
-    check.contents(bounded.diff() >= 0, f"indptr must ascend within 0 to {length}", lambda: indptr)
+    valid = (pad(indptr, (1, 0)).diff() >= 0) & (indptr <= length)
+    check.contents(valid, "indptr must ascend within the rows", lambda: f"{indptr} for {length} rows")
     # The id starts at -1, rises at each group's first row, and falls back to -1 after the last group.
     steps = torch.ones_like(indptr)
     steps[..., -1:] = -size

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..._core.checks import MAX_ROWS
 from ..._core.dtypes import FLOATS, POSITIONS, acc_dtype
 from ..._core.torch_internals import in_forward_mode, is_transformed
 from ...ops.scatter import scatter
@@ -49,9 +50,9 @@ def extreme_rows(groups: Groups, rows: Tensor, reduce: str) -> Extremes:
     )
     if not rows.is_floating_point():
         values = _reduce_in_torch(groups, rows, f"a{reduce}", limit)
-        places = torch.arange(len(rows), device=rows.device)[:, None]
+        places = torch.arange(rows.shape[0], device=rows.device)[:, None]
         winners = _reduce_in_torch(
-            groups, torch.where(rows == groups.spread(values), places, len(rows)), "amin", len(rows)
+            groups, torch.where(rows == groups.spread(values), places, MAX_ROWS), "amin", MAX_ROWS
         )
     else:
         if can_look_at(rows):  # the native op lets NaN win, so a clean result shows clean input
