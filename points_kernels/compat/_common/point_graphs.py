@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize, pad
 
-from ..._core.checks import Checker
+from ..._core.checks import MAX_ROWS, Checker
 from ..._core.dtypes import POSITIONS
 from ...ops import search
 from ...ops.batch import Batch
@@ -36,24 +36,35 @@ def search_input(
     return search.check_search(check, x, y, batch_x, batch_y, "D")
 
 
+def _span(check: Checker, ptr: Tensor, rows: int) -> tuple[int, int]:
+    """The first and the last of the pointers."""
+    if torch.compiler.is_exporting():
+        check.contents(
+            (pad(ptr, (1, 0)).diff() >= 0) & (ptr <= rows), "ptr must ascend within the rows", ptr.tolist
+        )
+        return ptr[0].item(), ptr[-1].item()  # type: ignore[return-value]
+    bounds = ptr.tolist()  # the result's size needs a sync in any case
+    if not bounds or bounds != sorted(bounds) or bounds[0] < 0 or bounds[-1] > rows:
+        raise check.error(f"ptr must ascend within 0 to {rows}, got {ptr}")
+    return bounds[0], bounds[-1]
+
+
 def fps(check: Checker, points: Tensor, ptr: Tensor, ratio: float | Tensor, random_start: bool) -> Tensor:
     """`ceil(n * ratio)` rows of each cloud, with the product in float32. `ptr` need not span every row."""
     ptr = check.indices("ptr", ptr, ("B + 1",))
-    bounds = ptr.tolist()  # the result's size needs a sync in any case
-    if not bounds or bounds != sorted(bounds) or bounds[0] < 0 or bounds[-1] > len(points):
-        raise check.error(f"ptr must ascend within 0 to {len(points)}, got {ptr}")
-    first, last, sizes = bounds[0], bounds[-1], ptr.diff()
+    (first, last), sizes = _span(check, ptr, points.shape[0]), ptr.diff()
     if not isinstance(ratio, Tensor):
         ratio = torch.tensor(check.real("ratio", ratio))
     ratio = ratio.detach().to(points.device, torch.float32).flatten()
-    if len(ratio) not in (1, len(sizes)):
+    if ratio.shape[0] != 1 and ratio.shape[0] != sizes.shape[0]:
         raise check.error(
-            f"ratio must be one number, or one for each of {len(sizes)} clouds, got {len(ratio)}"
+            f"ratio must be one number, or one for each of {sizes.shape[0]} clouds, got {ratio.shape[0]}"
         )
     check.contents((ratio >= 0) & (ratio < math.inf), "ratio must be finite and at least 0", ratio.tolist)
     counts = (sizes.float() * ratio).ceil().long()
-    clouds = Batch(check.op, last - first, len(sizes), offsets=ptr - first)
-    return sample_packed(check, points[first:last], clouds, counts, "random" if random_start else 0) + first
+    points = points[first:last]
+    clouds = Batch(check.op, points.shape[0], sizes.shape[0], offsets=ptr - first)
+    return sample_packed(check, points, clouds, counts, "random" if random_start else 0) + first
 
 
 def _directions(points: Tensor) -> Tensor:
@@ -63,29 +74,29 @@ def _directions(points: Tensor) -> Tensor:
 
 def knn(check: Checker, clouds: SearchInput, k: int, cosine: bool) -> Tensor:
     """`[2, E]`: rows of `y`, and of their nearest in `x`."""
-    k = min(check.integer("k", k, 0), len(clouds.x))
+    k = check.integer("k", k, 0)
     if k == 0:
         return clouds.x.new_empty(2, 0, dtype=torch.int64)
     if cosine:  # between unit vectors, the squared distance is twice the cosine distance
         clouds = clouds._replace(x=_directions(clouds.x), y=_directions(clouds.y))
-    return search.nearest(check, clouds, k).edges()
+    return search.nearest(check, clouds, min(k, max(clouds.x.shape[0], 1))).edges()
 
 
 def radius(check: Checker, clouds: SearchInput, r: float, limit: int, ignore_same_index: bool) -> Tensor:
     """`[2, E]`: rows of `y`, and the lowest `limit` rows of `x` that are strictly within `r` of each."""
     x, y, batch_x, batch_y = clouds
-    r, limit = check.radius("r", r), check.integer("max_num_neighbors", min(limit, len(x)), 0)
+    r, limit = check.radius("r", r), check.integer("max_num_neighbors", min(limit, MAX_ROWS), 0)
     if limit == 0:
         return x.new_empty(2, 0, dtype=torch.int64)
-    wanted = limit + bool(ignore_same_index)
-    slots = min(wanted, _FIRST_SLOTS)
+    wanted = min(limit, max(x.shape[0], 1)) + int(ignore_same_index)
+    slots = wanted if torch.compiler.is_exporting() else min(wanted, _FIRST_SLOTS)
     while True:
         found = search.ball_query(r, slots, x, y, None, batch_x, batch_y, inclusive=False)
         if slots == wanted or not (found.idx[:, -1] >= 0).any():
             break
         slots = min(wanted, 4 * slots)
     if ignore_same_index:
-        is_centre = found.idx == torch.arange(len(y), device=y.device)[:, None]
+        is_centre = found.idx == torch.arange(y.shape[0], device=y.device)[:, None]
         is_centre[:, -1] |= ~is_centre.any(1)  # the last slot is a spare, for balls that hold their centre
         found.idx.masked_fill_(is_centre, -1)
     return found.edges()
@@ -94,8 +105,13 @@ def radius(check: Checker, clouds: SearchInput, r: float, limit: int, ignore_sam
 def nearest(check: Checker, clouds: SearchInput) -> Tensor:
     """For each point of `x`, the nearest row of `y` in its cloud."""
     x, y, batch_x, batch_y = clouds
-    if len(y) == 0 < len(x):
-        raise check.error(f"y must have a point for the {len(x)} of x to find, got none")
+    if torch.compiler.is_exporting():  # a graph cannot list the clouds, so it looks at the result instead
+        rows = search.nearest(check, SearchInput(y, x, batch_y, batch_x), 1).idx[:, 0]
+        rule = "y must have points in every cloud that x has"
+        check.contents((rows >= 0) | ~x.isfinite().all(1), rule, lambda: "none in one")
+        return rows
+    if y.shape[0] == 0 < x.shape[0]:
+        raise check.error(f"y must have a point for the {x.shape[0]} of x to find, got none")
     if batch_x is not None and batch_y is not None:
         ids_x, ids_y = batch_x.unique_consecutive(), batch_y.unique_consecutive()
         for name, ids in (("batch_x", ids_x), ("batch_y", ids_y)):
@@ -120,7 +136,7 @@ def grid_cluster(pos: Tensor, size: Tensor, start: Tensor | None = None, end: Te
 
     size = per_axis("size", size)
     check.contents(size > 0, "size must be above 0", size.tolist)
-    if len(pos) == 0:
+    if pos.shape[0] == 0:
         return pos.new_empty(0, dtype=torch.int64)
     start = pos.amin(0) if start is None else per_axis("start", start)
     end = pos.amax(0) if end is None else per_axis("end", end)

@@ -41,7 +41,9 @@ def sample_dense(check: Checker, points: Tensor, npoint: int, start: Tensor | in
 
     if not surely(picks, all_are_new):
         picks = picks.masked_fill(_lie_on_earlier_ones(picked), -1)
-    return picks if npoint <= rows else torch.nn.functional.pad(picks, (0, npoint - rows), value=-1)
+    if not torch.compiler.is_exporting() and npoint <= rows:  # a graph must serve smaller clouds too
+        return picks
+    return torch.nn.functional.pad(picks, (0, npoint - picks.shape[1]), value=-1)
 
 
 def sample_packed(
@@ -55,14 +57,14 @@ def sample_packed(
     picked = points.index_select(0, picks.clamp(min=0))
 
     def all_are_new(picks: Tensor) -> Tensor:
-        last = picked[taken.cumsum(0) - 1].repeat_interleave(taken, dim=0, output_size=len(picks))
+        last = picked[taken.cumsum(0) - 1].repeat_interleave(taken, dim=0, output_size=picks.shape[0])
         return (picks.amin() >= 0) & (_coincidences(picked, last) == taken.count_nonzero())
 
-    if torch.equal(taken, counts) and surely(picks, all_are_new):
+    if surely(picks, all_are_new) and torch.equal(taken, counts):
         return picks
-    ids = torch.repeat_interleave(taken, output_size=len(picks))
+    ids = torch.repeat_interleave(taken, output_size=picks.shape[0])
     first_rows = clouds.offsets()[:-1].masked_fill(sizes == 0, -1)
     picks = torch.where((picks < 0) | _lie_on_earlier_ones(picked, ids), first_rows[ids], picks)
     repeats_before = offsets_from_counts(check, "the numbers of picks", counts - taken)
-    slots = torch.arange(len(picks), device=picks.device) + repeats_before[ids]
+    slots = torch.arange(picks.shape[0], device=picks.device) + repeats_before[ids]
     return first_rows.repeat_interleave(counts).index_copy_(0, slots, picks)

@@ -11,7 +11,7 @@ from ._offsets import as_indices
 
 
 def _take_heads(check: Checker, values: Tensor, rows: Tensor) -> Tensor:
-    return take_rows(values.flatten(1), rows, check.op).reshape(len(rows), *values.shape[1:])
+    return take_rows(values.flatten(1), rows, check.op).reshape(rows.shape[0], *values.shape[1:])
 
 
 def subtraction(input1: Tensor, input2: Tensor, idx: Tensor) -> Tensor:

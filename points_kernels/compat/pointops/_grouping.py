@@ -31,8 +31,8 @@ def grouping(
     feat = _at_least_float32(check.tensor("feat", feat, POSITIONS, ("N", "C")))
     if not with_xyz:
         return gather(feat, idx, check.op)
-    check.tensor("xyz", xyz, POSITIONS, (len(feat), 3))
-    centres = check.tensor("new_xyz", xyz if new_xyz is None else new_xyz, POSITIONS, (len(idx), 3))
+    check.tensor("xyz", xyz, POSITIONS, (feat.shape[0], 3))
+    centres = check.tensor("new_xyz", xyz if new_xyz is None else new_xyz, POSITIONS, (idx.shape[0], 3))
     offsets = gather(_at_least_float32(xyz), idx, check.op) - centres[:, None]
     return torch.cat([offsets.masked_fill(idx[..., None] < 0, 0), gather(feat, idx, check.op)], dim=2)
 
@@ -113,7 +113,7 @@ def query_and_group(
         idx = _dilated_neighbours(check, clouds, nsample, dilation)
     if not with_feat:
         return idx
-    rows = _last_row_for_missing(as_indices(check, "idx", idx, ("M", "K")), len(xyz))
+    rows = _last_row_for_missing(as_indices(check, "idx", idx, ("M", "K")), xyz.shape[0])
     return (grouping(rows, feat, xyz, new_xyz, with_xyz) if with_xyz else grouping2(feat, rows)), idx
 
 
@@ -123,11 +123,11 @@ def interpolation(
     """Carries `feat` from `xyz` to `new_xyz`, weighting the `k` nearest by inverse distance, not squared."""
     check = Checker("interpolation")
     clouds = Clouds.of(check, xyz, offset, new_xyz, new_offset)
-    feat = _at_least_float32(check.tensor("feat", feat, POSITIONS, (len(xyz), "C")))
+    feat = _at_least_float32(check.tensor("feat", feat, POSITIONS, (xyz.shape[0], "C")))
     idx, dist = clouds.nearest(check, k)
     closeness = (dist + _DISTANCE_EPSILON).reciprocal()
     weight = closeness / closeness.sum(1, keepdim=True)
-    return three_interpolate(feat, _last_row_for_missing(idx, len(xyz)), weight)
+    return three_interpolate(feat, _last_row_for_missing(idx, xyz.shape[0]), weight)
 
 
 def interpolation2(

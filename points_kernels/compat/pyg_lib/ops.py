@@ -20,8 +20,8 @@ def _clouds(check: Checker, x: Tensor, y: Tensor, ptr_x: Tensor | None, ptr_y: T
     x, y = as_points(check, "x", x), as_points(check, "y", y)
     if ptr_x is None:  # the original's CPU kernels then ignore ptr_y
         return search_input(check, x, y, None, None)
-    batch_x = Batch.from_offsets(check, "ptr_x", ptr_x, len(x))
-    batch_y = None if ptr_y is None else Batch.from_offsets(check, "ptr_y", ptr_y, len(y))
+    batch_x = Batch.from_offsets(check, "ptr_x", ptr_x, x.shape[0])
+    batch_y = None if ptr_y is None else Batch.from_offsets(check, "ptr_y", ptr_y, y.shape[0])
     return search_input(check, x, y, batch_x, batch_y)
 
 

@@ -17,8 +17,9 @@ def _clouds(
 ) -> SearchInput:
     x, y = as_points(check, "x", x), as_points(check, "y", y)
     # An empty tensor need not have the other's columns.
-    x = x if len(x) else x.new_empty(0, max(y.shape[1], 1))
-    y = y if len(y) else y.new_empty(0, x.shape[1])
+    if x.shape[1] != y.shape[1] or x.shape[1] == 0:
+        x = x if x.shape[0] else x.new_empty(0, max(y.shape[1], 1))
+        y = y if y.shape[0] else y.new_empty(0, x.shape[1])
     return search_input(check, x, y, batch_x, batch_y)
 
 
@@ -42,8 +43,10 @@ def fps(
     check = Checker("fps")
     points = as_points(check, "src", src)
     if ptr is None and batch is not None:
-        ptr = Batch.from_ids(check, "batch", batch, len(points), batch_size).offsets()
-    offsets = torch.as_tensor([0, len(points)] if ptr is None else ptr, device=points.device)
+        ptr = Batch.from_ids(check, "batch", batch, points.shape[0], batch_size).offsets()
+    elif ptr is None:
+        ptr = torch.arange(2, device=points.device) * points.shape[0]
+    offsets = torch.as_tensor(ptr, device=points.device)
     return point_graphs.fps(check, points, offsets, 0.5 if ratio is None else ratio, random_start)
 
 

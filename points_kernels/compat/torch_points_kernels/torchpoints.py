@@ -103,7 +103,7 @@ def ball_query_partial_dense(
     if batch_x is None or batch_y is None:
         raise ValueError("ball_query: mode 'partial_dense' needs both batch_x and batch_y")
     _require_rank(2, x, y)
-    if (len(batch_x), len(batch_y)) != (len(x), len(y)):
+    if (batch_x.shape[0], batch_y.shape[0]) != (x.shape[0], y.shape[0]):
         raise AssertionError(
             f"ball_query: batch_x and batch_y must have {len(x)} and {len(y)} entries, got {len(batch_x)} and"
             f" {len(batch_y)}"
