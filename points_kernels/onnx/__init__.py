@@ -2,10 +2,9 @@
 
 try:
     from ._export import export
-    from ._table import translation_table
 except ModuleNotFoundError as error:
     if error.name not in ("onnx", "onnx_ir", "onnxscript"):
         raise
     raise ImportError("points_kernels.onnx needs the `onnx` extra: pip install onnx onnxscript") from error
 
-__all__ = ["export", "translation_table"]
+__all__ = ["export"]

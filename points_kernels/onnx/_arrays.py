@@ -95,6 +95,10 @@ def greatest(counts: Value) -> Value:
     return op.ReduceMax(append(counts, 0), keepdims=0)
 
 
+def _halvings(keys: Value) -> Value:
+    return (op.Log((keys.size() + 1).to(DOUBLE)) / math.log(2)).to(INT64) + 1
+
+
 def bisect(keys: Value, wanted: Value, first: Value, count: Value, *, right: bool = False) -> Value:
     """Where each of `wanted` belongs among the `count` sorted keys from its `first` on."""
     padded = append(keys, 0)
@@ -106,8 +110,21 @@ def bisect(keys: Value, wanted: Value, first: Value, count: Value, *, right: boo
         return [place + is_before.to(INT64) * half, span - half]
 
     # The answer is one of `span` places from `place` on. A spare step has a half of 0, and changes nothing.
-    steps = (op.Log((keys.size() + 1).to(DOUBLE)) / math.log(2)).to(INT64) + 1
-    return loop(steps, halve, first, count + 1)[0]
+    return loop(_halvings(keys), halve, first, count + 1)[0]
+
+
+def bisect_floats(keys: Value, wanted: Value, *, right: bool = False) -> Value:
+    """As `search_sorted`, but with the very comparisons of torch's, which decide what NaN gives."""
+    padded = append(keys, 0)
+
+    def halve(_: Value, low: Value, high: Value) -> list[Value]:
+        middle = (low + high) / 2
+        key = padded.at(middle)
+        is_before = (low < high) & ~(key > wanted if right else key >= wanted)
+        return [where(is_before, middle + 1, low), where(is_before, high, middle)]
+
+    low = full(0, INT64, wanted.size())
+    return loop(_halvings(keys), halve, low, low + keys.size())[0]
 
 
 def search_sorted(keys: Value, wanted: Value, *, right: bool = False) -> Value:

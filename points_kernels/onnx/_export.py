@@ -10,15 +10,9 @@ from ._asserts import REQUIRE, Asserts
 from ._guards import NotExportableError
 from ._table import for_exporter, translation_table
 from ._tidy import tidy
-from ._tracing import ExportableCalls
+from ._tracing import ExportableCalls, refusal_behind
 
 _OLDEST_OPSET = 18
-
-
-def _refusal_behind(error: BaseException | None) -> BaseException | None:
-    while error is not None and not isinstance(error, NotExportableError):
-        error = error.__cause__
-    return error
 
 
 def export(
@@ -47,7 +41,7 @@ def export(
     if opset is not None and opset < _OLDEST_OPSET:
         raise NotExportableError(f"opset_version={opset}", f"use {_OLDEST_OPSET} or later")
     asserts = Asserts()
-    table = translation_table() | {REQUIRE: for_exporter("assert", asserts.translate)}
+    table = translation_table() | {REQUIRE: for_exporter(asserts.translate)}
     table |= options.pop("custom_translation_table", None) or {}
     optimize = options.pop("optimize", True)
     options.setdefault("verbose", False)
@@ -58,7 +52,7 @@ def export(
                 model, args, custom_translation_table=table, optimize=False, **options
             )
     except torch.onnx.OnnxExporterError as error:
-        if (refusal := _refusal_behind(error)) is None:
+        if (refusal := refusal_behind(error)) is None:
             raise
         raise refusal from None
     assert program is not None

@@ -16,7 +16,7 @@ FLOAT, DOUBLE = ir.DataType.FLOAT, ir.DataType.DOUBLE
 # `Where` gives the type of its last input, and any other operator that of its first.
 _RESULT_TYPES = {
     **dict.fromkeys(("Equal", "Less", "LessOrEqual", "IsNaN"), BOOL),
-    **dict.fromkeys(("ArgMax", "NonZero", "Shape", "Size"), INT64),
+    **dict.fromkeys(("ArgMax", "ArgMin", "NonZero", "Shape", "Size"), INT64),
 }
 
 _recorded: ContextVar[list[ir.Node]] = ContextVar("recorded")

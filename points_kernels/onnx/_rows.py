@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from ._arrays import arange, counts_of, full, greatest, search_sorted, where, widened
-from ._graph import INT64, Value, op, scalar
+from ._graph import DOUBLE, INT64, Value, op, scalar
 from ._guards import NotExportableError, checked_batch, checked_index, forbid
 
 _MAX_CLOUDS = 2**24  # as in include/args/batch.h
@@ -74,7 +74,7 @@ def reduce_rows(features: Value, index: Value, size: Value, reduce: str, names: 
     )
     counts = counts.unsqueeze(1)
     if reduce in ("sum", "mean"):
-        out, trace = reduced(values, 0, "add"), counts
+        out, trace = reduced(values.to(DOUBLE), 0, "add"), counts  # a running float32 sum would drift
         if reduce == "mean":
             out = out / counts.maximum(1).to(out.dtype)
     else:

@@ -1,13 +1,14 @@
 """Which function translates each dispatcher op."""
 
 from collections.abc import Callable
-from typing import Any, NoReturn
+from functools import partial
+from typing import Any
 
 import torch
 from onnxscript import ir, opset18
 
 from .._core.torch_internals import add_to_onnx_graph
-from . import _aten, _conv, _maps, _rows, _sampling, _search, _sites
+from . import _aten, _conv, _maps, _rows, _sampling, _search, _sites, _sizes
 from ._graph import Value, recording
 from ._guards import NotExportableError
 
@@ -47,13 +48,9 @@ _CALLERS = {
 }
 
 
-def for_exporter(name: str, translation: Callable[..., Any]) -> Callable[..., Any]:
+def for_exporter(translation: Callable[..., Any]) -> Callable[..., Any]:
     def wrapped(argument: Any) -> Any:
-        if not isinstance(argument, ir.Value):
-            return argument
-        if argument.dtype == ir.DataType.BFLOAT16:
-            raise NotExportableError(f"{name} in bfloat16", "use float32 or float16, without autocast")
-        return Value(argument)
+        return Value(argument) if isinstance(argument, ir.Value) else argument
 
     def translate(*args: Any, **kwargs: Any) -> Any:
         with recording() as nodes:
@@ -68,33 +65,17 @@ def for_exporter(name: str, translation: Callable[..., Any]) -> Callable[..., An
     return translate
 
 
-def _refusal(name: str) -> Callable[..., NoReturn]:
-    subject = f"{name}, the op of {_CALLERS[name]}," if name in _CALLERS else name
-
-    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+def _translate_ours(name: str, *args: Any, **kwargs: Any) -> Any:
+    if name not in _TRANSLATIONS:
+        subject = f"{name}, the op of {_CALLERS[name]}," if name in _CALLERS else name
         raise NotExportableError(subject, "run that step outside the exported model")
-
-    return refuse
+    if any(isinstance(item, Value) and item.dtype == ir.DataType.BFLOAT16 for item in args):
+        raise NotExportableError(f"{name} in bfloat16", "use float32 or float16, without autocast")
+    return _TRANSLATIONS[name](*args, **kwargs)
 
 
 def translation_table() -> dict[Any, Callable[..., Any]]:
-    """Returns the `custom_translation_table` for those who call `torch.onnx.export` themselves.
-
-    torch's exporter drops the checks that are made in Python, such as that of `to_dense` on its grid.
-    `export` keeps them.
-
-    Example:
-        >>> torch.ops.points_kernels.knn.default in translation_table()
-        True
-    """
-    ours, aten = torch.ops.points_kernels, torch.ops.aten
-    table = {
-        aten.searchsorted.Tensor: for_exporter("searchsorted", _aten.searchsorted),
-        aten.sort.stable: for_exporter("sort", _aten.stable_sort),
-    }
-    for name in list(ours):
-        if name in _TRANSLATIONS:
-            table[getattr(ours, name).default] = for_exporter(name, _TRANSLATIONS[name])
-        else:
-            table[getattr(ours, name).default] = _refusal(name)
-    return table
+    ops = torch.ops.points_kernels
+    ours = {getattr(ops, name).default: partial(_translate_ours, name) for name in list(ops)}
+    table = ours | _aten.TRANSLATIONS | _sizes.TRANSLATIONS
+    return {target: for_exporter(translation) for target, translation in table.items()}

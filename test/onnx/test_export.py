@@ -1,4 +1,4 @@
-"""The two entry points, and what they refuse."""
+"""The entry point, and what it refuses."""
 
 import sys
 
@@ -7,14 +7,7 @@ import torch
 
 import points_kernels as pk
 from points_kernels.sparse import SparseTensor, conv3d
-from support import oracles
-from support.onnx_graphs import Function, assert_agree, runner
-
-
-def test_the_table_serves_torchs_own_call():
-    model, xyz = Function(lambda xyz: pk.furthest_point_sample(xyz, 9)).eval(), torch.rand(50, 3)
-    program = torch.onnx.export(model, (xyz,), custom_translation_table=pk.onnx.translation_table())
-    assert_agree(runner(program.model_proto)(xyz), [oracles.furthest_point_sample(xyz, 9)])
+from support.onnx_graphs import Function, runner
 
 
 def test_an_exported_program_keeps_its_checks_at_a_later_opset():
@@ -53,4 +46,4 @@ def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.delitem(vars(pk), "onnx", raising=False)
     monkeypatch.setitem(sys.modules, "onnxscript", None)
     with pytest.raises(ImportError, match="needs the `onnx` extra"):
-        pk.onnx.translation_table()
+        pk.onnx.export(torch.nn.Identity())

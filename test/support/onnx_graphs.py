@@ -1,5 +1,8 @@
 """Exports a model, checks its graph, and runs it in stock onnxruntime."""
 
+import math
+from itertools import chain, islice
+
 import onnx
 import onnxruntime
 import torch
@@ -8,9 +11,9 @@ import points_kernels as pk
 
 
 class Function(torch.nn.Module):
-    def __init__(self, function):
+    def __init__(self, function, layers=()):
         super().__init__()
-        self.function = function
+        self.function, self.layers = function, torch.nn.ModuleList(layers)
 
     def forward(self, *inputs):
         return self.function(*inputs)
@@ -39,13 +42,13 @@ def runner(proto):
     return run
 
 
-def exported(model, inputs, axes, **options):
+def exported(model, inputs, axes, layers=(), **options):
     """`axes` names each input's dynamic axes: "n" is a first axis of n, and ".n" a second."""
     shapes = tuple(
         {at: torch.export.Dim(name) for at, name in enumerate(names) if name != "."} for names in axes
     )
     if not isinstance(model, torch.nn.Module):
-        model, shapes = Function(model), (shapes,)
+        model, shapes = Function(model, layers), (shapes,)
     return runner(pk.onnx.export(model.eval(), tuple(inputs), dynamic_shapes=shapes, **options).model_proto)
 
 
@@ -56,3 +59,43 @@ def assert_agree(actual, expected, tolerance=1e-4):
         if theirs.is_floating_point() and theirs.numel():
             atol = tolerance * float(theirs.detach().nan_to_num(0, 0, 0).abs().max())
         torch.testing.assert_close(ours, theirs.detach(), rtol=0, atol=atol, equal_nan=True)
+
+
+SPOILERS = ["clean", "NaN", "infinite", "padded", "uncentred"]
+
+
+def spoilt(values, spoiler):
+    """A copy of `[N, C]` values. NaN or infinity goes to a few random entries, and to all of one row."""
+    values, hit = values.clone(), torch.rand(values.shape) < 0.03
+    hit[1:2] = True
+    if spoiler == "NaN":
+        values[hit] = math.nan
+    elif spoiler == "infinite":
+        values[hit] = torch.randn(values.shape)[hit] * math.inf
+    elif spoiler == "padded":
+        values[len(values) // 2 :] = 0
+    elif spoiler == "uncentred":
+        values += 1000
+    return values
+
+
+def exported_calls(calls, inputs, axes, layers=()):
+    """`calls` gives a tuple of tensors under each name, and so does the result. It may use `layers`."""
+    lengths = {name: len(results) for name, results in calls(*inputs).items()}
+    run = exported(lambda *inputs: [*chain(*calls(*inputs).values())], inputs, axes, layers)
+
+    def run_calls(*inputs):
+        results = iter(run(*inputs))
+        return {name: [*islice(results, length)] for name, length in lengths.items()}
+
+    return run_calls
+
+
+@torch.no_grad()
+def assert_calls_agree(run, calls, *inputs, tolerance=1e-4):
+    actual = run(*inputs)
+    for name, expected in calls(*inputs).items():
+        try:
+            assert_agree(actual[name], expected, tolerance)
+        except AssertionError as error:
+            raise AssertionError(f"{name}, of {len(inputs[0])} rows: {error}") from None
