@@ -73,4 +73,4 @@ def test_resumes_in_a_new_process_after_a_fault_that_stays(capfd, monkeypatch):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
 def test_the_wide_tiles_are_repeated_on_enough_rows_to_fill_an_h100(dtype):
     found = {(tuple(case.inputs[0].shape), case.runs) for case in stress_cases(dtype, 132)}
-    assert found == {((101_376, 64), 20), ((101_376, 128), 20)}
+    assert found == {((101_376, 64), 20), ((101_376, 128), 20), ((3168, 256), 20)}
