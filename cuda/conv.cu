@@ -130,9 +130,10 @@ View<const Chunk<T>> packed_weights(const Device& device, const ConvArgs<T>& arg
   if (handover.given) {
     const auto given =
         args.template input<T>("packed", handover.given, {taps * shape.tap_chunks, kPerChunk<T>});
-    require(Ptr<const T>(given).aligned_to(sizeof(Chunk<T>)), args.op,
-            "packed must start at a multiple of 16 bytes");
-    return View<const Chunk<T>>(given.tensor());
+    // A hook on saved tensors may have moved them to any address.
+    if (Ptr<const T>(given).aligned_to(sizeof(Chunk<T>))) {
+      return View<const Chunk<T>>(given.tensor());
+    }
   }
   const auto allocate = [&](const PackedShape<T>& of) {
     return args.allocate({taps * of.tap_chunks, kPerChunk<T>}, kDtype<T>);

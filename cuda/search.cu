@@ -30,6 +30,9 @@ constexpr int kFewTile = 256;    // points in shared memory at a time
 constexpr int kFewCentresPerPoint = 4;
 
 constexpr int kMinTiledCentres = 8;  // of each cloud; with fewer, most of a block would idle
+// The host cannot count the clouds of a batch vector. But with a centre for this many points, a cloud that
+// has too few centres is also no larger than a tile.
+constexpr int kMaxPointsPerTiledCentre = 16;
 
 template <class T, class Traversal, int PerLane>
 __global__ void __launch_bounds__(kBlockSize, 2)
@@ -198,9 +201,11 @@ bool wants_few(const Device& device, const Search<T>& search) {
 
 // While each centre can have one of a multiprocessor's four schedulers to itself, a warp each ends sooner.
 template <class T>
-bool wants_tiles(const Device& device, const Search<T>& search) {
-  return search.ranking.nearest_first && search.dims > kMaxTreeDims &&
-         search.centres.each >= kMinTiledCentres && search.centres.rows > 4 * device.multiprocessors();
+bool wants_tiles(const Device& device, const Search<T>& search, bool ragged) {
+  const bool enough_each = ragged ? search.centres.rows * kMaxPointsPerTiledCentre >= search.support.rows
+                                  : search.centres.each >= kMinTiledCentres;
+  return search.ranking.nearest_first && search.dims > kMaxTreeDims && enough_each &&
+         search.centres.rows > 4 * device.multiprocessors();
 }
 
 // Builds whichever traversal suits the sizes, for `use(traversal)`.
@@ -267,7 +272,7 @@ std::tuple<Tensor, Tensor> search_capped(const SearchRule& rule, const Tensor& x
     if (wants_few(device, search)) {
       const auto kernel = rule.slots == 1 ? search_few_kernel<T, 1> : search_few_kernel<T, kMaxFewSlots>;
       device.launch(kernel, ceil_divide(search.centres.rows, kFewThreads), kFewThreads, search);
-    } else if (wants_tiles(device, search)) {
+    } else if (wants_tiles(device, search, /*ragged=*/batch_y.has_value())) {
       search_in_tiles(device, search);
     } else {
       with_traversal(device, search,

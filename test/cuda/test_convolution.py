@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.autograd.graph import saved_tensors_hooks
 from torch.nn.functional import cross_entropy
 
 from emulator import ORDERS, emulated
@@ -129,6 +130,21 @@ def test_under_autocast_a_step_packs_its_weights_once_and_keeps_none(on_gpu, siz
     assert sum("pack_weights_kernel" in launch.kernel for launch in gpu.launches) == 2
     with on_gpu() as gpu:
         torch.testing.assert_close(actual, step(weight.bfloat16()), rtol=0, atol=0)
+
+
+def test_saved_weights_that_a_hook_has_misaligned_are_packed_again(on_gpu):
+    def shifted(tensor):
+        return torch.cat([tensor.new_zeros(1), tensor.flatten()])[1:].view(tensor.shape)
+
+    with on_gpu() as gpu:
+        feats = torch.randn(50, 8, device=gpu.device).bfloat16().requires_grad_()
+        x = SparseTensor(feats, voxel_coords(50, 4).to(gpu.device))
+        weight, grads = torch.randn(3, 3, 3, 8, 8, device=gpu.device), []
+        for unpack in (torch.clone, shifted):
+            with saved_tensors_hooks(torch.clone, unpack), torch.autocast(gpu.device.type, torch.bfloat16):
+                out = conv3d(x, weight).feats
+            grads += torch.autograd.grad(out, feats, out.detach())
+    assert torch.equal(*grads)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

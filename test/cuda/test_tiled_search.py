@@ -51,6 +51,15 @@ def test_a_block_whose_centres_are_of_several_clouds(on_gpu, k):
     assert_same(found, oracles.search(x, y, k, batch_x=batch_x, batch_y=batch_y))
 
 
+def test_many_packed_clouds_with_a_centre_each_get_a_warp_each():
+    x, y, ids = torch.randn(40 * 30, 10), torch.randn(40, 10), torch.arange(40)
+    batches = {"batch_x": ids.repeat_interleave(30), "batch_y": ids}
+    with emulated() as gpu:
+        found = pk.knn(x, y, 3, **batches)
+    assert not gpu.launched("search_tiled_kernel")
+    assert_same(found, oracles.search(x, y, 3, **batches))
+
+
 def test_dense_balls_repeat_their_nearest_point(on_gpu):
     with on_gpu() as gpu:
         x, y = lattice(3 * 140, 10).view(3, -1, 10), lattice(3 * many(gpu, 11), 10).view(3, -1, 10)
