@@ -9,7 +9,7 @@ from .._core.checks import Checker
 from .._core.derivatives import product_rule
 from .._core.dtypes import acc_dtype, autocast, autocast_dtype
 from .._core.library import define, derivative_of
-from .._core.torch_internals import is_eager
+from .._core.torch_internals import is_batched_gradient, is_eager
 from .kernel_map import LISTS_SCHEMA, OPERAND_COUNT, OPERANDS_SCHEMA, KernelMap
 from .norm import EPILOGUE_SCHEMA, Epilogue, Recipe
 
@@ -148,7 +148,8 @@ def _forward(
 def _input_grad(grad: Tensor, weight: Tensor, wiring: _Wiring, packed: Tensor | None = None) -> Tensor:
     """`weight` is `[taps, Cin / groups, Cout]`, and `packed` is what the forward call made of it."""
     pairs, groups, tf32, rounded = wiring
-    if not torch.is_grad_enabled() and is_eager():  # the kernel reads the weight transposed, with no copy
+    batched = is_batched_gradient(grad) or is_batched_gradient(weight)
+    if is_eager() and not (torch.is_grad_enabled() or batched):  # the kernel reads the weight transposed
         transposed, mirrored = True, pairs.symmetric
         backwards = pairs if mirrored else pairs.reversed()
         options = backwards.plan, groups, tf32, transposed, mirrored, rounded, packed, False
