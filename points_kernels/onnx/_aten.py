@@ -146,8 +146,11 @@ def divide(first: Any, second: Any, *, rounding_mode: str | None = None) -> Valu
     if first.dtype.is_integer():  # `Mod` takes the divisor's sign
         return first / second if rounding_mode == "trunc" else (first - first % second) / second
     quotient = first / second
-    if rounding_mode == "floor":
-        return op.Floor(quotient)
+    if rounding_mode == "floor":  # by way of the exact remainder, as in torch, where 1 // 0.1 is 9
+        rest = op.Mod(first, second, fmod=1)
+        whole = op.Round((first - rest) / second)
+        signs_differ = ((rest < 0) & (second > 0)) | ((rest > 0) & (second < 0))
+        return where(second.equals(0), quotient, where(signs_differ, whole - 1, whole))
     return where(quotient < 0, op.Ceil(quotient), op.Floor(quotient))
 
 
@@ -159,6 +162,7 @@ TRANSLATIONS: dict[Any, Callable[..., Any]] = {
     _aten.argmax.default: partial(_place_of_extreme, True),
     _aten.argmin.default: partial(_place_of_extreme, False),
     _aten.div.Tensor_mode: divide,
+    _aten.floor_divide.default: partial(divide, rounding_mode="floor"),
     _aten.max.default: partial(_extreme, True),
     _aten.max.dim: partial(_extreme_and_place, True),
     _aten.mean.default: partial(_total, True),

@@ -34,6 +34,15 @@ def test_torchs_orderings(ordered, spoiler):
         assert_calls_agree(ordered, orderings, spoilt(torch.randn(rows, 5), spoiler), tolerance=0)
 
 
+def test_points_on_the_faces_of_cells_are_floored_as_in_eager_mode():
+    def cells(x):
+        sizes = x.new_tensor([0.1, -0.3, 0])
+        return {"div": (torch.div(x, sizes, rounding_mode="floor"),), "//": (x // 0.1, x // sizes)}
+
+    run = exported_calls(cells, (torch.randn(9, 3),), ["n"])
+    assert_calls_agree(run, cells, (torch.arange(-300, 300) / 10)[:, None].repeat(1, 3), tolerance=0)
+
+
 def test_counts_from_a_ratio():
     def counts(xyz):
         rows = xyz.shape[0]
