@@ -89,7 +89,9 @@ def devoxelize(
     size, corner = (part.to(points.device) for part in grid_tensors(check, voxel_size, origin))
     # A tensor, since by a Python number CUDA would multiply with the reciprocal, and round unlike the CPU.
     steps = size * size.new_tensor(x.stride)
-    u = (points - corner) / steps - 0.5  # voxel centres now lie at whole numbers
+    finite = points.isfinite()  # the others stay out of the division, whose gradient they would spoil
+    u = (points.where(finite, 0) - corner) / steps - 0.5  # voxel centres now lie at whole numbers
+    u = u.where(finite, torch.nan)
     cells = voxelize(u, 1, batch=check.batch("batch", batch, points))
     rows = _corner_rows(x._sites, cells.coords)[cells.inverse]
     weights = trilinear_weights(u).masked_fill(rows < 0, 0)

@@ -51,6 +51,18 @@ def test_devoxelize(device, dtype, stride):
     assert_rounded(torch.autograd.grad(out, feats, grad)[0], weights.T @ grad.double(), dtype)
 
 
+def test_a_point_that_is_not_finite_adds_nothing_to_the_grids_gradient():
+    x, points = SparseTensor(torch.randn(60, 3), voxel_coords(60, 4)), torch.rand(50, 3) * 0.4 - 0.2
+    holes = torch.tensor([[math.nan, 0, 0], [0, math.inf, 0]])
+    size, origin = torch.tensor(0.1, requires_grad=True), torch.zeros(3, requires_grad=True)
+    clean, spoilt = (
+        torch.autograd.grad(devoxelize(x, each, size, origin=origin).sum(), (size, origin))
+        for each in (points, torch.cat([points, holes]))
+    )
+    assert clean[0] != 0
+    torch.testing.assert_close(spoilt, clean)
+
+
 @pytest.mark.parametrize(("rows", "points"), [(0, 4), (4, 0)])
 def test_devoxelize_nothing(device, rows, points):
     x = SparseTensor(torch.ones(rows, 2), voxel_coords(rows)).to(device)
