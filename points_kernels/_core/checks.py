@@ -185,7 +185,8 @@ class Checker:
 
     def _per_axis(self, name: str, value: Any) -> list[Any]:
         if isinstance(value, Tensor | np.ndarray):
-            value = self.constant(name, value).tolist()
+            value = self.constant(name, value)
+            value = value.item() if value.shape == (1,) else value.tolist()
         if not isinstance(value, list | tuple):
             return [value] * 3
         if len(value) != 3:

@@ -80,7 +80,7 @@ def _stays_a_tensor(value: Any) -> bool:
 def _traced_axes(check: Checker, name: str, value: Any) -> Tensor:
     if isinstance(value, list | tuple):
         value = torch.stack([torch.as_tensor(item, dtype=torch.float64).cpu() for item in value])
-    axes = Checker(check.op).tensor(name, torch.as_tensor(value), POSITIONS, (3,), ())
+    axes = Checker(check.op).tensor(name, torch.as_tensor(value), POSITIONS, (3,), (1,), ())
     check.contents(axes.isfinite(), f"{name} must be finite", axes.tolist)
     return axes.double().expand(3)
 
