@@ -1,5 +1,7 @@
 """`torch.ops.pyg`, through which PyG makes its calls."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -51,7 +53,7 @@ def _radius(
 
 def register() -> None:
     pair = "Tensor x, Tensor y, Tensor? ptr_x=None, Tensor? ptr_y=None"
-    functions = {
+    functions: dict[str, Callable[..., Tensor]] = {
         "fps(Tensor src, Tensor ptr, float ratio=0.5, bool random_start=True)": ops.fps,
         f"knn({pair}, int k=1, bool cosine=False, int num_workers=1)": _knn,
         f"radius({pair}, float r=1.0, int max_num_neighbors=32, int num_workers=1,"

@@ -1,6 +1,7 @@
 """Lays tensors of any rank out as the native ops want them: `[N, C]` rows, with one group id a row."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -116,12 +117,10 @@ def broadcast_index(check: Checker, name: str, index: Tensor, shape: tuple[int, 
 def check_range(check: Checker, index: Tensor, size: int | None) -> int:
     """Returns the number of groups, which by default is the largest index plus one."""
     if torch.compiler.is_compiling():  # the index may turn out empty, and the size may be a symbol
-        if size is None:
-            size = (pad(index.flatten(), (0, 1), value=-1).max() + 1).item()  # type: ignore[assignment]
-        check.contents(
-            (index >= 0) & (index < size), "index must be at least 0 and below dim_size", index.max
-        )
-        return size
+        count: Any = (pad(index.flatten(), (0, 1), value=-1).max() + 1).item() if size is None else size
+        valid = (index >= 0) & (index < count)
+        check.contents(valid, "index must be at least 0 and below dim_size", index.aminmax)
+        return count
     if index.numel() == 0:
         return size or 0
     distinct = index[tuple(slice(None) if stride else slice(1) for stride in index.stride())]
