@@ -1,5 +1,6 @@
 """Which function translates each dispatcher op."""
 
+import inspect
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -62,6 +63,8 @@ def for_exporter(translation: Callable[..., Any]) -> Callable[..., Any]:
             return identity(results.raw)
         return [identity(result.raw) for result in results]
 
+    # torch 2.10 prefers its own translation unless every parameter of ours matches the op's, so declare none.
+    translate.__signature__ = inspect.Signature()  # type: ignore[attr-defined]
     return translate
 
 
