@@ -95,7 +95,7 @@ def test_pyg_libs_ops_keep_their_checks():
         run(torch.rand(9, 3), torch.tensor([0, 4, 8]))
 
 
-@pytest.mark.parametrize("axes", [{}, {0: torch.export.Dim.DYNAMIC}], ids=["fixed", "dynamic"])
+@pytest.mark.parametrize("axes", [{}, pytest.param({0: torch.export.Dim.DYNAMIC}, marks=pytest.mark.full)])
 def test_a_call_that_counts_rows_in_python_is_refused_by_name(axes):
     model = Function(lambda feats, coords: MinkowskiEngine.SparseTensor(feats, coords).F)
     with pytest.raises(NotImplementedError, match=r"MinkowskiEngine's SparseTensor.* cannot be exported"):
