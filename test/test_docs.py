@@ -46,9 +46,8 @@ def test_every_option_of_a_command_is_described(name):
 
 
 def test_the_matrix_the_workflow_and_the_manual_name_the_same_torch_releases():
-    releases = re.search(r"^TORCH_VERSIONS \?= (.*)", (ROOT / "Makefile").read_text(), re.MULTILINE)[
-        1
-    ].split()
+    makefile = (ROOT / "Makefile").read_text()
+    releases = re.search(r"^TORCH_VERSIONS \?= (.*)", makefile, re.MULTILINE)[1].split()
     assert f"torch: [{', '.join(releases)}]" in (ROOT / ".github/workflows/test.yml").read_text()
     *earlier, newest = (release.rpartition(".")[0] for release in releases)
     for page in "README.md", "CONTRIBUTING.md", "docs/install.md":
