@@ -226,7 +226,7 @@ void run_op(StableIValue* stack, uint64_t arguments, uint64_t results) {
     BoxedOp(stack, arguments, results);
   } catch (const OutOfMemory& error) {
     check_for_fault(error.device, error.op);
-    // Batch-size finders look for these words, and so does points_kernels/_core/library.py.
+    // Batch-size finders look for these words, and so does points_kernels/_core/errors.py.
     throw std::runtime_error(error.op + ": CUDA out of memory. There is no room for " + error.purpose);
   }
 }
