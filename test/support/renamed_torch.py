@@ -9,6 +9,7 @@ from importlib import import_module
 from pkgutil import resolve_name
 
 import torch
+import torch._dynamo  # before any name is hidden, for the same reason
 
 
 def _absent(self):
