@@ -32,13 +32,19 @@ def pytest_ignore_collect(collection_path):
     return (collection_path.suffix == ".py" and not collection_path.name.startswith("test_")) or None
 
 
+def _is_left_to_test_full(item):
+    """The rarer dtypes share their templates with the others, and `check` emulates all four."""
+    params = item.callspec.params if hasattr(item, "callspec") else {}
+    dtype = params.get("dtype")
+    if "emulated" in (params.get("device"), params.get("on_gpu")):
+        return dtype in (torch.bfloat16, torch.float64) or item.get_closest_marker("full_if_emulated")
+    return IS_NARROWED and dtype is torch.float64
+
+
 @pytest.hookimpl(tryfirst=True)  # before `-m` reads the marks
 def pytest_collection_modifyitems(items):
-    for item in items:
-        if item.get_closest_marker("full_if_emulated"):
-            params = item.callspec.params
-            if "emulated" in (params.get("device"), params.get("on_gpu")):
-                item.add_marker(pytest.mark.full)
+    for item in filter(_is_left_to_test_full, items):
+        item.add_marker(pytest.mark.full)
 
 
 def pytest_collection_finish():
