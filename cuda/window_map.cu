@@ -15,6 +15,8 @@ namespace {
 // much again, so its pairs are always counted.
 constexpr int64_t kMaxPairsUncounted = 1 << 24;
 
+constexpr int kSearchBlocks = 4;  // to a multiprocessor, at least; left to choose, ptxas spills to fit more
+
 struct alignas(16) AlignedSite : Site {};
 
 // Moves forward through sorted sites.
@@ -90,7 +92,7 @@ struct Grid {
   PK_DEVICE int64_t first_tap() const { return plane() * taps_per_plane; }
 };
 
-__global__ void __launch_bounds__(kBlockSize)
+__global__ void __launch_bounds__(kBlockSize, kSearchBlocks)
     search_window_kernel(Grid grid, Window window, Ptr<const AlignedSite> fine, uint32_t fine_count,
                          Ptr<const AlignedSite> coarse, Ptr<int32_t> table, Ptr<int64_t> counts) {
   const int64_t rank = grid.rank();
