@@ -1,9 +1,11 @@
 """The rules that every op obeys, checked on the rows of the op table."""
 
 import multiprocessing
+from functools import partial
 
 import pytest
 import torch
+from torch.testing._internal.optests import aot_autograd_check
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import points_kernels as pk
@@ -40,23 +42,34 @@ def as_leaf(tensor):
     return tensor.detach().requires_grad_(tensor.requires_grad)
 
 
-def opcheck(name, *checks):
+def calls_on_leaves(name):
     for op, args in calls_to_check(name):
         # An eager path's own kernels refuse to be differentiated, as test_transforms.py checks.
         leaf = as_leaf if name_of(op) in FORMULAS else torch.detach
-        torch.library.opcheck(op, tree_map_only(torch.Tensor, leaf, args), test_utils=checks)
+        yield op, tree_map_only(torch.Tensor, leaf, args)
+
+
+def distances_first(search, *args):
+    return search(*args)[::-1]
 
 
 @pytest.mark.parametrize("name", WITH_VARIANTS)
 def test_opcheck(name):
-    opcheck(name, "test_schema", "test_autograd_registration", "test_faketensor")
+    checks = "test_schema", "test_autograd_registration", "test_faketensor"
+    for op, args in calls_on_leaves(name):
+        torch.library.opcheck(op, args, test_utils=checks)
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("name", WITH_VARIANTS)
 def test_opcheck_traces_with_dynamic_shapes(name):
     """The last of opcheck's checks, and by far the slowest."""
-    opcheck(name, "test_aot_dispatch_dynamic")
+    for op, args in calls_on_leaves(name):
+        if name_of(op) in ("knn", "ball_query", "radius_search"):
+            # The check adds all the results into the first, which fails if that holds integers.
+            aot_autograd_check(partial(distances_first, op), args, {}, dynamic=True, check_gradients="auto")
+        else:
+            torch.library.opcheck(op, args, test_utils="test_aot_dispatch_dynamic")
 
 
 @pytest.mark.parametrize("name", rows(Kind.OP, differentiable=True))
