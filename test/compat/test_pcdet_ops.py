@@ -5,16 +5,19 @@ import math
 import sys
 from importlib import import_module
 
+import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
 
 from points_kernels import compat
+from points_kernels.compat._common.rotate_iou import rotate_iou_gpu_eval
 from points_kernels.compat._finder import FINDER
 from points_kernels.compat.pcdet_ops import (
     bev_pool_ext,
     ingroup_inds_cuda,
     iou3d_nms_cuda,
+    ioubev_nms_cuda,
     pointnet2_stack_cuda,
     roiaware_pool3d_cuda,
     roipoint_pool3d_cuda,
@@ -71,6 +74,38 @@ def test_nms(device, count, threshold):
         kept = nms(boxes.to(device), keep, threshold)
         suppresses = box_oracles.overlap(seen, seen, "iou_bev") > threshold
         assert_equal(keep[:kept], box_oracles.greedy(suppresses, -torch.arange(count)))
+
+
+def clockwise_rectangles(boxes):
+    return boxes[:, [0, 1, 3, 4, 6]] * torch.tensor([1, 1, 1, 1, -1])
+
+
+def test_dsvts_rectangles_have_corners_and_turn_clockwise(device):
+    boxes = random_boxes(30)
+    centres, sizes, angles = clockwise_rectangles(boxes).split(2, 1)
+    corners = torch.cat([centres - sizes / 2, centres + sizes / 2, angles], 1).float()
+    for name, measure in (("boxes_overlap_bev_gpu", "area"), ("boxes_iou_bev_gpu", "iou_bev")):
+        out = called(device, getattr(ioubev_nms_cuda, name), corners[:4], corners, torch.ones(4, 30))[2]
+        assert_close(out, box_oracles.overlap(boxes[:4], boxes, measure).float())
+    upright = boxes * torch.tensor([1, 1, 1, 1, 1, 1, 0])
+    for nms, seen in ((ioubev_nms_cuda.nms_gpu, boxes), (ioubev_nms_cuda.nms_normal_gpu, upright)):
+        keep = torch.empty(30, dtype=torch.int64)
+        kept = nms(corners.to(device), keep, 0.1, device.index)
+        suppresses = box_oracles.overlap(seen, seen, "iou_bev") > 0.1
+        assert_equal(keep[:kept], box_oracles.greedy(suppresses, -torch.arange(30)))
+
+
+@pytest.mark.parametrize("criterion", [-1, 0, 1, 2])
+def test_kitti_scoring(criterion):
+    a, b = random_boxes(7), random_boxes(9)
+    a[0], b[0] = 0, a[1]
+    shared = box_oracles.overlap(a, b, "area")
+    area_a, area_b = a[:, 3:4] * a[:, 4:5], b[:, 3] * b[:, 4]
+    expected = shared / {-1: area_a + area_b - shared, 0: area_b, 1: area_a, 2: 1}[criterion]
+    rows_a, rows_b = clockwise_rectangles(a).numpy(), clockwise_rectangles(b).numpy()
+    actual = rotate_iou_gpu_eval(rows_a[::-1], rows_b, criterion)
+    assert_close(actual, expected.flip(0).nan_to_num().float().numpy())
+    assert rotate_iou_gpu_eval(np.array([]), rows_b, criterion).shape == (0, 9)
 
 
 def test_points_in_boxes_and_their_margins(device):

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from ..._core.checks import Checker
-from ..._core.dtypes import FLOATS, INDICES, POSITIONS, widen_positions
+from ..._core.dtypes import FLOATS, POSITIONS
 from ...ops.box_overlap import Measure, box_overlap
-from ...ops.nms import nms_mask
+from .._common.footprints import unturned, write_kept_rows
 
 
 @torch.no_grad()
@@ -51,25 +51,13 @@ def boxes_aligned_iou_bev_cpu(boxes_a: Tensor, boxes_b: Tensor, out: Tensor) -> 
     _row_by_row("boxes_aligned_iou_bev_cpu", "iou_bev", boxes_a, boxes_b, out)
 
 
-def _suppress(op: str, boxes: Tensor, keep: Tensor, threshold: float, rotated: bool) -> int:
-    check = Checker(op)
-    [boxes] = widen_positions(check.tensor("boxes", boxes, POSITIONS, ("N", 7)))
-    Checker(op).tensor("keep", keep, INDICES, (len(boxes),))  # on the CPU, wherever the boxes are
-    threshold = check.real("thresh", threshold)
-    if not rotated:
-        boxes = torch.nn.functional.pad(boxes[:, :6], (0, 1))
-    # Below zero even boxes that are apart suppress, so only the best is left.
-    mask = keep.new_ones(min(len(boxes), 1)) if threshold < 0 else nms_mask(boxes, None, threshold)
-    [rows] = mask.to(keep.device).nonzero(as_tuple=True)
-    keep[: len(rows)] = rows
-    return len(rows)
-
-
 def nms_gpu(boxes: Tensor, keep: Tensor, thresh: float) -> int:
     """The boxes come best first. Puts the kept rows at the front of `keep`, and returns their number."""
-    return _suppress("nms_gpu", boxes, keep, thresh, rotated=True)
+    Checker("nms_gpu").tensor("boxes", boxes, POSITIONS, ("N", 7))
+    return write_kept_rows("nms_gpu", boxes, keep, thresh)
 
 
 def nms_normal_gpu(boxes: Tensor, keep: Tensor, thresh: float) -> int:
     """As `nms_gpu`, with every heading taken as 0."""
-    return _suppress("nms_normal_gpu", boxes, keep, thresh, rotated=False)
+    Checker("nms_normal_gpu").tensor("boxes", boxes, POSITIONS, ("N", 7))
+    return write_kept_rows("nms_normal_gpu", unturned(boxes), keep, thresh)
