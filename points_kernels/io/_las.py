@@ -1,115 +1,63 @@
-"""Reading LAS and LAZ files, through laspy."""
+"""Reading LAS and LAZ files in batches, so that little more than the result is ever in memory."""
 
-import io
-import struct
+import os
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import BinaryIO
 
 import numpy as np
+import torch
 
-from ._decode import decode_header
-from ._laz import read_compressed
-from ._names import AXES, number_repeats
-from ._scan import Columns, check_count
-
-# Places in the header of every LAS version.
-CREATION_DATE = slice(90, 94)
-SIZES_AT = 94
-LEGACY_COUNT_AT = 107
-SHORTEST_HEADER = 227
-
-RECORD_HEADER = struct.Struct("<2x16sHH32x")  # a variable-length record's owner, id and size
-EXTRA_BYTES_RECORD = (b"LASF_Spec", 4)
-EXTRA_FIELD_SIZE = 192
-UNDESCRIBED = "ExtraBytes"  # laspy's name for the bytes that follow a point's standard fields
+from ._las_fields import extra_fields, point_dtype, standard_names
+from ._las_header import COMPRESSED, LasHeader, read_header, unpack
+from ._laz import BATCH_BYTES, read_compressed
+from ._names import AXES, choose_fields
+from ._scan import Scan, check_count, check_fits_torch, torch_holds
 
 
-def read_las(path: Path) -> Columns:
+def read_las(path: Path, wanted: Sequence[str] | None) -> Scan:
     import laspy
 
-    content = bytearray(path.read_bytes())
-    if not content.startswith(b"LASF"):
-        raise ValueError("not a LAS or LAZ file: it does not start with 'LASF'")
-    check_header(content)
-    content[CREATION_DATE] = bytes(4)  # laspy fails on an impossible one
-    descriptions = take_extra_fields(content)
-    stream = io.BytesIO(content)
-    # The parallel decoder's thread pool would hang in a forked DataLoader worker.
-    with laspy.open(stream, laz_backend=laspy.LazBackend.Lazrs, read_evlrs=False) as reader:
-        header = reader.header
-        if header.point_count == 0:  # some writers of LAS 1.4 fill in only the older count
-            (header.point_count,) = struct.unpack_from("<I", content, LEGACY_COUNT_AT)
-        if header.point_count == 0:
+    with path.open("rb") as file:
+        header = read_header(file)
+        entries = unpack(header.block)
+        # Some writers of LAS 1.4 fill in only the older count.
+        count = int(entries["counts"][0] or entries["legacy_counts"][0])
+        if count == 0:
             raise ValueError("the header declares no points")
-        if header.are_points_compressed:
-            points = read_compressed(reader, stream, content)
+        point_format = laspy.PointFormat(header.point_format)
+        extras = extra_fields(header, point_format)
+        names = choose_fields([*standard_names(point_format), *extras], wanted)
+        if entries["point_format"] & COMPRESSED:
+            batches = read_compressed(file, header, count, names, extras)
         else:
-            check_count(header.point_count, room_for_points(header, len(content)))
-            points = reader.read_points(-1)
+            batches = read_uncompressed(file, header, count)
 
-    # X, Y and Z are the stored integers; x, y and z have the scale and offset applied, in float64.
-    standard = [name for name in header.point_format.standard_dimension_names if name not in ("X", "Y", "Z")]
-    columns = [(name, np.asarray(points[name])) for name in (*AXES, *standard)]
-    if header.point_format.num_extra_bytes:
-        columns += split_extra_bytes(points.array[UNDESCRIBED].reshape(len(points), -1), descriptions)
-    names = number_repeats([name for name, _ in columns])  # an extra field named x is no coordinate
-    return [(name, values) for name, (_, values) in zip(names, columns, strict=True)]
-
-
-def room_for_points(header: Any, size: int) -> int:
-    if header.number_of_evlrs and header.start_of_first_evlr >= header.offset_to_point_data:
-        size = min(size, header.start_of_first_evlr)
-    return (size - header.offset_to_point_data) // header.point_format.size
-
-
-def check_header(content: bytearray) -> None:
-    if len(content) < SHORTEST_HEADER:
-        raise ValueError("truncated: the file ends inside its header")
-    _, points_start, record_count = struct.unpack_from("<HII", content, SIZES_AT)
-    if len(content) < points_start:
-        raise ValueError("truncated: the file ends inside its header")
-    if record_count * RECORD_HEADER.size > len(content):  # laspy would build every one
-        raise ValueError("the header declares more records than the file holds")
+        xyz, dtype, start = np.empty((count, len(AXES))), point_dtype(point_format, extras), 0
+        fields: dict[str, np.ndarray] = {}
+        for batch in batches:
+            points = np.frombuffer(batch, dtype)
+            standard = laspy.PackedPointRecord(points["x"], point_format)
+            rows, start = slice(start, start + len(points)), start + len(points)
+            for axis, name in enumerate("XYZ"):
+                xyz[rows, axis] = standard[name] * entries["scale"][axis] + entries["offset"][axis]
+            for name in names:
+                values = extras[name].decode(points[name]) if name in extras else np.asarray(standard[name])
+                check_fits_torch(name, values)
+                if name not in fields:
+                    fields[name] = np.empty((count, *values.shape[1:]), torch_holds(values.dtype))
+                fields[name][rows] = values
+    check_count(count, start)  # the file may have been cut meanwhile
+    return Scan(torch.from_numpy(xyz), {name: torch.from_numpy(fields[name]) for name in names}, header)
 
 
-def take_extra_fields(content: bytearray) -> list[bytes]:
-    """The descriptions of the extra fields. Their record is then hidden from laspy.
-
-    laspy fails on a name that it already uses, on text that is not UTF-8, and on eight untyped bytes.
-    """
-    position, points_start, record_count = struct.unpack_from("<HII", content, SIZES_AT)
-    records = []
-    for _ in range(record_count):
-        start = position + RECORD_HEADER.size
-        if start > points_start:
-            break
-        owner, record_id, size = RECORD_HEADER.unpack_from(content, position)
-        describes_extras = (owner.partition(b"\0")[0], record_id) == EXTRA_BYTES_RECORD
-        if describes_extras and size % EXTRA_FIELD_SIZE == 0 and start + size <= points_start:
-            records.append(bytes(content[start : start + size]))
-        if describes_extras or not owner.partition(b"\0")[0].isascii():
-            content[position + 2] = 0  # a record without an owner is passed over
-        position = start + size
-    record = records[0] if records else b""  # the standard allows one
-    return [record[start : start + EXTRA_FIELD_SIZE] for start in range(0, len(record), EXTRA_FIELD_SIZE)]
-
-
-def split_extra_bytes(extra: np.ndarray, descriptions: list[bytes]) -> Columns:
-    from laspy.vlrs.known import ExtraBytesStruct
-
-    columns = []
-    for field in map(ExtraBytesStruct.from_buffer_copy, descriptions):
-        name, dtype = decode_header(field.name) or UNDESCRIBED, field.dtype()
-        if dtype.itemsize > extra.shape[1]:
-            raise ValueError(
-                f"the header describes the extra field {name!r}, but the points have no room for it"
-            )
-        stored, extra = extra[:, : dtype.itemsize], extra[:, dtype.itemsize :]
-        values = stored.copy().view(dtype.base).reshape(len(extra), *dtype.shape)
-        # Untyped bytes, of type 0, store their size in the bits that would announce a scale or an offset.
-        if field.data_type and (field.scale or field.offset):
-            values = values * np.array(field.scale or [1.0]) + np.array(field.offset or [0.0])
-        columns.append((name, values))
-    if extra.shape[1]:
-        columns.append((UNDESCRIBED, extra if extra.shape[1] > 1 else extra[:, 0]))
-    return columns
+def read_uncompressed(file: BinaryIO, header: LasHeader, count: int) -> Iterator[bytes]:
+    entries = unpack(header.block)
+    start, size = int(entries["points_start"]), int(entries["point_size"])
+    end = os.fstat(file.fileno()).st_size
+    if header.evlrs:
+        end = int(entries["evlr_start"] or entries["waveform_start"])
+    check_count(count, (end - start) // size)
+    file.seek(start)
+    step = BATCH_BYTES // size
+    return (file.read(min(step, count - done) * size) for done in range(0, count, step))

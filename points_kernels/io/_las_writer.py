@@ -1,103 +1,139 @@
-"""Writing LAS and LAZ 1.4, through laspy."""
+"""Writing LAS and LAZ in batches, so that little more than the caller's arrays is ever in memory."""
 
-import io
+from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 import numpy as np
 
+from ._las_fields import Extra, point_dtype
+from ._las_header import COMPRESSED, EVLR, VLR, WAVEFORM_RECORD, LasHeader, repack, unpack
+from ._las_layout import fit_header, new_header
+from ._laz import CHUNK_POINTS, laszip_record, write_compressed
 from ._names import AXES
-from ._scan import Columns
+from ._scan import Columns, Header, fits
 
-SCALES = [float(f"1e-{digits}") for digits in range(3, 10)]
-LARGEST_STEP_COUNT = 2**31 - 1
-LONGEST_NAME = 32  # bytes
-MOST_EXTRA_FIELDS = 341  # their 192-byte descriptions share one record of 64 KiB
+FIRST_NEW_FORMAT = 6
+DEGREES_A_STEP = 0.006  # of `scan_angle`; the older formats' `scan_angle_rank` is in degrees
 
 
-def write_las(file: BinaryIO, columns: Columns, compress: bool) -> None:
+def write_las(file: BinaryIO, columns: Columns, like: Header | None, compress: bool) -> None:
     import laspy
 
+    axes, fields = [values for _, values in columns[: len(AXES)]], dict(columns[len(AXES) :])
+    for axis, values in zip(AXES, axes, strict=True):
+        if not np.isfinite([values.min(), values.max()]).all():
+            raise ValueError(f"xyz is not finite in {axis}, which LAS cannot hold; leave those points out")
+    header, extras = fit_header(like if isinstance(like, LasHeader) else new_header(axes, fields), fields)
+    entries, point_format = unpack(header.block), laspy.PointFormat(header.point_format)
+    vlrs = header.vlrs
     if compress:
-        import lazrs  # noqa: F401  (laspy would not report its absence as an ImportError)
+        vlrs += (laszip_record(point_format.id, int(entries["point_size"]) - point_format.size),)
+        entries["point_format"] |= COMPRESSED
+    file.write(header.block + b"".join(record.pack(VLR) for record in vlrs) + header.padding)
+    entries["vlr_count"], entries["points_start"] = len(vlrs), file.tell()
 
-    fields = dict(columns[len(AXES) :])
-    header = laspy.LasHeader(version="1.4", point_format=point_format_for(fields))
-    header.global_encoding.wkt = True  # required of point formats from 6 on
-    standard = {dimension.name: dimension for dimension in header.point_format.dimensions}
-    extra = [name for name in fields if name not in standard]
-    if len(extra) > MOST_EXTRA_FIELDS:
+    totals = laspy.LasHeader(point_format=point_format)
+    totals.scales, totals.offsets = entries["scale"], entries["offset"]
+    totals.partial_reset()
+    batches = pack_points(axes, fields, extras, totals)
+    if compress:
+        write_compressed(file, vlrs[-1], batches)
+    else:
+        file.writelines(points.tobytes() for points in batches)
+
+    entries["evlr_start"], entries["evlr_count"] = file.tell() if header.evlrs else 0, len(header.evlrs)
+    entries["waveform_start"] = 0
+    for record in header.evlrs:
+        if record.key == WAVEFORM_RECORD:
+            entries["waveform_start"] = file.tell()
+        file.write(record.pack(EVLR))
+    enter_totals(entries, totals)
+    file.seek(0)
+    file.write(repack(header.block, entries))
+
+
+def enter_totals(entries: Any, totals: Any) -> None:
+    counts = [totals.point_count, *totals.number_of_points_by_return.tolist()]
+    entries["counts"] = counts
+    needs_legacy = entries["version"][1] < 4 or entries["legacy_counts"][0]
+    entries["legacy_counts"] = counts[: len(entries["legacy_counts"])] if needs_legacy else 0
+    entries["bounds"] = np.column_stack([totals.maxs, totals.mins])
+    if "gps_time" in totals.point_format.dimension_names and entries["version"][1] > 4:
+        entries["time_bounds"] = totals.max_gps_time, totals.min_gps_time
+
+
+def pack_points(
+    axes: list[np.ndarray], fields: dict[str, np.ndarray], extras: dict[str, Extra], totals: Any
+) -> Iterator[np.ndarray]:
+    """Batches of stored points. Each is added to `totals`, a header of laspy's with the format and scale."""
+    import laspy
+
+    point_format = totals.point_format
+    for start in range(0, len(axes[0]), CHUNK_POINTS):
+        rows = slice(start, start + CHUNK_POINTS)
+        points = np.zeros(len(axes[0][rows]), point_dtype(point_format, extras))
+        standard = laspy.PackedPointRecord(points["x"], point_format)
+        for axis, values, scale, offset in zip(AXES, axes, totals.scales, totals.offsets, strict=True):
+            standard[axis.upper()] = to_steps(axis, values[rows], scale, offset)
+        batch = {name: values[rows] for name, values in fields.items()}
+        for name, values in implied_fields(batch, len(points), point_format.id).items():
+            standard[name] = values
+        for name, values in batch.items():
+            if name in extras:
+                points[name] = as_extra(name, extras[name], values)
+            else:
+                standard[name] = as_standard(point_format, name, values)
+        totals.grow(standard)
+        yield points
+
+
+def to_steps(axis: str, values: np.ndarray, scale: float, offset: float) -> np.ndarray:
+    steps = np.rint((values.astype(np.float64) - offset) / scale)
+    if not fits(steps, np.int32):
         raise ValueError(
-            f"field {extra[MOST_EXTRA_FIELDS]!r} is beyond the {MOST_EXTRA_FIELDS} that LAS holds"
+            f"xyz reaches {values[np.abs(steps).argmax()]:.10g} in {axis}, which is too far from the offset "
+            f"{offset:.10g} of like= to store at its scale of {scale:g}"
         )
-    reserved = {*header.point_format.dtype().names, *laspy.point.dims.OLD_LASPY_NAMES}
-    header.add_extra_dims(
-        [laspy.ExtraBytesParams(name, extra_dtype(name, fields[name], reserved)) for name in extra]
+    return steps.astype(np.int32)
+
+
+def implied_fields(fields: dict[str, np.ndarray], count: int, point_format: int) -> dict[str, np.ndarray]:
+    """Values for standard fields that were not given, where 0 would be wrong."""
+    implied = dict.fromkeys(["return_number", "number_of_returns"], np.ones(count, np.uint8))
+    if point_format >= FIRST_NEW_FORMAT:
+        name, source, factor, dtype = "scan_angle", "scan_angle_rank", 1 / DEGREES_A_STEP, "int16"
+    else:
+        name, source, factor, dtype = "scan_angle_rank", "scan_angle", DEGREES_A_STEP, "int8"
+    if (
+        source in fields
+        and fields[source].ndim == 1
+        and fits(angles := np.rint(fields[source] * factor), dtype)
+    ):
+        implied[name] = angles.astype(dtype)
+    return {name: values for name, values in implied.items() if name not in fields}
+
+
+def as_extra(name: str, extra: Extra, values: np.ndarray) -> np.ndarray:
+    if values.shape[1:] == extra.dtype.shape and fits(stored := extra.encode(values), extra.dtype.base):
+        return stored
+    kind = ("scaled " if extra.scale_and_offset else "") + extra.dtype.base.name
+    raise ValueError(
+        f"field {name!r} does not fit the {extra.dtype.itemsize // extra.dtype.base.itemsize} {kind} a point "
+        "that like= has for it; convert it, or give it another name"
     )
 
-    points = laspy.PackedPointRecord.zeros(len(columns[0][1]), header.point_format)
-    for index, (axis, values) in enumerate(columns[: len(AXES)]):
-        steps, header.scales[index], header.offsets[index] = to_steps(axis, values.astype(np.float64))
-        points[axis.upper()] = steps
-    single_return = dict.fromkeys(["return_number", "number_of_returns"], np.ones(len(points), np.uint8))
-    for name, values in (single_return | fields).items():  # 0 is not a valid return
-        points[name] = as_standard(standard[name], values) if name in standard else values
 
-    # lazrs would turn a failure of the disk into an error of its own, and its parallel coder hangs in forks.
-    stream = io.BytesIO()
-    with laspy.LasWriter(stream, header, compress, laspy.LazBackend.Lazrs, closefd=False) as writer:
-        writer.write_points(points)
-        for record in writer.header.vlrs.get("ExtraBytesVlr"):
-            for field in record.extra_bytes_structs:  # laspy's range is that of the first point alone
-                field.options &= ~(field.MIN_BIT_MASK | field.MAX_BIT_MASK)
-    file.write(stream.getbuffer())
-
-
-def point_format_for(fields: dict[str, np.ndarray]) -> int:
-    if "nir" in fields:
-        return 8
-    return 7 if fields.keys() & {"red", "green", "blue"} else 6
-
-
-def to_steps(axis: str, values: np.ndarray) -> tuple[np.ndarray, float, float]:
-    """Integers, scale and offset. The scale is the coarsest that loses nothing, or the finest that fits."""
-    if not np.isfinite(values).all():
-        raise ValueError(f"xyz is not finite in {axis}, which LAS cannot hold; leave those points out")
-    offset = float(np.round(values.min() / 2 + values.max() / 2))
-    reach = np.abs(values - offset).max()
-    scales = [scale for scale in SCALES if reach / scale <= LARGEST_STEP_COUNT]
-    if not scales:
-        raise ValueError(f"xyz spans {2 * reach:.3g} in {axis}, more than LAS holds in steps of {SCALES[0]}")
-    noise = 2 * np.spacing(np.abs(values).max())
-    for scale in scales:
-        steps = np.round((values - offset) / scale)
-        if np.abs(steps * scale + offset - values).max() <= noise:
-            break
-    return steps.astype(np.int32), scale, offset
-
-
-def extra_dtype(name: str, values: np.ndarray, reserved: set[str]) -> np.dtype:
-    if len(name.encode()) > LONGEST_NAME:
-        raise ValueError(f"field {name!r}: a name in LAS is at most {LONGEST_NAME} bytes long")
-    if name in reserved:
-        raise ValueError(f"field {name!r}: laspy keeps this name for itself; choose another")
-    if values.shape[1:] not in ((), (2,), (3,)):
-        raise ValueError(f"field {name!r} is {list(values.shape)}, but LAS holds only [N], [N,2] and [N,3]")
-    return np.dtype((np.uint8 if values.dtype.kind == "b" else values.dtype, values.shape[1:]))
-
-
-def as_standard(dimension: Any, values: np.ndarray) -> np.ndarray:
+def as_standard(point_format: Any, name: str, values: np.ndarray) -> np.ndarray:
     """A field with a standard name goes where viewers look for it, if its values fit there unchanged."""
-    if dimension.name == "gps_time":
-        wanted = "float64 number"
-        stored = values.astype(np.float64)
-        fits = values.dtype.kind == "f" or (stored.astype(values.dtype) == values).all()
-    else:
-        wanted = f"whole number from {dimension.min} to {dimension.max}"
-        stored = values.astype(np.int64)
-        fits = ((stored == values) & (stored >= dimension.min) & (stored <= dimension.max)).all()
-    if values.ndim != 1 or not fits:
-        raise ValueError(
-            f"field {dimension.name!r} is a standard one in LAS, which holds one {wanted} a point; "
-            "convert it, or give it another name"
-        )
-    return stored
+    dimension = point_format.dimension_by_name(name)
+    dtype = dimension.dtype or np.dtype(np.uint8)  # a few bits of a byte have none
+    if values.ndim == 1 and fits(values, dtype) and (dtype.kind == "f" or values.max() <= dimension.max):
+        return values.astype(dtype, copy=False)
+    wanted = (
+        f"{dtype} number" if dtype.kind == "f" else f"whole number from {dimension.min} to {dimension.max}"
+    )
+    where = "LAS" if point_format.id >= FIRST_NEW_FORMAT else f"point format {point_format.id} of like="
+    raise ValueError(
+        f"field {name!r} is a standard one in {where}, which holds one {wanted} a point; "
+        "convert it, or give it another name"
+    )

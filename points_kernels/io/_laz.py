@@ -1,24 +1,72 @@
-"""LAZ decoding. lazrs aborts the process when it cannot allocate a declared size, so sizes are checked."""
+"""LAZ compression, through lazrs.
+
+lazrs gets one chunk at a time, in memory: given the file, it would turn Ctrl-C or a full disk into an error
+of its own. It aborts the process when it cannot allocate a declared size, so sizes are checked. Its parallel
+coders are not used, because their thread pool would hang in a forked DataLoader worker.
+"""
 
 import io
+import os
 import struct
-from typing import Any
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, BinaryIO
 
 import numpy as np
 
+from ._las_header import LasHeader, Record, unpack
 from ._scan import check_count
 
+LASZIP_RECORD = (b"laszip encoded", 22204)
+CHUNK_POINTS = 50_000  # as lazrs declares in the record that it makes
+BATCH_BYTES = 1 << 21
+TABLE_START = struct.Struct("<q")  # precedes the chunks, and locates the table of their sizes
 UNCHUNKED = 1  # a compressor id
 ITEM_COUNT_AT = 32  # in the LASzip record; the items' types, sizes and versions follow
 LAYERS = {10: 9, 11: 1, 12: 2, 13: 1}  # by item type: point, RGB, RGB and NIR, wave packet
 EXTRA_BYTES_ITEM = 14  # one layer a byte
-BATCH_BYTES = 1 << 24  # memory then follows the points that decode, whatever the header claims
+# From point format 6 on, these layers are costly, and can be skipped.
+OPTIONAL_LAYERS = {
+    "INTENSITY": {"intensity"},
+    "SCAN_ANGLE": {"scan_angle"},
+    "USER_DATA": {"user_data"},
+    "GPS_TIME": {"gps_time"},
+    "RGB": {"red", "green", "blue"},
+    "NIR": {"nir"},
+}
 
 
-def read_compressed(reader: Any, stream: io.BytesIO, content: bytearray) -> Any:
+def read_compressed(
+    file: BinaryIO, header: LasHeader, count: int, names: Collection[str], extras: Collection[str]
+) -> Iterator[bytearray]:
+    """Batches of points in which the fields `names` are valid. `count` is checked before this returns."""
+    import laspy
+    import lazrs
+
+    entries = unpack(header.block)
+    record = next((record.data for record in header.vlrs if record.key == LASZIP_RECORD), None)
+    if record is None:
+        raise ValueError("the points are compressed, but the header has no LASzip record")
+    if int.from_bytes(record[:2], "little") == UNCHUNKED:  # no table to check by, and lazrs panics on some
+        raise ValueError("unchunked LAZ, from LASzip 1, is not supported; convert it with laszip or PDAL")
+    with named_failures():
+        settings = lazrs.LazVlr(record)
+        if settings.item_size() != entries["point_size"]:
+            raise ValueError("the header and the LASzip record differ on the size of a point")
+        table = read_table(file, int(entries["points_start"]), settings)
+    check_count(count, sum(point_count for point_count, _ in table))
+
+    selection = laspy.DecompressionSelection.all()
+    for layer, fields in (OPTIONAL_LAYERS | {"ALL_EXTRA_BYTES": set(extras)}).items():
+        if fields.isdisjoint(names):
+            selection &= ~laspy.DecompressionSelection[layer]
+    return decompress(file, table, count, settings, selection.to_lazrs())
+
+
+@contextmanager
+def named_failures() -> Iterator[None]:
     try:
-        confine_to_chunks(reader, stream, content)
-        batches = list(reader.chunk_iterator(BATCH_BYTES // reader.header.point_format.size))
+        yield
     except BaseException as error:
         # A Rust panic is no Exception, and its type cannot be imported.
         if type(error).__name__ not in ("PanicException", "LazrsError"):
@@ -26,58 +74,91 @@ def read_compressed(reader: Any, stream: io.BytesIO, content: bytearray) -> Any:
         if "fill whole buffer" in str(error):
             raise ValueError("truncated: the compressed data ends before the last point") from error
         raise ValueError(f"lazrs cannot decompress the points ({error})") from error
-    batches[0].array = np.concatenate([batch.array for batch in batches])
-    return batches[0]
 
 
-def confine_to_chunks(reader: Any, stream: io.BytesIO, content: bytearray) -> None:
-    """Check the count against the chunk table, then cut the table off, or it would decode as points."""
+def read_table(file: BinaryIO, points_start: int, settings: Any) -> list[tuple[int, int]]:
+    """The number of points and of bytes in each chunk. The file is left at the first chunk."""
     import lazrs
 
-    header = reader.header
-    records = header.vlrs.get("LasZipVlr")
-    if not records:
-        raise ValueError("the points are compressed, but the header has no LASzip record")
-    record = records[0].record_data
-    (compressor,) = struct.unpack_from("<H", record)
-    if compressor == UNCHUNKED:  # there is no table to check by, and lazrs panics on some sound ones
-        raise ValueError("unchunked LAZ, from LASzip 1, is not supported; convert it with laszip or PDAL")
-    settings = lazrs.LazVlr(record)
-    if settings.item_size() != header.point_format.size:
-        raise ValueError("the header and the LASzip record differ on the size of a point")
-
-    table_start = find_chunk_table(content, header.offset_to_point_data)
-    chunks = lazrs.read_chunk_table(stream, settings)
-    check_count(header.point_count, sum(point_count for point_count, _ in chunks))
-    if layers := count_layers(record):
-        check_layers(content, header.offset_to_point_data + 8, table_start, settings.item_size(), layers)
-    stream.seek(header.offset_to_point_data)
-    reader.read_points(0)  # starts the decoder, which reads the table for itself
-    stream.truncate(table_start)
-
-
-def find_chunk_table(content: bytearray, points_start: int) -> int:
-    start = int.from_bytes(content[points_start : points_start + 8], "little", signed=True)
+    size, first_chunk = os.fstat(file.fileno()).st_size, points_start + TABLE_START.size
+    file.seek(points_start)
+    start = int.from_bytes(file.read(TABLE_START.size), "little", signed=True)
     if start == -1:  # a writer that could not seek puts it last
-        start = int.from_bytes(content[-8:], "little", signed=True)
-    if not points_start + 8 <= start <= len(content) - 8:
+        file.seek(size - TABLE_START.size)
+        (start,) = TABLE_START.unpack(file.read())
+    if not first_chunk <= start <= size - 8:
         raise ValueError("truncated or unfinished: the table of compressed chunks is missing")
-    if struct.unpack_from("<I", content, start + 4)[0] > len(content):
+    file.seek(start + 4)
+    if int.from_bytes(file.read(4), "little") * settings.item_size() > size:
         raise ValueError("the table declares more compressed chunks than the file holds")
-    return start
+    file.seek(points_start)
+    table = lazrs.read_chunk_table(file, settings)
+    if sum(byte_count for _, byte_count in table) > start - first_chunk:
+        raise ValueError("truncated: the table declares more compressed bytes than the file holds")
+    file.seek(first_chunk)
+    return table
 
 
-def count_layers(record: bytes) -> int:
-    """Zero for point formats before 6, whose chunks have no layers."""
+def decompress(
+    file: BinaryIO, table: list[tuple[int, int]], count: int, settings: Any, selection: Any
+) -> Iterator[bytearray]:
+    import lazrs
+
+    record, size = settings.record_data(), settings.item_size()
+    for point_count, byte_count in table:
+        chunk, point_count = file.read(byte_count), min(point_count, count)
+        if point_count == 0:
+            continue
+        check_layers(chunk, record, size)
+        end = TABLE_START.size + len(chunk)
+        stream = io.BytesIO(TABLE_START.pack(end) + chunk + pack_table([(point_count, byte_count)], settings))
+        with named_failures():
+            decoder = lazrs.LasZipDecompressor(stream, record, selection)
+            stream.truncate(end)  # or the table would decode as points, if the count is overstated
+            for done in range(0, point_count, BATCH_BYTES // size):
+                batch = bytearray(min(BATCH_BYTES // size, point_count - done) * size)
+                decoder.decompress_many(batch)
+                yield batch
+        count -= point_count
+
+
+def check_layers(chunk: bytes, record: bytes, point_size: int) -> None:
+    """From point format 6 on, a chunk is one plain point, a count, the size of each layer, and the layers."""
     (count,) = struct.unpack_from("<H", record, ITEM_COUNT_AT)
     items = struct.iter_unpack("<HHH", record[ITEM_COUNT_AT + 2 :][: 6 * count])
-    return sum(size if kind == EXTRA_BYTES_ITEM else LAYERS.get(kind, 0) for kind, size, _ in items)
-
-
-def check_layers(content: bytearray, position: int, end: int, point_size: int, layers: int) -> None:
-    """A chunk is one plain point, a count, the size of each layer, and then the layers."""
+    layers = sum(size if kind == EXTRA_BYTES_ITEM else LAYERS.get(kind, 0) for kind, size, _ in items)
     sizes = struct.Struct(f"<{point_size + 4}x{layers}I")
-    while position + sizes.size <= end:
-        position += sizes.size + sum(sizes.unpack_from(content, position))
-    if position > end:
+    if layers and (len(chunk) < sizes.size or sizes.size + sum(sizes.unpack_from(chunk)) > len(chunk)):
         raise ValueError("a compressed chunk declares more bytes than the file holds")
+
+
+def pack_table(table: list[tuple[int, int]], settings: Any) -> bytes:
+    import lazrs
+
+    stream = io.BytesIO()
+    lazrs.write_chunk_table(stream, table, settings)
+    return stream.getvalue()
+
+
+def laszip_record(point_format: int, extra_bytes: int) -> Record:
+    import lazrs
+
+    settings = lazrs.LazVlr.new_for_compression(point_format, extra_bytes)
+    return Record(*LASZIP_RECORD, b"lazrs", settings.record_data())
+
+
+def write_compressed(file: BinaryIO, record: Record, chunks: Iterable[np.ndarray]) -> None:
+    """Every chunk but the last must have `CHUNK_POINTS` points."""
+    import lazrs
+
+    settings, points_start, table = lazrs.LazVlr(record.data), file.tell(), []
+    file.write(TABLE_START.pack(-1))
+    for points in chunks:
+        packed = lazrs.compress_points(settings, points.view(np.uint8), False)
+        (end,) = TABLE_START.unpack_from(packed)
+        table.append((len(points), file.write(packed[TABLE_START.size : end])))
+    table_start = file.tell()
+    file.write(pack_table(table, settings))
+    file.seek(points_start)
+    file.write(TABLE_START.pack(table_start))
+    file.seek(0, os.SEEK_END)

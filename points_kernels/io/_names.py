@@ -44,3 +44,18 @@ def number_repeats(names: Sequence[str]) -> list[str]:
             seen[name] += 1
         numbered.append(f"{name}_{seen[name]}")
     return numbered
+
+
+def field_names(names: Sequence[str]) -> list[str]:
+    """What a `Scan` calls the columns that a file gives these names."""
+    return number_repeats(tidy_where_distinct(names, [name.lower() for name in names]))
+
+
+def choose_fields(present: Sequence[str], wanted: Sequence[str] | None) -> Sequence[str]:
+    if wanted is None:
+        return present
+    if missing := [name for name in wanted if name not in present]:
+        raise ValueError(
+            f"it has no field {missing[0]!r}; its fields are {', '.join(present)[:500] or 'none'}"
+        )
+    return wanted

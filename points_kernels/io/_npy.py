@@ -6,7 +6,7 @@ from typing import BinaryIO
 import numpy as np
 
 from ._names import AXES
-from ._scan import Columns, to_records
+from ._scan import Columns, Header, to_records
 
 WIDEST_POINT = 16  # more columns than this, and than rows, suggests [C,N]
 LONGEST_HEADER = 10_000  # numpy's own limit, beyond which `np.load` refuses a file
@@ -29,7 +29,7 @@ def read_npy(path: Path) -> Columns:
     return list(zip(names, array.T, strict=True))
 
 
-def write_npy(file: BinaryIO, columns: Columns) -> None:
+def write_npy(file: BinaryIO, columns: Columns, like: Header | None) -> None:
     if len(columns) == len(AXES):
         np.save(file, np.stack([values for _, values in columns], axis=1))
         return

@@ -7,6 +7,7 @@ short, refuses empty padding, and does not lay out compressed vectors as PCL doe
 import io
 import re
 import struct
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,10 +16,11 @@ import numpy as np
 from ._decode import decode_header
 from ._names import LEFT_OUT
 from ._rows import parse_declared_rows
-from ._scan import Columns, check_count
+from ._scan import Columns, PcdHeader, Scan, check_count, stored_types, to_scan
 
 DATA_LINE = re.compile(rb"(?<![^\r\n])[ \t]*DATA[ \t]+(\w+)[ \t]*(?:[ \t\r]*\n|\r)")
 LZF_BEST_RATIO = 88  # three bytes stand for at most 264
+NO_POSE = (0.0, 0.0, 0.0, 1.0, 0.0, 0.0, 0.0)  # a position, and a quaternion with w first
 COLOUR_SHIFTS = {"red": 16, "green": 8, "blue": 0, "alpha": 24}
 
 
@@ -36,7 +38,7 @@ class Field(NamedTuple):
         return self.dtype if self.length == 1 else np.dtype((self.dtype, self.length))
 
 
-def read_pcd(path: Path) -> Columns:
+def read_pcd(path: Path, wanted: Sequence[str] | None) -> Scan:
     content = path.read_bytes()
     data_line = DATA_LINE.search(content)
     if data_line is None:
@@ -58,7 +60,19 @@ def read_pcd(path: Path) -> Columns:
         raise ValueError(f"DATA must be ascii, binary or binary_compressed, found {encoding[:40]!r}")
     if "WIDTH" in entries and points != (grid := grid_size(entries)):
         raise ValueError(f"the header declares {points:,} points, but WIDTH and HEIGHT make {grid:,}")
-    return [part for name, values in columns if name != LEFT_OUT for part in split_colour(name, values)]
+    columns = [part for name, values in columns if name != LEFT_OUT for part in split_colour(name, values)]
+    width = whole_numbers(entries, "WIDTH")[0] if "WIDTH" in entries else points
+    kept = PcdHeader(stored_types(columns), width, points // width, parse_viewpoint(entries))
+    return to_scan(columns, wanted, kept)
+
+
+def parse_viewpoint(entries: dict[str, list[str]]) -> tuple[float, ...]:
+    """A pose that is not seven numbers is no reason to refuse the points."""
+    try:
+        pose = tuple(float(word.replace(",", ".")) for word in entries.get("VIEWPOINT", ()))
+    except ValueError:
+        return NO_POSE
+    return pose if len(pose) == len(NO_POSE) else NO_POSE
 
 
 def whole_numbers(entries: dict[str, list[str]], key: str) -> list[int]:

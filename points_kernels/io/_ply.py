@@ -1,16 +1,17 @@
 """Reading PLY vertices. numpy takes rows of one size, and plyfile those whose lists vary in length."""
 
 import io
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
 from ._ply_header import Element, Header, Property, parse_header
 from ._rows import parse_declared_rows
-from ._scan import Columns, check_count
+from ._scan import Columns, PlyHeader, Scan, check_count, stored_types, to_scan
 
 
-def read_ply(path: Path) -> Columns:
+def read_ply(path: Path, wanted: Sequence[str] | None) -> Scan:
     content = path.read_bytes()
     header = parse_header(content)
     vertex = next((element for element in header.elements if element.name == "vertex"), None)
@@ -19,9 +20,15 @@ def read_ply(path: Path) -> Columns:
     if vertex.rows == 0:
         raise ValueError("the file holds no points")
     if header.encoding == "ascii":
-        return read_ascii(content[header.size :], header, vertex)
+        columns = read_ascii(content[header.size :], header, vertex)
+    else:
+        columns = read_elements(memoryview(content)[header.size :], header, vertex)
+    comments, obj_info = map(tuple, header.remarks.values())
+    return to_scan(columns, wanted, PlyHeader(stored_types(columns), comments, obj_info))
 
-    body, columns = memoryview(content)[header.size :], []
+
+def read_elements(body: memoryview, header: Header, vertex: Element) -> Columns:
+    columns = []
     for element in header.elements:  # the others too, to notice a file that was cut
         arrays, size = read_binary(body, element, header.encoding)
         body = body[size:]

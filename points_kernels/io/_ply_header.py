@@ -8,6 +8,7 @@ import numpy as np
 from ._decode import decode_header
 
 START = re.compile(rb"(?:\xef\xbb\xbf)?ply[ \t]*(\r\n|\r|\n)", re.IGNORECASE)
+REMARK = re.compile(r"\s*(comment|obj_info)\s?(.*)")
 BYTE_ORDERS = {"ascii": "=", "binary_little_endian": "<", "binary_big_endian": ">"}
 WIDE_INTEGERS = {"int64": "i8", "uint64": "u8"}  # not in the standard, but written for labels and times
 
@@ -29,6 +30,7 @@ class Header(NamedTuple):
     elements: list[Element]
     size: int
     line_count: int
+    remarks: dict[str, list[str]]  # the lines under "comment" and under "obj_info"
 
 
 def parse_header(content: bytes) -> Header:
@@ -44,12 +46,13 @@ def parse_header(content: bytes) -> Header:
 
     encoding = None
     elements: list[Element] = []
+    remarks: dict[str, list[str]] = {"comment": [], "obj_info": []}
     for line in lines[1:]:
         match line.split():
             case []:
                 pass
-            case [word, *_] if word.startswith(("comment", "obj_info")):
-                pass
+            case _ if remark := REMARK.match(line):
+                remarks[remark[1]].append(remark[2])
             case ["format", name, _] if name in BYTE_ORDERS and not elements:
                 encoding = name
             case ["element", name, count] if count.isdecimal() and encoding:
@@ -63,7 +66,7 @@ def parse_header(content: bytes) -> Header:
                 raise ValueError(f"the header line {line[:80]!r} is unknown, or out of place")
     if encoding is None:
         raise ValueError("the header has no 'format' line")
-    return Header(encoding, elements, end.end(), len(lines) + 1)
+    return Header(encoding, elements, end.end(), len(lines) + 1, remarks)
 
 
 def dtype_of(kind: str, encoding: str) -> np.dtype:

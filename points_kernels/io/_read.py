@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -18,15 +18,22 @@ from ._scan import Columns, Scan, to_scan
 from ._sweeps import read_kitti, read_named_sweep, read_nuscenes
 from ._text import read_text
 
-READERS: dict[str, Callable[[Path], Columns]] = {
-    ".pcd.bin": read_nuscenes,  # before ".bin", which it also ends with
-    ".bin": read_kitti,
-    ".npy": read_npy,
+Reader = Callable[[Path, Sequence[str] | None], Scan]  # takes the fields to keep
+
+
+def without_header(read: Callable[[Path], Columns]) -> Reader:
+    return lambda path, wanted: to_scan(read(path), wanted)
+
+
+READERS: dict[str, Reader] = {
+    ".pcd.bin": without_header(read_nuscenes),  # before ".bin", which it also ends with
+    ".bin": without_header(read_kitti),
+    ".npy": without_header(read_npy),
     ".ply": read_ply,
     ".pcd": read_pcd,
     ".las": read_las,
     ".laz": read_las,
-    **dict.fromkeys(TEXT_SUFFIXES, read_text),
+    **dict.fromkeys(TEXT_SUFFIXES, without_header(read_text)),
 }
 NAMED_READERS: dict[str, Callable[..., Columns]] = {
     ".bin": read_named_sweep,
@@ -34,7 +41,9 @@ NAMED_READERS: dict[str, Callable[..., Columns]] = {
 }
 
 
-def read_points(path: str | os.PathLike[str], *, columns: Sequence[str] | None = None) -> Scan:
+def read_points(
+    path: str | os.PathLike[str], *, columns: Sequence[str] | None = None, fields: Iterable[str] | None = None
+) -> Scan:
     """Read a KITTI, nuScenes, NumPy, PLY, PCD, LAS, LAZ or delimited text file, chosen by its extension.
 
     Every point is kept, in the file's order, including those that are not finite.
@@ -43,14 +52,17 @@ def read_points(path: str | os.PathLike[str], *, columns: Sequence[str] | None =
         path: The file to read. Its extension may be in upper or lower case.
         columns: The name of every column of a `.bin` or text file, in order. These take the place of any
             header or default. They must include `"x"`, `"y"` and `"z"`, and `"_"` leaves a column out.
+        fields: The names of the fields to keep, in the order that you want them. By default all are kept.
+            LAS and LAZ are then read in less time and memory.
 
     Returns:
         A `Scan` of CPU tensors: the points as `xyz`, and the other numeric columns by name as `fields`.
+        Its `header` holds the rest of what the file says.
 
     Raises:
         ValueError: The file is empty, truncated, damaged, ambiguous or of an unknown format, or `columns`
-            does not fit it.
-        TypeError: `columns` is not a sequence of strings.
+            does not fit it, or it lacks one of `fields`.
+        TypeError: `columns` or `fields` is not a sequence of strings.
         OSError: The file cannot be opened.
         ImportError: The format needs a package from the `io` extra.
     """
@@ -58,11 +70,12 @@ def read_points(path: str | os.PathLike[str], *, columns: Sequence[str] | None =
     with path.open("rb") as file:
         is_empty = not file.read(1)
     reader = choose_reader(path, columns)
+    wanted = None if fields is None else checked_fields(fields)
     if is_empty:
         raise ValueError(f"{path}: the file is empty")
     try:
         with np.errstate(all="ignore"):  # unlike the warning filters, this belongs to one thread
-            return to_scan(reader(path))
+            return reader(path, wanted)
     except OSError:
         raise
     except ImportError as error:
@@ -76,7 +89,7 @@ def read_points(path: str | os.PathLike[str], *, columns: Sequence[str] | None =
         raise ValueError(f"{path}: {' '.join(cause.split())}") from error
 
 
-def choose_reader(path: Path, columns: Sequence[str] | None) -> Callable[[Path], Columns]:
+def choose_reader(path: Path, columns: Sequence[str] | None) -> Reader:
     reader = by_extension(path, READERS)
     if reader is None:
         raise ValueError(f"{path}: unknown extension; point files end in one of {' '.join(READERS)}")
@@ -85,7 +98,14 @@ def choose_reader(path: Path, columns: Sequence[str] | None) -> Callable[[Path],
     named_reader = by_extension(path, NAMED_READERS)
     if named_reader is None:
         raise ValueError(f"{path}: columns= is only for .bin and text files")
-    return partial(named_reader, names=checked_names(path, columns))
+    return without_header(partial(named_reader, names=checked_names(path, columns)))
+
+
+def checked_fields(fields: Iterable[str]) -> list[str]:
+    names = list(fields)
+    if isinstance(fields, str) or not all(isinstance(name, str) for name in names):
+        raise TypeError(f"fields= must be a list of names, such as ['intensity'], got {fields!r}")
+    return names
 
 
 def checked_names(path: Path, columns: Sequence[str]) -> list[str]:

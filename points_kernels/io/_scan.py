@@ -1,11 +1,15 @@
 """The result type, and the dtype rules that all formats share."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import DTypeLike
 
-from ._names import find_axes, number_repeats, tidy_where_distinct
+from ._las_header import LasHeader
+from ._names import choose_fields, field_names, find_axes
 
 Columns = list[tuple[str, np.ndarray]]
 
@@ -13,16 +17,54 @@ Columns = list[tuple[str, np.ndarray]]
 WIDER_DTYPES = {"uint16": "int32", "uint32": "int64", "uint64": "int64"}
 
 
-class Scan(NamedTuple):
-    """The points of one file, and their other values, as `read_points` returns them."""
+@dataclass(frozen=True)
+class PlyHeader:
+    types: dict[str, str]  # each property's name and dtype, as stored
+    comments: tuple[str, ...]
+    obj_info: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class PcdHeader:
+    types: dict[str, str]
+    width: int
+    height: int
+    viewpoint: tuple[float, ...]
+
+
+Header = LasHeader | PlyHeader | PcdHeader
+
+
+class Pair(NamedTuple):
+    xyz: torch.Tensor
+    fields: dict[str, torch.Tensor]
+
+
+class Scan(Pair):
+    """The points of one file, and their other values. It is a named tuple that unpacks as `xyz, fields`."""
 
     xyz: torch.Tensor
     """The points, `[N,3]`. They are float32, or float64 where the file holds more than float32 does."""
     fields: dict[str, torch.Tensor]
     """Every other numeric column, `[N]` or `[N,K]`, under its name in lower case."""
+    header: Header | None = None
+    """What a LAS, LAZ, PLY or PCD file says beside its points, such as its coordinate system, and otherwise
+    `None`. It is no part of the tuple. `write_points` keeps it if you pass the scan as `like`."""
+
+    def __new__(
+        cls, xyz: torch.Tensor, fields: dict[str, torch.Tensor], header: Header | None = None
+    ) -> "Scan":
+        scan = super().__new__(cls, xyz, fields)
+        scan.header = header
+        return scan
+
+    def _replace(self, **changes: Any) -> "Scan":
+        return Scan(**{**self._asdict(), "header": self.header, **changes})
+
+    __replace__ = _replace
 
 
-def to_scan(columns: Columns) -> Scan:
+def to_scan(columns: Columns, wanted: Sequence[str] | None, header: Header | None = None) -> Scan:
     names = [name for name, _ in columns]
     axes = find_axes(names)
     if any(columns[axis][1].ndim != 1 for axis in axes):
@@ -32,16 +74,35 @@ def to_scan(columns: Columns) -> Scan:
         raise ValueError("the file holds no points")
     xyz = xyz.astype(np.float32 if np.can_cast(xyz.dtype, np.float32) else np.float64, order="C", copy=False)
 
-    names = number_repeats(tidy_where_distinct(names, [name.lower() for name in names]))
-    fields = {name: to_tensor(name, columns[i][1]) for i, name in enumerate(names) if i not in axes}
-    return Scan(torch.from_numpy(xyz), fields)
+    present = {name: columns[i][1] for i, name in enumerate(field_names(names)) if i not in axes}
+    fields = {name: to_tensor(name, present[name]) for name in choose_fields(list(present), wanted)}
+    return Scan(torch.from_numpy(xyz), fields, header)
+
+
+def stored_types(columns: Columns) -> dict[str, str]:
+    return {name: values.dtype.name for name, values in columns}
 
 
 def to_tensor(name: str, values: np.ndarray) -> torch.Tensor:
     check_fits_torch(name, values)
-    # A dtype's name has no byte order, so the copy is native; it also lets go of a mapped file.
-    dtype = WIDER_DTYPES.get(values.dtype.name, values.dtype.name)
-    return torch.from_numpy(np.array(values, dtype=dtype, order="C"))
+    return torch.from_numpy(
+        np.array(values, torch_holds(values.dtype), order="C")
+    )  # lets go of a mapped file
+
+
+def torch_holds(dtype: np.dtype) -> str:
+    return WIDER_DTYPES.get(dtype.name, dtype.name)  # a dtype's name has no byte order
+
+
+def fits(values: np.ndarray, dtype: DTypeLike) -> bool:
+    """Whether `dtype` holds every one of `values` unchanged."""
+    if values.dtype == dtype:
+        return True
+    stored = values.astype(dtype)
+    same = (stored == values) & (
+        stored.astype(values.dtype) == values
+    )  # the first compares large ints as floats
+    return bool(same.all() or (same | (np.isnan(stored) & np.isnan(values))).all())
 
 
 def check_fits_torch(name: str, values: np.ndarray) -> None:

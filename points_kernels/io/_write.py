@@ -17,12 +17,12 @@ from ._formats import TEXT_SUFFIXES, by_extension, missing_package
 from ._las_writer import write_las
 from ._names import AXES
 from ._npy import write_npy
-from ._scan import Columns, check_fits_torch
+from ._scan import Columns, Header, Scan, check_fits_torch
 from ._writers import write_pcd, write_ply, write_text
 
 Array = torch.Tensor | np.ndarray
 
-WRITERS: dict[str, Callable[[BinaryIO, Columns], None]] = {
+WRITERS: dict[str, Callable[[BinaryIO, Columns, Header | None], None]] = {
     ".npy": write_npy,
     ".ply": write_ply,
     ".pcd": write_pcd,
@@ -32,7 +32,13 @@ WRITERS: dict[str, Callable[[BinaryIO, Columns], None]] = {
 }
 
 
-def write_points(path: str | os.PathLike[str], xyz: Array, fields: Mapping[str, Array] | None = None) -> None:
+def write_points(
+    path: str | os.PathLike[str],
+    xyz: Array,
+    fields: Mapping[str, Array] | None = None,
+    *,
+    like: Scan | None = None,
+) -> None:
     """Write a NumPy, PLY, PCD, LAS, LAZ or delimited text file, chosen by its extension.
 
     `read_points` gives the same values back, except that LAS and LAZ round coordinates to a step of 0.001 or
@@ -43,6 +49,8 @@ def write_points(path: str | os.PathLike[str], xyz: Array, fields: Mapping[str, 
         xyz: The points, `[N,3]`, as a tensor on any device or a NumPy array. There must be at least one.
         fields: Further values for each point, such as its intensity, by name. Each is `[N]`, or `[N,K]` if
             the format has vectors. None may be named x, y or z.
+        like: A `Scan` whose header to keep, if it was read from the same format. For LAS and LAZ that is the
+            coordinate system, scale, offset, point format and all other records. Its points are not used.
 
     Raises:
         ValueError: The extension is unknown, a shape is wrong, or the format cannot hold a field.
@@ -54,10 +62,12 @@ def write_points(path: str | os.PathLike[str], xyz: Array, fields: Mapping[str, 
     writer = by_extension(path, WRITERS)
     if writer is None:
         raise ValueError(f"{path}: cannot write this extension; use one of {' '.join(WRITERS)}")
+    if like is not None and not isinstance(like, Scan):
+        raise TypeError(f"like= must be a Scan, as read_points returns, got {type(like).__name__}")
     try:
         columns = to_columns(xyz, {} if fields is None else fields)
         with np.errstate(all="ignore"), replacing(path) as file:
-            writer(file, columns)
+            writer(file, columns, None if like is None else like.header)
     except OSError as error:  # it would name the temporary file, or none
         raise OSError(error.errno, error.strerror or str(error), str(path)) from error
     except ImportError as error:

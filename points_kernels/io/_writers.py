@@ -8,7 +8,7 @@ import numpy as np
 from ._names import AXES, LEFT_OUT
 from ._pcd import COLOUR_SHIFTS, is_packed_colour
 from ._rows import MAP_SCALE, beyond_float32, fits_float32
-from ._scan import Columns, to_records
+from ._scan import Columns, Header, to_records
 
 PLY_NAME = re.compile(r"[!-~]+")
 PCD_NAME = re.compile(r"[\w.-]+", re.ASCII)
@@ -18,7 +18,7 @@ TEXT_BATCH_ROWS = 1 << 16
 SMALLEST_SHORT = 1e-12  # below this, the reader cannot check nine digits exactly
 
 
-def write_ply(file: BinaryIO, columns: Columns) -> None:
+def write_ply(file: BinaryIO, columns: Columns, like: Header | None) -> None:
     import plyfile
 
     for name, values in columns:
@@ -50,7 +50,7 @@ def as_ply_type(name: str, values: np.ndarray) -> np.ndarray:
     raise ValueError(f"field {name!r} needs more than the 32 bits of PLY's integers; use PCD, LAS or .npy")
 
 
-def write_pcd(file: BinaryIO, columns: Columns) -> None:
+def write_pcd(file: BinaryIO, columns: Columns, like: Header | None) -> None:
     import pypcd4
 
     for name, values in columns:
@@ -91,7 +91,7 @@ def pack_colour(columns: Columns) -> Columns:
     ]
 
 
-def write_text(file: BinaryIO, columns: Columns, suffix: str) -> None:
+def write_text(file: BinaryIO, columns: Columns, like: Header | None, suffix: str) -> None:
     delimiter = DELIMITERS.get(suffix, " ")
     name_form = TEXT_WORD if delimiter == " " else rf"{TEXT_WORD}( {TEXT_WORD})*"
     for name, values in columns:

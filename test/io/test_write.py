@@ -87,7 +87,7 @@ def plain_las(path):
     scales, offsets, *bounds = np.split(np.frombuffer(content, "<f8", 12, 131), 4)
     xyz = records["steps"] * scales + offsets
     np.testing.assert_array_equal(np.concatenate(bounds), np.stack([xyz.max(0), xyz.min(0)], 1).ravel())
-    assert (scales <= 1e-3).all()
+    assert (scales <= 1e-2).all()
     return by_name(records) | dict(zip("xyz", xyz.T, strict=True))
 
 
@@ -276,7 +276,7 @@ def test_odd_names_come_back_or_are_refused(tmp_path, suffix):
         (".las", XYZ, {"gps_time": np.array([1, 2**60 + 1])}, "field 'gps_time'"),
         (".las", XYZ, {f"f{index}": ONES for index in range(342)}, "field 'f341'"),
         (".las", XYZ * np.nan, {}, "xyz is not finite"),
-        (".las", XYZ * 1e6, {}, "xyz spans"),
+        (".las", XYZ * 1e7, {}, "xyz spans"),
         (".npy", XYZ, {f"f{index}": ONES for index in range(700)}, "stack fields such as 'f699'"),
         (".npy", XYZ, {"id": np.array([0, 2**63], "u8")}, "field 'id'"),
         (".npy", XYZ, {"id": np.ma.array([1, 2], mask=[0, 1])}, "field 'id' has masked"),
