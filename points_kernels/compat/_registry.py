@@ -113,9 +113,14 @@ _MINKOWSKI_ENGINE = {
     ),
 }
 _PCDET_OPS = {
+    "det3d.ops.iou3d_nms.iou3d_nms_cuda": "pcdet_ops.iou3d_nms_cuda",
+    "mmdet3d.evaluation.functional.kitti_utils.rotate_iou": "_common.rotate_iou",
+    "pcdet.datasets.kitti.kitti_object_eval_python.rotate_iou": "_common.rotate_iou",
+    "pcdet.datasets.once.once_eval.iou_utils": "_common.rotate_iou",
     "pcdet.ops.bev_pool.bev_pool_ext": "pcdet_ops.bev_pool_ext",
     "pcdet.ops.ingroup_inds.ingroup_inds_cuda": "pcdet_ops.ingroup_inds_cuda",
     "pcdet.ops.iou3d_nms.iou3d_nms_cuda": "pcdet_ops.iou3d_nms_cuda",
+    "pcdet.ops.ioubev_nms.ioubev_nms_cuda": "pcdet_ops.ioubev_nms_cuda",
     "pcdet.ops.pointnet2.pointnet2_batch.pointnet2_batch_cuda": "_common.pointnet2_batch",
     "pcdet.ops.pointnet2.pointnet2_stack.pointnet2_stack_cuda": "pcdet_ops.pointnet2_stack_cuda",
     "pcdet.ops.roiaware_pool3d.roiaware_pool3d_cuda": "pcdet_ops.roiaware_pool3d_cuda",

@@ -38,9 +38,14 @@ assert Conv3d is spnn.Conv3d and F.devoxelize.calc_ti_weights is calc_ti_weights
 """
 IMPORTS = {
     "pcdet_ops": """
+from det3d.ops.iou3d_nms.iou3d_nms_cuda import boxes_iou_bev_cpu
+from mmdet3d.evaluation.functional.kitti_utils.rotate_iou import rotate_iou_gpu_eval
+from pcdet.datasets.kitti.kitti_object_eval_python.rotate_iou import rotate_iou_gpu_eval
+from pcdet.datasets.once.once_eval.iou_utils import rotate_iou_gpu_eval
 from pcdet.ops.bev_pool import bev_pool_ext
 from pcdet.ops.ingroup_inds import ingroup_inds_cuda
 from pcdet.ops.iou3d_nms import iou3d_nms_cuda
+from pcdet.ops.ioubev_nms.ioubev_nms_cuda import nms_gpu
 from pcdet.ops.pointnet2.pointnet2_batch import pointnet2_batch_cuda
 from pcdet.ops.pointnet2.pointnet2_stack import pointnet2_stack_cuda
 from pcdet.ops.roiaware_pool3d import roiaware_pool3d_cuda
