@@ -4,8 +4,8 @@ import sys
 from importlib import import_module
 
 from .._core.checks import Checker
-from ._finder import FALLBACK, FINDER
-from ._registry import LAYERS, modules_for
+from ._finder import EXTENSION, FINDER, Answer
+from ._registry import LAYERS, answers_for
 
 
 def install(*layers: str) -> None:
@@ -22,23 +22,24 @@ def install(*layers: str) -> None:
         ImportError: The original, or the other torchsparse layer, is already imported; or
             `torch_geometric` is, and needed the layer then. Nothing is installed.
     """
-    modules = modules_for(Checker("install"), layers)
+    answers = answers_for(Checker("install"), layers)
+    modules = {name: ours for name, ours in answers.items() if not name.startswith(EXTENSION)}
     for original, ours in modules.items():
         _check_name_is_free(original, ours)
     for layer in LAYERS.values():
         if layer.name in layers and layer.pyg_flag:
             _check_pyg_has_not_given_up(layer.name, layer.pyg_flag)
-    FINDER.add(modules)
+    FINDER.add(answers)
     for original in modules:
         if "." not in original:  # a child waits for its parent, whose import may be slow
             import_module(original)
 
 
-def _check_name_is_free(original: str, ours: str) -> None:
+def _check_name_is_free(original: str, ours: Answer) -> None:
     found = sys.modules.get(original)
     if found is None:
         sys.modules.pop(original, None)  # an entry of None would block the import
-    elif found is not sys.modules.get(ours) and not ours.endswith(FALLBACK):
+    elif found is not sys.modules.get(ours.module) and not ours.gives_way:
         raise ImportError(
             f"install: {original!r} is already imported, as {found!r}. Install one layer for it, before"
             " anything imports it"

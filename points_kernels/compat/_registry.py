@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from importlib.util import find_spec
 
 from .._core.checks import Checker
-from ._finder import FALLBACK
+from ._finder import EXTENSION, Answer
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,12 @@ class Layer:
     """The same for parts of the original's dependencies, which it answers to only if those are missing."""
     generated: Mapping[str, str] = field(default_factory=dict)
     """The same for files that the original's build writes, which it answers to only if it has not."""
+    gpu_only: Mapping[str, str] = field(default_factory=dict)
+    """The same for Python files of the original that need a GPU. Unasked, it answers if there is none."""
+    extensions: Mapping[str, str] = field(default_factory=dict)
+    """The same for the names that it answers to in `torch.utils.cpp_extension.load` and `load_inline`."""
+    by_name: bool = False
+    """Whether `run` uses it only if it is named, because it would change code that works without it."""
     pyg_flag: str | None = None
     """If some releases of PyG cannot do without it, the flag in which they note whether they found it."""
 
@@ -37,8 +43,15 @@ class Layer:
         """Every import path that it answers to here, with its module's path within `compat`."""
         top = {self.replaces: self.name} if self.replaces else {}
         missing = {path: module for path, module in self.companions.items() if _is_missing(path)}
-        fallbacks = {path: module + FALLBACK for path, module in self.generated.items()}
-        return {**top, **self.also, **missing, **fallbacks}
+        return {**top, **self.also, **missing, **self.generated, **self.gpu_only}
+
+    def answers(self) -> dict[str, Answer]:
+        """What the finder needs, for a layer that was asked for."""
+        modules = self.paths() | {EXTENSION + name: module for name, module in self.extensions.items()}
+        return {
+            name: Answer(f"{__package__}.{module}", gives_way=name in self.generated)
+            for name, module in modules.items()
+        }
 
 
 def _is_missing(path: str) -> bool:
@@ -153,7 +166,7 @@ LAYERS = {
             "torch_scatter", replaces="torch_scatter", aliases={"composite": ("logsumexp", "softmax", "std")}
         ),
         Layer("torchsparse", replaces="torchsparse", aliases=_TORCHSPARSE_2),
-        Layer("torchsparse_legacy", replaces="torchsparse", aliases=_TORCHSPARSE_1),
+        Layer("torchsparse_legacy", replaces="torchsparse", aliases=_TORCHSPARSE_1, by_name=True),
     )
 }
 
@@ -161,20 +174,37 @@ LAYERS = {
 ON_REQUEST = {"pointnet2._ext": "pointnet2_ops._ext"}
 
 
-def modules_for(check: Checker, names: Iterable[str]) -> dict[str, str]:
-    """For each import path that these layers answer to, the full name of our module."""
-    modules: dict[str, str] = {}
+def answers_for(check: Checker, names: Iterable[str]) -> dict[str, Answer]:
+    """For each import path or extension of these layers, the module of ours that stands in for it."""
+    answers: dict[str, Answer] = {}
     claimants: dict[str, str] = {}
     for name in names:
         if check.choice("layer", name, (*LAYERS, *ON_REQUEST)) in LAYERS:
-            paths = LAYERS[name].paths()
+            claimed = LAYERS[name].answers()
         else:
-            paths = {name: ON_REQUEST[name]}
-        for path, module in paths.items():
+            claimed = {name: Answer(f"{__package__}.{ON_REQUEST[name]}")}
+        for path in claimed:
             rival = claimants.setdefault(path, name)
             if rival != name:
                 raise check.error(f"both {rival} and {name} import as {path!r}; name only one")
-            modules[path] = f"{__package__}.{module}"
-    if not modules:
+        answers |= claimed
+    if not answers:
         raise check.error(f"name at least one of {', '.join(map(repr, LAYERS))}")
-    return modules
+    return answers
+
+
+def unasked_answers(has_gpu: bool) -> dict[str, Answer]:
+    """The same for `run` with no list of layers, where ours give way to whatever could do the work."""
+    answers = {}
+    for layer in LAYERS.values():
+        if layer.by_name:
+            continue
+        for name, answer in layer.answers().items():
+            needs_gpu = name in layer.gpu_only or name.startswith(EXTENSION)
+            answers[name] = Answer(
+                answer.module,
+                gives_way=has_gpu or not needs_gpu,
+                makes_parents=name in layer.companions,
+                unasked=layer.name,
+            )
+    return answers
