@@ -127,9 +127,6 @@ _MINKOWSKI_ENGINE = {
 }
 _PCDET_OPS = {
     "det3d.ops.iou3d_nms.iou3d_nms_cuda": "pcdet_ops.iou3d_nms_cuda",
-    "mmdet3d.evaluation.functional.kitti_utils.rotate_iou": "_common.rotate_iou",
-    "pcdet.datasets.kitti.kitti_object_eval_python.rotate_iou": "_common.rotate_iou",
-    "pcdet.datasets.once.once_eval.iou_utils": "_common.rotate_iou",
     "pcdet.ops.bev_pool.bev_pool_ext": "pcdet_ops.bev_pool_ext",
     "pcdet.ops.ingroup_inds.ingroup_inds_cuda": "pcdet_ops.ingroup_inds_cuda",
     "pcdet.ops.iou3d_nms.iou3d_nms_cuda": "pcdet_ops.iou3d_nms_cuda",
@@ -139,12 +136,23 @@ _PCDET_OPS = {
     "pcdet.ops.roiaware_pool3d.roiaware_pool3d_cuda": "pcdet_ops.roiaware_pool3d_cuda",
     "pcdet.ops.roipoint_pool3d.roipoint_pool3d_cuda": "pcdet_ops.roipoint_pool3d_cuda",
 }
+_SCORING = {
+    "mmdet3d.evaluation.functional.kitti_utils.rotate_iou": "_common.rotate_iou",
+    "pcdet.datasets.kitti.kitti_object_eval_python.rotate_iou": "_common.rotate_iou",
+    "pcdet.datasets.once.once_eval.iou_utils": "_common.rotate_iou",
+}
 
 LAYERS = {
     layer.name: layer
     for layer in (
         Layer("MinkowskiEngine", replaces="MinkowskiEngine", aliases=_MINKOWSKI_ENGINE),
-        Layer("pcdet_ops", replaces=None, also=_PCDET_OPS, generated={"pcdet.version": "pcdet_ops.version"}),
+        Layer(
+            "pcdet_ops",
+            replaces=None,
+            also=_PCDET_OPS,
+            generated={"pcdet.version": "pcdet_ops.version"},
+            gpu_only=_SCORING,
+        ),
         Layer(
             "pointnet2_ops",
             replaces="pointnet2_ops",
