@@ -8,6 +8,8 @@
 
 #include <string>
 
+#include "os.h"
+
 #define PK_PRAGMA(text) _Pragma(#text)
 #ifdef __clang__
 #define PK_TARGET_PUSH(features) \
@@ -39,16 +41,22 @@
 #define PK_REGISTER_CPU_OPS STABLE_TORCH_LIBRARY_IMPL(points_kernels, CPU, library)
 #define PK_CPU_OP(name)                    \
   if (pk::active_isa() == pk::Isa::PK_ISA) \
-  library.impl(#name, TORCH_BOX(&pk::PK_ISA::name))
+  library.impl(#name, pk::called_by_torch<TORCH_BOX(&pk::PK_ISA::name)>)
 
 namespace pk {
 
 enum class Isa { baseline, avx2, avx512 };
 
-// The widest set that this machine has and POINTS_KERNELS_CPU_ISA allows.
+// The widest set that was built, that this machine has and that POINTS_KERNELS_CPU_ISA allows.
 Isa active_isa();
+
+// Whether the active set is avx512, on a processor that also has AVX512_BF16.
+bool has_bf16_dot_products();
 
 // Throws if POINTS_KERNELS_CPU_ISA names no set. The Python module calls it from outside the library.
 [[gnu::visibility("default")]] std::string active_isa_name();
+
+// The set that would be active if the build had them all.
+[[gnu::visibility("default")]] std::string best_isa_name();
 
 }  // namespace pk

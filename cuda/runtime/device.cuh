@@ -206,7 +206,9 @@ inline void check_status(cudaError_t error, const std::string& op) {
   if (error == cudaErrorNoKernelImageForDevice) {
     message += "; reinstall points-kernels with this GPU in TORCH_CUDA_ARCH_LIST";
   } else if (error == cudaErrorInsufficientDriver) {
-    message += "; update the driver, or reinstall points-kernels with an older nvcc";
+    message +=
+        "; points-kernels was built with a newer CUDA than your driver's. Update the driver (the wheels need "
+        "580), or install points-kernels from source with an older nvcc. CPU tensors work as it is";
   }
   throw std::runtime_error(message);
 }
