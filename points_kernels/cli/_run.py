@@ -1,24 +1,33 @@
 """Run an unedited program, and its subprocesses, on drop-in layers."""
 
 import argparse
+import json
 import os
 import signal
+from typing import NoReturn
+
+import torch
 
 from .._core.checks import Checker
-from ..compat._registry import LAYERS, ON_REQUEST, modules_for
+from ..compat._finder import Answer
+from ..compat._registry import LAYERS, ON_REQUEST, answers_for, unasked_answers
 from ._errors import UserError
-from ._startup.sitecustomize import FOLDER, VARIABLE
+from ._startup.sitecustomize import ANSWERS, FOLDER
+
+_BY_NAME = [*(layer.name for layer in LAYERS.values() if layer.by_name), *ON_REQUEST]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s --with LAYER,... -- COMMAND..."
+    parser.usage = "%(prog)s [--with LAYER,...] -- COMMAND..."
+    usual = [name for name in LAYERS if name not in _BY_NAME]
     parser.add_argument(
         "--with",
         dest="layers",
         action="append",
-        required=True,
+        default=[],
         metavar="LAYER,...",
-        help=f"any of {', '.join([*LAYERS, *ON_REQUEST])}",
+        help=f"by default, these layers answer any import that nothing else can: {', '.join(usual)}. Name"
+        f" some to use only those, whatever is installed. These come only if named: {', '.join(_BY_NAME)}",
     )
     parser.add_argument(
         "program", nargs=argparse.REMAINDER, metavar="COMMAND", help="the program and its arguments"
@@ -26,33 +35,46 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    """Replaces this process with the program, so its signals, streams and exit status need no forwarding."""
-    environment = _environment([name.strip() for names in args.layers for name in names.split(",")])
+    layers = [name.strip() for names in args.layers for name in names.split(",")]
+    environment = _environment(_answers(layers))
     program = args.program[1:] if args.program[:1] == ["--"] else args.program
     if not program or not program[0]:
-        raise UserError("run: give the command after `--`, as in `run --with spconv -- python train.py`")
-    # Python ignores these two, and the program would inherit that.
-    handlers = {number: signal.signal(number, signal.SIG_DFL) for number in (signal.SIGPIPE, signal.SIGXFSZ)}
+        raise UserError("run: give the command after `--`, as in `run -- python train.py`")
     try:
-        os.execvpe(program[0], program, environment)
+        _become(program, environment)
     except OSError as error:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
         hint = f"; try `-- python {program[0]}`" if program[0].endswith(".py") else ""
         raise UserError(f"run: cannot start {program[0]!r}: {error.strerror}{hint}") from None
 
 
-def _environment(layers: list[str]) -> dict[str, str]:
+def _become(program: list[str], environment: dict[str, str]) -> NoReturn:
+    """Replaces this process with the program, so its signals, streams and exit status need no forwarding."""
+    # Python ignores these two, and the program would inherit that.
+    handlers = {number: signal.signal(number, signal.SIG_DFL) for number in (signal.SIGPIPE, signal.SIGXFSZ)}
     try:
-        modules = modules_for(Checker("run"), layers)
+        os.execvpe(program[0], program, environment)
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
+
+def _answers(layers: list[str]) -> dict[str, Answer]:
+    try:
+        asked = answers_for(Checker("run"), layers) if layers else {}
     except ValueError as error:
         raise UserError(str(error)) from None
+    if set(layers) <= set(_BY_NAME):
+        return unasked_answers(has_gpu=torch.cuda.is_available()) | asked
+    return asked
+
+
+def _environment(answers: dict[str, Answer]) -> dict[str, str]:
     if os.pathsep in FOLDER:
         raise UserError(f"run: PYTHONPATH cannot hold {FOLDER}, which has {os.pathsep!r} in its name")
-    # The layers of an enclosing `run` stay, and where both answer to a name the later entry wins.
-    pairs = [os.environ.get(VARIABLE), *(f"{original}={ours}" for original, ours in modules.items())]
+    # The layers of an enclosing `run` stay, and where both name a layer for an import the later entry wins.
+    entries = [os.environ.get(ANSWERS), *(f"{name}={json.dumps(ours)}" for name, ours in answers.items())]
     paths = [FOLDER, os.environ.get("PYTHONPATH")]
     return os.environ | {
-        VARIABLE: ",".join(filter(None, pairs)),
+        ANSWERS: ";".join(filter(None, entries)),
         "PYTHONPATH": os.pathsep.join(filter(None, paths)),
     }

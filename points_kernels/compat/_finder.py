@@ -15,7 +15,6 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
-FALLBACK = "?"  # follows the name of a module of ours that gives way to a real one
 EXTENSION = "load:"  # precedes a name that is given to `cpp_extension.load`, and not to `import`
 _CPP_EXTENSION = "torch.utils.cpp_extension"
 _ANNOUNCED = "POINTS_KERNELS_RUN_ANNOUNCED"  # in the environment, so that workers do not repeat the line
@@ -84,10 +83,6 @@ class _Finder(MetaPathFinder):
         self.hooks: dict[str, Hook] = {}  # by the name of a real module
 
     def add(self, answers: Mapping[str, Answer]) -> None:
-        answers = {
-            name: Answer(ours.removesuffix(FALLBACK), FALLBACK in ours) if isinstance(ours, str) else ours
-            for name, ours in answers.items()
-        }
         for name, answer in answers.items():
             if not answer.unasked or self.layers.get(name, answer).unasked:  # what was asked for stays
                 self.layers[name] = answer

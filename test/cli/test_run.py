@@ -135,7 +135,7 @@ def test_an_inner_run_adds_to_the_outer_ones_layers(monkeypatch, reported, tmp_p
         (["--with", "torchsparse,torchsparse_legacy", "--", "false"], "name only one"),
         (["--with", "spconv"], "give the command"),
         (["--with", "spconv", "--"], "give the command"),
-        (["--", "false"], "--with"),
+        ([], "give the command"),
         (["--with", "spconv", "--", "./absent"], "cannot start './absent': No such file"),
         (["--with", "spconv", "--", "./absent.py"], "try `-- python ./absent.py`"),
     ],

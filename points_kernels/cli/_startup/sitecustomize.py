@@ -1,7 +1,7 @@
 """Python runs this as it starts, in every process below `python -m points_kernels run`.
 
-It imports only what Python has loaded by then, so a process that uses no layer pays for none. For the same
-reason its annotations are strings.
+It imports only what Python has loaded by then, so a process that uses neither torch nor a layer pays for
+neither. For the same reason its annotations are strings.
 """
 
 import os
@@ -13,35 +13,41 @@ if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
     from types import ModuleType
 
-VARIABLE = "POINTS_KERNELS_RUN_MODULES"  # holds original=ours,original=ours,...
+ANSWERS = "POINTS_KERNELS_RUN_MODULES"  # holds name=JSON;name=JSON;... with the fields of an `Answer`
 FOLDER = os.path.dirname(os.path.abspath(__file__))
 _PACKAGE = os.path.dirname(os.path.dirname(FOLDER))
 
 
-class _DormantFinder:
-    """Gives its place to the layers' finder, when the first of their names is imported."""
+def _load_by_path(*path: str) -> "ModuleType":
+    """Importing the package would load torch, and do so while Python's global import lock is held."""
+    from importlib.util import module_from_spec, spec_from_file_location
 
-    def __init__(self, modules: "dict[str, str]") -> None:
-        self._modules = modules
-        self._roots = {name.partition(".")[0] for name in modules}
+    spec = spec_from_file_location(path[-1].removesuffix(".py"), os.path.join(_PACKAGE, *path))
+    assert spec is not None and spec.loader is not None
+    module = module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+class _DormantFinder:
+    """Gives its place to the layers' finder, when torch or the first of their names is imported."""
+
+    def __init__(self) -> None:
+        self._entries = [entry.split("=") for entry in os.environ.get(ANSWERS, "").split(";") if entry]
+        self._roots = {"torch", "torch_geometric", *(name.partition(".")[0] for name, _ in self._entries)}
 
     def find_spec(
         self, name: str, path: "Sequence[str] | None" = None, target: "ModuleType | None" = None
     ) -> "ModuleSpec | None":
         if name.partition(".")[0] not in self._roots:
             return None
-        from importlib.util import find_spec, module_from_spec, spec_from_file_location
+        import json
 
-        if find_spec("points_kernels") is None:  # `run` was started in a source folder
-            sys.path.append(os.path.dirname(_PACKAGE))
-        # By path, since importing the package would load torch while Python's global import lock is held.
-        spec = spec_from_file_location("_finder", os.path.join(_PACKAGE, "compat", "_finder.py"))
-        assert spec is not None and spec.loader is not None
-        module = module_from_spec(spec)
-        spec.loader.exec_module(module)
-        sys.meta_path[sys.meta_path.index(self)] = module.FINDER
-        module.FINDER.add(self._modules)
-        return module.FINDER.find_spec(name, path, target)
+        finder = _load_by_path("compat", "_finder.py")
+        sys.meta_path[sys.meta_path.index(self)] = finder.FINDER
+        for original, fields in self._entries:
+            finder.FINDER.add({original: finder.Answer(*json.loads(fields))})
+        return finder.FINDER.find_spec(name, path, target)
 
 
 def _run_the_shadowed_sitecustomize() -> None:
@@ -57,6 +63,5 @@ def _run_the_shadowed_sitecustomize() -> None:
 
 
 if __name__ == "sitecustomize":
-    _pairs = [pair.partition("=") for pair in os.environ.get(VARIABLE, "").split(",") if pair]
-    sys.meta_path.insert(0, _DormantFinder({original: ours for original, _, ours in _pairs}))
+    sys.meta_path.insert(0, _DormantFinder())
     _run_the_shadowed_sitecustomize()
