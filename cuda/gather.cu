@@ -83,7 +83,7 @@ void gather_in_pieces(const Device& device, const GatherArgs& args) {
               args.idx, args.out, FeatureLayout(args.dense, args.queries * args.neighbours, pieces));
 }
 
-// Only the derivative reads the last argument.
+// Stored programs pass the last argument, which has no effect.
 Tensor gather(Tensor features, Tensor idx, StringArg caller, bool /*low_precision_atomics*/) {
   const GatherArgs args(caller.c_str(), features, idx);
   const Device device(args);

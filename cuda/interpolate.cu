@@ -13,6 +13,10 @@
 namespace pk::gpu {
 namespace {
 
+// A running float32 sum of up to this many terms is within 1 part in 10,000 or so.
+constexpr int kLongSum = 1 << 13;
+constexpr int kOrderedRun = 1 << 10;  // a deterministic sum adds up runs of this many terms
+
 // Which points each query touches, and how strongly.
 template <class Acc>
 struct Links {
@@ -25,13 +29,13 @@ struct Links {
 
   PK_DEVICE Acc weight_of(int64_t link) const { return weight ? weight[link] : 1; }
 
-  // Calls `body(where the point's features start, weight)` for each neighbour that is there.
+  // Calls `body(link, where the point's features start)` for each neighbour that is there.
   template <class Body>
   PK_DEVICE void for_each_neighbour(int64_t cloud, int64_t query, const Body& body) const {
     for (int64_t link = query * neighbours; link < (query + 1) * neighbours; ++link) {
       const int64_t row = checked_index(idx[link], points.rows);
       if (row >= 0) {
-        body(points.start(cloud, row), weight_of(link));
+        body(link, points.start(cloud, row));
       }
     }
   }
@@ -69,26 +73,53 @@ __global__ void interpolate_kernel(ThreadMap thread_map, Links<acc_t<T>> links, 
   }
   const int64_t cloud = links.queries.cloud_of(tile.item);
   RowPart<acc_t<T>> sums = {tile};
-  links.for_each_neighbour(cloud, tile.item, [&](int64_t start, acc_t<T> weight) {
-    sums.add(weight, features + start, links.points.channel_pitch);
+  links.for_each_neighbour(cloud, tile.item, [&](int64_t link, int64_t start) {
+    sums.add(links.weight_of(link), features + start, links.points.channel_pitch);
   });
   sums.store(out + links.queries.start_of_item(cloud, tile.item), links.queries.channel_pitch);
 }
 
-template <class T, class Total>
+// Follows an atomic addition of `term` to a sum that was `before`. A float32 sum of very many terms drifts,
+// since like terms round alike. So a term far below its sum is rounded stochastically, which has no bias: if
+// it lost a tenth of the sum's last place, then one time in ten it adds a whole one.
+template <class Acc>
+PK_DEVICE void undo_rounding_bias(Acc* sum, Acc before, Acc term, uint32_t link) {
+  if constexpr (std::is_same_v<Acc, float>) {
+    constexpr uint32_t kGoldenRatio = 0x9e3779b9;  // its multiples cover 32 bits evenly
+    constexpr uint32_t kExponentBits = 0x7f800000;
+    uint32_t dither = link;
+    while (fabsf(term) * kLongSum < fabsf(before)) {  // other threads may grow the sum, and so round this too
+      const float after = before + term;
+      const float lost = term - (after - before);
+      const float last_place = bits_as<float>(bits_as<uint32_t>(after) & kExponentBits) * 0x1p-23f;
+      dither *= kGoldenRatio;
+      if (!(dither * 0x1p-32f * last_place < fabsf(lost))) {  // as also if the sum is not finite
+        return;
+      }
+      term = lost > 0 ? last_place : -last_place;
+      before = atomicAdd(sum, term);
+    }
+  }
+}
+
+template <class T>
 __global__ void spread_atomic_kernel(ThreadMap thread_map, Links<acc_t<T>> links, Ptr<const T> values,
-                                     Ptr<Total> totals, int64_t count) {
+                                     Ptr<acc_t<T>> totals) {
+  using Acc = acc_t<T>;
   const ThreadTile tile = thread_map.tile();
   if (tile.count <= 0) {
     return;
   }
   const int64_t cloud = links.queries.cloud_of(tile.item);
-  RowPart<acc_t<T>> own = {tile};
+  RowPart<Acc> own = {tile};
   own.add(1, values + links.queries.start_of_item(cloud, tile.item), links.queries.channel_pitch);
-  links.for_each_neighbour(cloud, tile.item, [&](int64_t start, acc_t<T> weight) {
-    tile.for_each_channel([&](int i, int64_t c) {
-      atomic_add<Total>(totals, start + c * links.points.channel_pitch, count, Total(weight * own.values[i]));
-    });
+  links.for_each_neighbour(cloud, tile.item, [&](int64_t link, int64_t start) {
+    const Acc weight = links.weight_of(link);
+    const auto total = [&](int64_t c) { return totals + (start + c * links.points.channel_pitch); };
+    Acc before[ThreadTile::kChannels];  // all additions come first, so that they are in flight together
+    tile.for_each_channel([&](int i, int64_t c) { before[i] = atomicAdd(total(c), weight * own.values[i]); });
+    tile.for_each_channel(
+        [&](int i, int64_t c) { undo_rounding_bias(total(c), before[i], weight * own.values[i], link); });
   });
 }
 
@@ -113,7 +144,9 @@ __global__ void __launch_bounds__(kStagingThreads)
     const Acc weight = links.weight_of(link);
 #pragma unroll 1
     for (int c = 0; row >= 0 && c < block.channels; ++c) {
-      atomicAdd(&sums[c * points + row], weight * Acc(value[c * queries]));
+      Acc* sum = &sums[c * points + row];
+      const Acc term = weight * Acc(value[c * queries]);
+      undo_rounding_bias(sum, atomicAdd(sum, term), term, link);
     }
   }
   __syncthreads();
@@ -140,12 +173,15 @@ __global__ void spread_deterministic_kernel(ThreadMap thread_map, Links<acc_t<T>
   }
   const int64_t cloud = links.points.cloud_of(tile.item);
   RowPart<acc_t<T>> sums = {tile};
-  const int64_t begin = starts[tile.item];
   const int64_t end = starts[tile.item + 1];
-  for (int64_t at = begin; at < end; ++at) {
-    const int64_t link = positions[at];
-    const int64_t start = links.queries.start_of_item(cloud, link / links.neighbours);
-    sums.add(links.weight_of(link), values + start, links.queries.channel_pitch);
+  for (int64_t begin = starts[tile.item]; begin < end; begin += kOrderedRun) {
+    RowPart<acc_t<T>> run = {tile};
+    for (int64_t at = begin; at < min(end, begin + kOrderedRun); ++at) {
+      const int64_t link = positions[at];
+      const int64_t start = links.queries.start_of_item(cloud, link / links.neighbours);
+      run.add(links.weight_of(link), values + start, links.queries.channel_pitch);
+    }
+    tile.for_each_channel([&](int i, int64_t) { sums.values[i] += run.values[i]; });
   }
   sums.store(out + links.points.start_of_item(cloud, tile.item), links.points.channel_pitch);
 }
@@ -190,31 +226,28 @@ Tensor interpolate(Tensor features, Tensor idx, Tensor weight) {
   });
 }
 
-// Half values meet in float32, unless `low_precision_atomics` says that few will meet.
+// Half values meet in float32.
 Tensor spread(Tensor values, Tensor idx, OptionalTensor weight, int64_t size, bool deterministic,
-              bool low_precision_atomics) {
+              bool /*low_precision_atomics*/) {
   return dispatch_features("spread", values, [&]<class T>() {
     const SpreadArgs<T> args("spread", values, idx, weight, size);
     const Device device(args);
     const Links<acc_t<T>> links(args, args.weight);
-    const auto add_into = [&]<class Total>(const View<Total>& totals) {
+    const auto add_into = [&](const View<acc_t<T>>& totals) {
       device.zero(totals);
-      if constexpr (std::is_same_v<Total, acc_t<T>>) {
-        if (const Staging staging(device, args, kStagedValues<Total>); staging.pays()) {
-          return staging.launch(device, spread_staged_kernel<T>, links, args.values, totals);
-        }
+      if (const Staging staging(device, args, kStagedValues<acc_t<T>>); staging.pays()) {
+        return staging.launch(device, spread_staged_kernel<T>, links, args.values, totals);
       }
-      thread_map_of(args, args.queries)
-          .launch(device, spread_atomic_kernel<T, Total>, links, args.values, totals, totals.numel());
+      thread_map_of(args, args.queries).launch(device, spread_atomic_kernel<T>, links, args.values, totals);
     };
     if (deterministic) {
       const InvertedIndex inverse(device, args.idx, args.clouds, size);
       thread_map_of(args, size)
           .launch(device, spread_deterministic_kernel<T>, links, inverse.starts, inverse.positions,
                   args.values, args.out);
-    } else if (low_precision_atomics || std::is_same_v<T, acc_t<T>>) {
+    } else if constexpr (std::is_same_v<T, acc_t<T>>) {
       add_into(args.out);
-    } else if constexpr (!std::is_same_v<T, acc_t<T>>) {
+    } else {
       const auto totals = device.scratch<float>(args.out.numel());
       add_into(totals);
       device.launch_threads(narrow_kernel<T>, totals.numel(), totals, totals.numel(), args.out);

@@ -23,8 +23,6 @@
 #ifdef PK_EMULATED
 #include <emulated_device.h>  // its own version of everything down to the #endif
 #else
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
 #include <torch/csrc/stable/accelerator.h>
 
 #include "os.h"
@@ -169,34 +167,6 @@ PK_DEVICE int64_t thread_number() { return int64_t{blockIdx.x} * blockDim.x + th
 PK_DEVICE int64_t warp_number() { return thread_number() / kWarpSize; }
 PK_DEVICE int lane() { return threadIdx.x % kWarpSize; }
 PK_DEVICE int warp_in_block() { return threadIdx.x / kWarpSize; }
-
-// Adds to one of `count` sums.
-template <class T>
-PK_DEVICE void atomic_add(T* sums, int64_t at, int64_t count, T value) {
-  if constexpr (sizeof(T) > 2) {
-    atomicAdd(sums + at, value);
-  } else {
-    // The hardware adds 16-bit values only in pairs; a single one takes a compare-and-swap loop. So the
-    // neighbour gets -0, which changes no value. An odd last sum has no neighbour.
-    constexpr bool kHalf = std::is_same_v<T, Half>;
-    using One = std::conditional_t<kHalf, __half, __nv_bfloat16>;
-    using Two = std::conditional_t<kHalf, __half2, __nv_bfloat162>;
-    const auto from_bits = [](uint16_t bits) {
-      if constexpr (kHalf) {
-        return __ushort_as_half(bits);
-      } else {
-        return __ushort_as_bfloat16(bits);
-      }
-    };
-    const One own = from_bits(value.x);
-    const One nothing = from_bits(0x8000);
-    if ((at | 1) < count) {
-      atomicAdd(reinterpret_cast<Two*>(sums) + at / 2, at % 2 ? Two{nothing, own} : Two{own, nothing});
-    } else {
-      atomicAdd(reinterpret_cast<One*>(sums) + at, own);
-    }
-  }
-}
 
 inline void check_status(cudaError_t error, const std::string& op) {
   if (error == cudaSuccess) {

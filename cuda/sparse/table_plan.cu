@@ -22,14 +22,10 @@ struct KeyedMask {
     if (thread_number() >= table.outputs) {
       return;
     }
-    const int32_t* rank = table.ranks + thread_number();
-    for (int tap = 0; tap < table.taps; ++tap, rank += table.outputs) {
-      if (*rank < 0) {
-        continue;
-      }
+    table.for_each_neighbour(thread_number(), [&](int tap, int32_t) {
       mask |= 1u << tap;
       key ^= tap_keys[tap];  // a mask's place is the exclusive or of its bits' places
-    }
+    });
   }
 
   uint32_t mask = 0;

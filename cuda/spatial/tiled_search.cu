@@ -66,13 +66,13 @@ struct SearchStage {
     const int64_t row = min(point_rows.begin + threadIdx.x, point_rows.end - 1);
 #pragma unroll
     for (int plane = 0; plane < kPlanesPerStage; ++plane) {
-      copy(points[plane][threadIdx.x], planes.at(first_plane + plane, row));
+      copy_chunk<T>(points[plane][threadIdx.x], &planes.at(first_plane + plane, row), true);
     }
     if (threadIdx.x < kPlanesPerStage * kTileCentres) {
       const int plane = threadIdx.x / kTileCentres;
       const int centre = threadIdx.x % kTileCentres;
-      copy(centres[plane][centre],
-           planes.at(first_plane + plane, min(centre_rows.begin + centre, centre_rows.end - 1)));
+      const int64_t centre_row = min(centre_rows.begin + centre, centre_rows.end - 1);
+      copy_chunk<T>(centres[plane][centre], &planes.at(first_plane + plane, centre_row), true);
     }
   }
 
@@ -93,14 +93,6 @@ struct SearchStage {
         }
       }
     }
-  }
-
- private:
-  PK_DEVICE static void copy(Chunk<T>& to, const Chunk<T>& from) {
-    if (ptx::is_sm80()) {
-      return ptx::cp_async(&to, &from, true);
-    }
-    to = from;
   }
 };
 

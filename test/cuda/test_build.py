@@ -77,13 +77,6 @@ def test_convolution_runs_on_tensor_cores(dtype, opcode):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(("dtype", "opcode"), [("Half", "F16x2"), ("BFloat16", "BF16x2")])
-def test_half_gradients_are_added_by_the_hardwares_paired_atomics(dtype, opcode):
-    require("sm_90" in architectures(), "a build for sm_90")
-    assert having("sm_90", rf"(RED|ATOM)G?\.E\.ADD\.{opcode}") == named(f"atomic_kernel<{dtype}, {dtype}>")
-
-
-@pytest.mark.full
 def test_host_code_cannot_read_device_memory(tmp_path):
     from torch.utils.cpp_extension import include_paths
 

@@ -114,24 +114,29 @@ def test_only_deterministic_mode_makes_gradients_independent_of_thread_order(det
     assert all(torch.equal(results[0], other) for other in results) == deterministic
 
 
-@pytest.mark.parametrize(("dtype", "name"), [(torch.float16, "Half"), (torch.bfloat16, "BFloat16")])
-def test_gather_operation_alone_adds_in_half(dtype, name):
-    features = torch.zeros(2, 1, dtype=dtype, requires_grad=True)
-    with emulated() as gpu:
-        pk.gather_operation(features, torch.tensor([1, 1, 1])).sum().backward()
-    assert gpu.launched(f"spread_atomic_kernel<{name}, {name}>") and features.grad.tolist() == [[0], [3]]
-
-
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_paired_half_atomics_leave_their_neighbours_alone(on_gpu, dtype):
-    """Five sums, so the last has no neighbour."""
-    grad = torch.tensor([[torch.inf], [2], [3], [4], [5]], dtype=dtype)
-    with on_gpu() as gpu:
-        features = torch.zeros(5, 1, dtype=dtype, device=gpu.device, requires_grad=True)
-        pk.gather_operation(features, torch.tensor([1, 2, 2, 4, 4], device=gpu.device)).backward(
-            grad.to(gpu.device)
-        )
-    assert features.grad.flatten().tolist() == [0, torch.inf, 5, 0, 9]
+def test_half_gradients_are_added_in_float32(device, dtype):
+    features = torch.zeros(2, 1, dtype=dtype, device=device, requires_grad=True)
+    pk.gather_operation(features, torch.ones(4096, dtype=torch.int64, device=device)).sum().backward()
+    assert features.grad.tolist() == [[0], [4096]]
+
+
+@pytest.mark.parametrize("route", ["atomic", "staged", "deterministic"])
+def test_a_gradient_that_many_rows_share_does_not_drift(on_gpu, route):
+    """A plain running sum would be off by 1 part in 400."""
+    shape, idx = (1, 3, 2) if route == "staged" else (2, 3), torch.zeros(500, 500, dtype=torch.int64)
+    terms = torch.tensor([0.1, -1 / 3, torch.inf])
+    torch.use_deterministic_algorithms(route == "deterministic")
+    try:
+        with on_gpu() as gpu:
+            features = torch.zeros(shape, device=gpu.device, requires_grad=True)
+            groups = pk.grouping_operation(features, idx.expand(*shape[:-2], -1, -1).to(gpu.device))
+            (groups.movedim(1 if route == "staged" else 2, -1) * terms.to(gpu.device)).sum().backward()
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert gpu.launched(f"spread_{route}")
+    sums = features.grad[0, :, 0] if route == "staged" else features.grad[0]
+    torch.testing.assert_close(sums.cpu(), terms * idx.numel(), rtol=3e-5, atol=0)
 
 
 def test_float32_atomics_flush_subnormals(on_gpu):
@@ -158,15 +163,6 @@ def test_gathering_rows_that_start_off_a_vector_boundary(device, offset):
     storage, idx = torch.randn(offset + 80).half(), torch.randint(-1, 10, (25,))
     features = storage.to(device)[offset:].view(10, 8)
     assert_equal(pk.gather_operation(features, idx.to(device)), oracles.group(features.cpu(), idx))
-
-
-@pytest.mark.parametrize(("flags", "totals"), [((), "float"), ((False,), "float"), ((True,), "Half")])
-def test_a_gathers_label_does_not_choose_its_precision(flags, totals):
-    features, idx = torch.ones(2, 1, dtype=torch.float16, requires_grad=True), torch.tensor([[1]])
-    for label in "gather_operation", "another layer":
-        with emulated() as gpu:
-            torch.ops.points_kernels.gather(features, idx, label, *flags).sum().backward()
-        assert gpu.launched(f"spread_atomic_kernel<Half, {totals}>")
 
 
 X, IDS, IDX = torch.rand(6, 3), batch_of([3, 3]), torch.tensor([[0, 6]])

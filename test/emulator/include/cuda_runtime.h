@@ -26,20 +26,6 @@ inline int __popc(uint32_t bits) { return __builtin_popcount(bits); }
 inline int __ffs(uint32_t bits) { return __builtin_ffs(bits); }
 inline int __clz(uint32_t bits) { return bits ? __builtin_clz(bits) : 32; }
 
-using __half = torch::headeronly::Half;
-using __nv_bfloat16 = torch::headeronly::BFloat16;
-inline __half __ushort_as_half(uint16_t bits) { return {bits, __half::from_bits()}; }
-inline __nv_bfloat16 __ushort_as_bfloat16(uint16_t bits) { return {bits, __nv_bfloat16::from_bits()}; }
-
-template <class T>
-struct alignas(4) HalfPair {
-  T x, y;
-
-  HalfPair operator+(const HalfPair& other) const { return {T(x + other.x), T(y + other.y)}; }
-};
-using __half2 = HalfPair<__half>;
-using __nv_bfloat162 = HalfPair<__nv_bfloat16>;
-
 namespace simt {
 
 template <class T, class Change>

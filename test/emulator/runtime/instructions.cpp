@@ -223,8 +223,8 @@ void mma(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
 
 template void ldmatrix<false>(uint32_t (&)[4], const void*);
 template void ldmatrix<true>(uint32_t (&)[4], const void*);
-template void mma<__half>(float (&)[4], const uint32_t (&)[4], uint32_t, uint32_t);
-template void mma<__nv_bfloat16>(float (&)[4], const uint32_t (&)[4], uint32_t, uint32_t);
+template void mma<torch::headeronly::Half>(float (&)[4], const uint32_t (&)[4], uint32_t, uint32_t);
+template void mma<torch::headeronly::BFloat16>(float (&)[4], const uint32_t (&)[4], uint32_t, uint32_t);
 template void mma<float>(float (&)[4], const uint32_t (&)[4], uint32_t, uint32_t);
 
 }  // namespace pk::gpu::ptx
