@@ -2,6 +2,7 @@
 // box's points, by a scan that meets them in order.
 #include "args/box_points.h"
 
+#include <cstring>
 #include <numeric>
 
 #include "runtime/batch.h"
@@ -12,10 +13,31 @@ namespace {
 
 constexpr int64_t kWorkPerLookUp = 16;
 
+// The ascending rows of a scene's boxes, less repeats. Those are never lowest, yet a point would meet them
+// all.
 template <class T>
-void find_lowest_boxes(const PointsInBoxesArgs<T>& args, CloudRows points, CloudRows boxes, double margin) {
-  const int64_t count = boxes.end - boxes.begin;
-  const BoxTree tree(args.boxes.cpu_data() + boxes.begin * kBoxColumns, count, margin);
+std::vector<int64_t> distinct_boxes(const T* boxes, CloudRows scene) {
+  std::vector<int64_t> rows(scene.end - scene.begin);
+  std::iota(rows.begin(), rows.end(), scene.begin);
+  const auto compare = [=](int64_t a, int64_t b) {
+    return std::memcmp(boxes + a * kBoxColumns, boxes + b * kBoxColumns, kBoxColumns * sizeof(T));
+  };
+  std::stable_sort(rows.begin(), rows.end(), [&](int64_t a, int64_t b) { return compare(a, b) < 0; });
+  const auto repeats = std::ranges::unique(rows, [&](int64_t a, int64_t b) { return compare(a, b) == 0; });
+  rows.erase(repeats.begin(), repeats.end());
+  std::ranges::sort(rows);
+  return rows;
+}
+
+template <class T>
+void find_lowest_boxes(const PointsInBoxesArgs<T>& args, CloudRows points, CloudRows scene, double margin) {
+  const std::vector<int64_t> box_rows = distinct_boxes(args.boxes.cpu_data(), scene);
+  const int64_t count = box_rows.size();
+  std::vector<T> boxes(count * kBoxColumns);
+  for (int64_t box = 0; box < count; ++box) {
+    std::copy_n(args.boxes.cpu_data() + box_rows[box] * kBoxColumns, kBoxColumns, &boxes[box * kBoxColumns]);
+  }
+  const BoxTree tree(boxes.data(), count, margin);
   int64_t* out = args.out.cpu_data();
   parallel_ranges(points.end - points.begin, grain_for(kWorkPerLookUp), [&](int64_t begin, int64_t end) {
     for (int64_t row = points.begin + begin; row < points.begin + end; ++row) {
@@ -26,7 +48,7 @@ void find_lowest_boxes(const PointsInBoxesArgs<T>& args, CloudRows points, Cloud
           lowest = box;
         }
       });
-      out[row] = lowest < count ? boxes.begin + lowest : -1;
+      out[row] = lowest < count ? box_rows[lowest] : -1;
     }
   });
 }

@@ -34,6 +34,9 @@ CALLS = {
         pk.knn(*[p[:, [0, 1, 2, 0]]] * 2, 4),
     ),
     "nms": lambda p: pk.boxes.nms(torch.cat([p * 500, p, p[:, :1]], 1), p[:, 0], 0.5),
+    "points_in_boxes": lambda p: pk.boxes.points_in_boxes(
+        p * 500, torch.cat([p * 500, torch.ones_like(p), p[:, :1]], 1)[::10]
+    ),
 }
 
 
