@@ -22,11 +22,11 @@ class Convolution {
   explicit Convolution(const ConvArgs<T>& args)
       : args_(args),
         channels_(args.channels),
-        pairs_(args.op, args.map),
         runs_(channels_.depthwise() ? 1 : channels_.groups),
         run_length_(channels_.out / runs_),
         run_pitch_(round_up(run_length_, kLanes<Acc>)),
         pitch_(runs_ * run_pitch_),
+        pairs_(args.op, args.map, tile_rows()),
         weights_(args.map.taps * runs_, channels_.group_in, run_length_),
         epilogue_(args.epilogue, channels_.out),
         out_(writable(args.out)) {
@@ -43,19 +43,21 @@ class Convolution {
   }
 
   void run() const {
-    // Equal tiles, in a number that the threads share evenly.
-    const int64_t rows = args_.map.outputs;
-    const int64_t threads = available_threads();
-    const int64_t most = max(kMinTileRows, kTileBytes / (pitch_ * int64_t{sizeof(Acc)}));
-    const int64_t tile =
-        ceil_divide(rows, round_up(ceil_divide(rows, most), rows > kBatchRows ? threads : 1));
-    parallel_ranges(rows, tile, [this](int64_t first, int64_t last) { run_tile(first, last); });
+    parallel_tasks(pairs_.tiles(), [this](int64_t tile) { run_tile(tile); });
   }
 
  private:
   using Operand = typename Product::Operand;
   using Acc = typename Product::Acc;
   using Rows = IndirectRows<T, Product>;
+
+  // Equal tiles, in a number that the threads share evenly.
+  int64_t tile_rows() const {
+    const int64_t rows = args_.map.outputs;
+    const int64_t most = max(kMinTileRows, kTileBytes / (pitch_ * int64_t{sizeof(Acc)}));
+    const int64_t threads = rows > kBatchRows ? available_threads() : 1;
+    return ceil_divide(rows, round_up(ceil_divide(rows, most), threads));
+  }
 
   template <class Stored>
   void pack_weights(int64_t tap) const {
@@ -72,12 +74,14 @@ class Convolution {
     }
   }
 
-  void run_tile(int64_t first, int64_t last) const {
+  void run_tile(int64_t tile) const {
+    const int64_t first = pairs_.ranks_of(tile).begin;
+    const int64_t last = pairs_.ranks_of(tile).end;
     const int64_t rows = last - first;
     const Buffer<Acc> sums((rows + 1) * pitch_);  // the extra row takes what padding computes
     std::fill_n(sums.get(), (rows + 1) * pitch_, Acc{0});
-    const Buffer<Operand> widened(
-        std::is_same_v<T, Operand> ? 0 : kBatchRows * round_up(channels_.in, kLanes<Acc>));
+    const int64_t widened_pitch = sizeof(T) == sizeof(Operand) ? 0 : round_up(channels_.in, kLanes<Acc>);
+    const Buffer<Acc> widened(kBatchRows * widened_pitch);
     const auto sums_of = [&](int64_t pair) { return &sums[(pairs_.target_rank(pair) - first) * pitch_]; };
     // Each batch prefetches a few output rows, so that all are in cache by the end. Narrow rows share their
     // cache lines, and are not worth prefetching.
@@ -88,20 +92,22 @@ class Convolution {
       for (const int64_t end = min(last, unfetched + rows_per_batch); unfetched < end; ++unfetched) {
         prefetch_row(out_ + pairs_.row_of_target(unfetched) * channels_.out, channels_.out);
       }
-      if (channels_.depthwise()) {
-        return scale_rows(batch, sums_of);
+      if constexpr (Product::kDepth == 1) {
+        if (channels_.depthwise()) {
+          return scale_rows(batch, sums_of);
+        }
       }
       Rows own;
       own.count = batch.count;
       for (int at = 0; at < batch.count; ++at) {
-        own.inputs[at] = widened_row(batch.first + at, widened.get(), at);
+        own.inputs[at] = operand_row(batch.first + at, &widened[at * widened_pitch]);
         own.sums[at] = sums_of(batch.first + at);
         own.ahead[at] = input_row(next.first + min(at, next.count - 1));
       }
       own.pad(&sums[rows * pitch_]);
       multiply_batch(batch.tap, own);
     };
-    pairs_.for_each_batch({0, args_.map.taps}, {first, last}, kBatchRows, add_batch);
+    pairs_.for_each_batch({0, args_.map.taps}, tile, kBatchRows, add_batch);
 
     for (int64_t row = 0; row < rows; ++row) {
       for (int64_t run = 0; run < runs_; ++run) {
@@ -115,14 +121,12 @@ class Convolution {
     return args_.features.cpu_data() + pairs_.source_row(pair) * channels_.in;
   }
 
-  // The row itself, or a widened copy of it.
-  PK_INLINE const Operand* widened_row(int64_t pair, Operand* widened, int slot) const {
-    const T* row = input_row(pair);
-    if constexpr (std::is_same_v<T, Operand>) {
-      return row;
+  // The row itself if the product can read it, and otherwise a widened copy.
+  PK_INLINE const Operand* operand_row(int64_t pair, Acc* copy) const {
+    if constexpr (sizeof(T) == sizeof(Operand)) {
+      return reinterpret_cast<const Operand*>(input_row(pair));
     } else {
-      Operand* copy = widened + slot * round_up(channels_.in, kLanes<Acc>);
-      widen_row(row, channels_.in, copy);
+      widen_row(input_row(pair), channels_.in, copy);
       return copy;
     }
   }
@@ -155,13 +159,13 @@ class Convolution {
 
   const ConvArgs<T>& args_;
   Channels channels_;
-  Pairs pairs_;
   // A row of sums is made of runs of channels, each padded to whole vectors: one per group, or one if
   // depthwise.
   int64_t runs_;
   int64_t run_length_;
   int64_t run_pitch_;
   int64_t pitch_;
+  Pairs pairs_;
   PackedWeights<Product> weights_;  // a matrix for each tap and run
   Epilogue<T> epilogue_;
   T* out_;
@@ -196,7 +200,10 @@ std::tuple<Tensor, OptionalTensor> convolve(Tensor features, Tensor weight, Opti
                                       .relu = relu};
     const ConvArgs<T> args(features, weight, bias, map, groups, options, epilogue);
     if (args.out.numel() > 0) {
-      Convolution<T, FmaProduct<acc_t<T>>>(args).run();
+      // They need weights of T, and read the rows where they lie, two channels at a time.
+      const bool allows_dot_products =
+          (rounded || args.low_precision_weight) && args.channels.group_in % 2 == 0;
+      dispatch_product<T>(allows_dot_products, [&]<class Product>() { Convolution<T, Product>(args).run(); });
     }
     return std::tuple(args.out.tensor(), OptionalTensor());
   });

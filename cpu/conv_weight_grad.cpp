@@ -3,13 +3,8 @@
 // The outputs are cut into slabs, whose rows stay in cache from one tap to the next. A task takes some taps
 // of one slab, and adds the outer products of a batch of pairs at a time, in register blocks. Slabs depend on
 // the sizes alone and are summed in order, so the threads do not affect the result.
-#include <utility>
-
 #include "args/conv.h"
-#include "gemm/blocking.h"
-#include "gemm/product.h"
-#include "runtime/convert.h"
-#include "runtime/memory.h"
+#include "gemm/outer_products.h"
 #include "sparse/pairs.h"
 
 PK_ISA_BEGIN
@@ -22,8 +17,7 @@ constexpr int64_t kMinBatch = 64;          // fewer would not pay for loading an
 constexpr int64_t kTasksPerThread = 16;    // enough to share out evenly
 constexpr int64_t kMaxBlocksInPlace = 16;  // more register blocks than this repay copying the rows they read
 
-// One operand's rows for a batch, read where they lie. A cursor walks down them from some channel, and is
-// small enough to live in the micro-kernel's registers.
+// What CopiedRows does, for rows that are read where they lie.
 template <class T>
 class RowsInPlace {
  public:
@@ -43,108 +37,21 @@ class RowsInPlace {
   Buffer<const T*> rows_;
 };
 
-// The same, widened to the accumulator type and copied side by side. Blocks read past the last channel, so
-// rows are padded, which also keeps rows of a power-of-two size out of each other's cache sets.
-template <class T>
-class CopiedRows {
- public:
-  using Acc = acc_t<T>;
-
-  struct Cursor {
-    const Acc* row;
-    int64_t pitch;
-
-    PK_INLINE const Acc* next() { return std::exchange(row, row + pitch); }
-  };
-
-  CopiedRows(int64_t batch, int64_t channels)
-      : channels_(channels),
-        pitch_(round_up(channels + max(kMaxBlockRows, kLanes<Acc>), kCacheLine / sizeof(Acc))),
-        copies_(batch * pitch_) {
-    std::fill_n(copies_.get(), batch * pitch_, Acc{0});
-  }
-
-  PK_INLINE void put(int slot, const T* row) const { widen_row(row, channels_, &copies_[slot * pitch_]); }
-  Cursor from(int64_t channel) const { return {&copies_[channel], pitch_}; }
-
- private:
-  int64_t channels_;
-  int64_t pitch_;
-  Buffer<Acc> copies_;
-};
-
-// A batch's rows, from some channel of each on, and one cache line of each of the next batch's.
-template <class Cursor>
-struct Operands {
-  Cursor inputs;
-  Cursor grads;
-  int64_t count;
-  const char* const* ahead;  // null once every line has been asked for
-  int64_t ahead_offset;
-};
-
-// sums[r][...] += the sum over the pairs of inputs[pair][r] * grads[pair][...], for `rows` of one block.
-template <int Rows, int Vectors, class Cursor, class Acc>
-PK_MICRO_KERNEL void add_outer_products(const Operands<Cursor>& operands, Acc* sums, int64_t sum_pitch,
-                                        int64_t rows, int64_t columns) {
-  auto [inputs, grads, count, ahead, ahead_offset] = operands;
-  Vec<Acc> block[Rows][Vectors] = {};
-  if (ahead) {
-    for (int64_t pair = 0; pair < count; ++pair) {
-      prefetch(ahead[pair] + ahead_offset);
-      add_outer_product<FmaProduct<Acc>>(inputs.next(), grads.next(), block);
-    }
-  } else {
-    for (int64_t pair = 0; pair < count; ++pair) {
-      add_outer_product<FmaProduct<Acc>>(inputs.next(), grads.next(), block);
-    }
-  }
-  PK_UNROLL
-  for (int r = 0; r < Rows; ++r) {
-    PK_UNROLL
-    for (int v = 0; v < Vectors; ++v) {
-      Acc* sum = sums + r * sum_pitch + v * kLanes<Acc>;
-      const int64_t left = columns - v * kLanes<Acc>;
-      if (r < rows) {
-        store_narrow(sum, load_wide(sum, left) + block[r][v], left);
-      }
-    }
-  }
-}
-
-// Adds the next block of the remaining `rows`, and returns its height. Short blocks let any multiple of four
-// rows end without padding.
-template <int Vectors, class Cursor, class Acc>
-PK_INLINE int add_next_block(const Operands<Cursor>& operands, Acc* sums, int64_t sum_pitch, int64_t rows,
-                             int64_t columns) {
-  constexpr int kRows = kBlockRows<Vectors>;
-  constexpr int kShortRows = 4;
-  static_assert(kRows == 6 || kRows == 8);
-  if (rows <= kShortRows || (kRows == 6 && rows == 2 * kShortRows)) {
-    add_outer_products<kShortRows, Vectors>(operands, sums, sum_pitch, rows, columns);
-    return kShortRows;
-  }
-  add_outer_products<kRows, Vectors>(operands, sums, sum_pitch, rows, columns);
-  return kRows;
-}
-
-template <class T>
+template <class T, class Product>
 class WeightGradient {
  public:
   explicit WeightGradient(const WeightGradArgs<T>& args)
       : args_(args),
         channels_(args.channels),
-        pairs_(args.op, args.map),
-        batch_(max(kMinBatch,
-                   kBatchBytes / ((channels_.in + channels_.out + 2 * kLanes<Acc>)*int64_t{sizeof(Acc)}))) {}
+        pairs_(args.op, args.map, slab_rows()),
+        batch_(Product::kDepth * max(kMinBatch, kBatchBytes / ((channels_.in + channels_.out +
+                                                                2 * kLanes<Acc>)*int64_t{sizeof(Acc)}))) {}
 
   void run() const {
     const int64_t taps = args_.map.taps;
-    const int64_t outputs = args_.map.outputs;
     const int64_t size = args_.out.numel();
     const int64_t tap_size = size / taps;
-    const int64_t slab_rows = max(kMinSlabRows, kRowsPerPartialRow * size / (channels_.in + channels_.out));
-    const int64_t slabs = max<int64_t>(1, ceil_divide(outputs, slab_rows));
+    const int64_t slabs = pairs_.tiles();
     const Buffer<Acc> partials((slabs - 1) * size);
     Acc* out = writable(args_.out);
     const int64_t parts = min(taps, ceil_divide(kTasksPerThread * available_threads(), slabs));
@@ -152,28 +59,27 @@ class WeightGradient {
       const int64_t slab = task / parts;
       const int64_t part = task % parts;
       const Pairs::Range own_taps = {taps * part / parts, taps * (part + 1) / parts};
-      const Pairs::Range targets = {outputs * slab / slabs, outputs * (slab + 1) / slabs};
       Acc* sums = slab == 0 ? out : &partials[(slab - 1) * size];
       std::fill(sums + own_taps.begin * tap_size, sums + own_taps.end * tap_size, Acc{0});
       if constexpr (std::is_same_v<T, Acc>) {
         if (reads_in_place()) {
-          return add_pairs<RowsInPlace<T>>(own_taps, targets, sums);
+          return add_pairs<RowsInPlace<T>>(own_taps, slab, sums);
         }
       }
-      add_pairs<CopiedRows<T>>(own_taps, targets, sums);
+      add_pairs<CopiedRows<Product>>(own_taps, slab, sums);
     });
-    parallel_ranges(size, round_up(grain_for(slabs), 1024), [&](int64_t begin, int64_t end) {
-      for (int64_t slab = 1; slab < slabs; ++slab) {
-        const Acc* partial = &partials[(slab - 1) * size];
-        for (int64_t at = begin; at < end; ++at) {
-          out[at] += partial[at];
-        }
-      }
-    });
+    add_partials(partials.get(), slabs - 1, size, out);
   }
 
  private:
   using Acc = acc_t<T>;
+
+  int64_t slab_rows() const {
+    const int64_t rows = max<int64_t>(1, args_.map.outputs);
+    const int64_t most =
+        max(kMinSlabRows, kRowsPerPartialRow * args_.out.numel() / (channels_.in + channels_.out));
+    return ceil_divide(rows, ceil_divide(rows, most));
+  }
 
   const T* input_row(int64_t pair) const {
     return args_.features.cpu_data() + pairs_.source_row(pair) * channels_.in;
@@ -192,11 +98,11 @@ class WeightGradient {
   }
 
   template <class Operand>
-  void add_pairs(Pairs::Range taps, Pairs::Range targets, Acc* sums) const {
+  void add_pairs(Pairs::Range taps, int64_t slab, Acc* sums) const {
     const Operand inputs(batch_, channels_.in);
     const Operand grads(batch_, channels_.out);
     const Buffer<const char*> ahead(2 * batch_);  // the next batch's input rows, and then its gradient rows
-    pairs_.for_each_batch(taps, targets, batch_, [&](Pairs::Batch batch, Pairs::Batch next) {
+    pairs_.for_each_batch(taps, slab, batch_, [&](Pairs::Batch batch, Pairs::Batch next) {
       Acc* own = sums + batch.tap * channels_.group_in * channels_.out;
       if (channels_.depthwise()) {
         return add_depthwise(batch, own);
@@ -204,6 +110,8 @@ class WeightGradient {
       for (int at = 0; at < batch.count; ++at) {
         inputs.put(at, input_row(batch.first + at));
         grads.put(at, grad_row(batch.first + at));
+      }
+      for (int at = 0; at < round_up(batch.count, Product::kDepth); ++at) {
         const int64_t later = next.first + min(at, next.count - 1);
         ahead[at] = reinterpret_cast<const char*>(input_row(later));
         ahead[batch_ + at] = reinterpret_cast<const char*>(grad_row(later));
@@ -226,14 +134,14 @@ class WeightGradient {
         for (int64_t k = 0; k < k_size; fetched += kCacheLine) {
           const bool of_inputs = fetched < input_bytes;
           const char* const* rows_ahead = of_inputs ? ahead : ahead + batch_;
-          const Operands<typename Operand::Cursor> operands = {
+          const OuterOperands<typename Operand::Cursor> operands = {
               .inputs = inputs.from(group * k_size + k),
               .grads = grads.from(column),
               .count = count,
               .ahead = fetched < pair_bytes ? rows_ahead : nullptr,
               .ahead_offset = of_inputs ? fetched : fetched - input_bytes};
-          k += add_next_block<Vectors>(operands, sums + k * channels_.out + column, channels_.out, k_size - k,
-                                       width - vector * kLanes<Acc>);
+          k += add_next_block<Product, Vectors>(operands, sums + k * channels_.out + column, channels_.out,
+                                                k_size - k, width - vector * kLanes<Acc>);
         }
       });
     }
@@ -267,7 +175,8 @@ Tensor sparse_conv_weight_grad(Tensor features, Tensor grad, Tensor sources, Ten
     const WeightGradArgs<T> args(features, grad, {sources, targets, tap_starts, source_rows, target_rows},
                                  groups);
     if (args.out.numel() > 0) {
-      WeightGradient<T>(args).run();
+      // Its inner dimension is the pairs, which the copies pad to an even number.
+      dispatch_product<T>(true, [&]<class Product>() { WeightGradient<T, Product>(args).run(); });
     }
     return args.out.tensor();
   });

@@ -9,7 +9,7 @@ PK_ISA_BEGIN
 namespace {
 
 constexpr int64_t kBlockValues = 1 << 14;
-constexpr int64_t kMinBlockRows = 64;  // each block pays two binary searches a tap
+constexpr int64_t kMinBlockRows = 64;  // each block pays a binary search a tap
 
 // Gives each output a row of zeros in the wide type, which is rounded into `out` at the end. Calls
 // `start(output row)`, `add(its values, output row, input's values, input row)` for each of its pairs in
@@ -18,12 +18,12 @@ template <class T, class Start, class Add, class Finish>
 void reduce_pairs(const char* op, const KernelMapView& map, const View<const T>& inputs, const View<T>& out,
                   const Start& start, const Add& add, const Finish& finish) {
   using Acc = acc_t<T>;
-  const Pairs pairs(op, map);
   const int64_t channels = out.size(1);
   const int64_t pitch = round_up(channels, kLanes<Acc>);
-  const int64_t block_rows = max(kMinBlockRows, kBlockValues / max<int64_t>(pitch, 1));
+  const Pairs pairs(op, map, max(kMinBlockRows, kBlockValues / max<int64_t>(pitch, 1)));
   T* results = writable(out);
-  parallel_ranges(map.outputs, block_rows, [&](int64_t first, int64_t last) {
+  parallel_tasks(pairs.tiles(), [&](int64_t tile) {
+    const auto [first, last] = pairs.ranks_of(tile);
     const Buffer<Acc> block((last - first) * pitch);
     const Buffer<Acc> input(pitch);
     std::fill_n(block.get(), (last - first) * pitch, Acc{0});
@@ -31,7 +31,7 @@ void reduce_pairs(const char* op, const KernelMapView& map, const View<const T>&
       start(pairs.row_of_target(rank));
     }
     for (int64_t tap = 0; tap < map.taps; ++tap) {
-      const auto [begin, end] = pairs.into(tap, first, last);
+      const auto [begin, end] = pairs.into(tap, tile);
       for (int64_t pair = begin; pair < end; ++pair) {
         const int64_t rank = pairs.target_rank(pair);
         const int64_t source = pairs.source_row(pair);

@@ -8,22 +8,21 @@
 PK_ISA_BEGIN
 
 template <class T>
-class Epilogue {
- public:
-  using Acc = acc_t<T>;
+ChannelTerms<acc_t<T>> terms_of(const EpilogueArgs<T>& args) {
+  return {.conv_bias = args.conv_bias.cpu_data(),
+          .mean = args.mean.cpu_data(),
+          .variance = args.variance.cpu_data(),
+          .weight = args.weight.cpu_data(),
+          .bias = args.bias.cpu_data(),
+          .eps = args.eps};
+}
 
-  Epilogue(const EpilogueArgs<T>& args, int64_t channels)
-      : terms{.conv_bias = args.conv_bias.cpu_data(),
-              .mean = args.mean.cpu_data(),
-              .variance = args.variance.cpu_data(),
-              .weight = args.weight.cpu_data(),
-              .bias = args.bias.cpu_data(),
-              .eps = args.eps},
-        residual_(args.residual.cpu_data()),
-        relu_(args.relu),
-        channels_(channels),
-        pitch_(channels + kLanes<Acc>),
-        affine_(3 * pitch_) {
+// The epilogue's first step, which subtracts each channel's mean, scales, and shifts.
+template <class Acc>
+class Normaliser {
+ public:
+  Normaliser(const ChannelTerms<Acc>& terms, int64_t channels)
+      : terms(terms), pitch_(channels + kLanes<Acc>), affine_(3 * pitch_) {
     std::fill_n(affine_.get(), 3 * pitch_, Acc{0});
     for (int64_t c = 0; c < channels; ++c) {
       const Affine<Acc> affine = terms.at(c);
@@ -40,6 +39,29 @@ class Epilogue {
     return multiply_add(value - mean(channel), scale(channel), load(&affine_[2 * pitch_ + channel]));
   }
 
+  ChannelTerms<Acc> terms;
+
+ private:
+  int64_t pitch_;
+  Buffer<Acc> affine_;
+};
+
+template <class V>
+PK_INLINE V rectified(V value) {
+  return max(V{}, value);  // in this order, NaN stays NaN
+}
+
+template <class T>
+class Epilogue : public Normaliser<acc_t<T>> {
+ public:
+  using Acc = acc_t<T>;
+
+  Epilogue(const EpilogueArgs<T>& args, int64_t channels)
+      : Normaliser<Acc>(terms_of(args), channels),
+        residual_(args.residual.cpu_data()),
+        relu_(args.relu),
+        channels_(channels) {}
+
   // Finishes `count` of a row's values, which start at channel `first`, and stores them in that row of `out`.
   template <class From>
   PK_INLINE void store_row(const From* values, int64_t row, int64_t first, int64_t count, T* out) const {
@@ -52,25 +74,21 @@ class Epilogue {
                                 const ValuesAt& values_at) const {
     const int64_t start = row * channels_ + first;
     for (int64_t c = 0; c < count; c += kLanes<Acc>) {
-      Vec<Acc> value = normalised(values_at(c), first + c);
+      Vec<Acc> value = this->normalised(values_at(c), first + c);
       if (residual_) {
         value += load_wide(residual_ + start + c, count - c);
       }
       if (relu_) {
-        value = max(Vec<Acc>{}, value);  // in this order, NaN stays NaN
+        value = rectified(value);
       }
       store_narrow(out + start + c, value, count - c);
     }
   }
 
-  const ChannelTerms<Acc> terms;
-
  private:
   const T* residual_;
   bool relu_;
   int64_t channels_;
-  int64_t pitch_;
-  Buffer<Acc> affine_;
 };
 
 PK_ISA_END

@@ -40,6 +40,25 @@ struct IndirectRows {
   }
 };
 
+// Rows that are in cache already, and whose products are stored in consecutive rows.
+template <class Product>
+struct DenseRows {
+  using Acc = typename Product::Acc;
+
+  const typename Product::Operand* inputs[kBatchRows];
+  int count;
+  Acc* results;
+  int64_t pitch;
+
+  template <int Vectors>
+  PK_INLINE void finish(int row, int64_t column, const Vec<Acc> (&products)[Vectors]) const {
+    PK_UNROLL
+    for (int v = 0; v < Vectors; ++v) {
+      store(results + row * pitch + column + v * kLanes<Acc>, products[v]);
+    }
+  }
+};
+
 // The weights from `k_size` input channels, starting at `channel`, to a block of columns.
 template <class Product>
 struct Panel {
@@ -63,7 +82,6 @@ struct Column {
 template <int Rows, int Vectors, class Batch, class Product>
 PK_INLINE void multiply_block(const Batch& batch, int first, const Panel<Product>& panel) {
   using Operand = typename Product::Operand;
-  constexpr int64_t kPerLine = kCacheLine / sizeof(*batch.ahead[0]);
   Vec<typename Product::Acc> block[Rows][Vectors] = {};
   const Operand* input[Rows];
   PK_UNROLL
@@ -74,11 +92,13 @@ PK_INLINE void multiply_block(const Batch& batch, int first, const Panel<Product
   const int64_t end = panel.channel + panel.k_size;
   for (int64_t k = panel.channel; k < end;) {
     int64_t stop = end;
-    if (panel.prefetches) {
-      stop = min(end, k + kPerLine);
-      PK_UNROLL
-      for (int r = 0; r < Rows; ++r) {
-        prefetch(batch.ahead[first + r] + k);
+    if constexpr (requires { batch.ahead; }) {
+      if (panel.prefetches) {
+        stop = min<int64_t>(end, k + kCacheLine / sizeof(*batch.ahead[0]));
+        PK_UNROLL
+        for (int r = 0; r < Rows; ++r) {
+          prefetch(batch.ahead[first + r] + k);
+        }
       }
     }
     for (; k < stop; k += Product::kDepth) {

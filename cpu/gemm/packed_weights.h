@@ -1,7 +1,8 @@
 // Weight matrices, rearranged so that a micro-kernel reads each straight through.
 //
-// A matrix has `k_size` rows, and its columns are padded with zeros to whole vectors. They are cut into the
-// blocks of for_each_block. A panel holds one block of columns for every row in turn.
+// A matrix has `k_size` rows, and is padded with zeros to whole steps of the product and whole vectors. Its
+// columns are cut into the blocks of for_each_block. A panel holds one block of columns for every row in
+// turn.
 #pragma once
 
 #include "../runtime/convert.h"
@@ -30,14 +31,14 @@ class PackedWeights {
       : k_size_(k_size),
         columns_(columns),
         pitch_(round_up(columns, kLanes<Acc>)),
-        panels_(matrices * k_size * pitch_) {}
+        panels_(matrices * round_up(k_size, kDepth) * pitch_) {}
 
   int64_t k_size() const { return k_size_; }
   int64_t vectors() const { return pitch_ / kLanes<Acc>; }
 
   // The panel whose block starts at this column.
   Operand* panel(int64_t matrix, int64_t column) const {
-    return &panels_[(matrix * pitch_ + column) * k_size_];
+    return &panels_[(matrix * pitch_ + column) * round_up(k_size_, kDepth)];
   }
 
   // Fills one matrix. Each vector of weights passes through `adjust` on its way.
@@ -47,11 +48,11 @@ class PackedWeights {
       Operand* to = panel(matrix, vector * kLanes<Acc>);
       for (int v = 0; v < Vectors; ++v) {
         const auto put = [&](int64_t k, const Vec<Acc>* rows) {
-          Vec<Acc> adjusted[kDepth];
+          Vec<Operand> packed = {};
           for (int step = 0; step < kDepth; ++step) {
-            adjusted[step] = adjust(rows[step]);
+            packed = Product::insert(packed, adjust(rows[step]), step);
           }
-          store(to + k * Vectors * kLanes<Acc> + v * kLanes<Operand>, Product::interleave(adjusted));
+          store(to + k * Vectors * kLanes<Acc> + v * kLanes<Operand>, packed);
         };
         const int64_t column = (vector + v) * kLanes<Acc>;
         if (from.column_pitch == 1) {
@@ -73,7 +74,7 @@ class PackedWeights {
     for (int64_t k = 0; k < k_size; k += kDepth) {
       Vec<Acc> rows[kDepth];
       for (int step = 0; step < kDepth; ++step) {
-        rows[step] = load_wide(first + (k + step) * pitch, count);
+        rows[step] = k + step < k_size ? load_wide(first + (k + step) * pitch, count) : Vec<Acc>{};
       }
       put(k, rows);
     }

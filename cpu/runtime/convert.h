@@ -47,11 +47,15 @@ PK_INLINE Vec<float> widen(Halves raw, BFloat16) {
   return Vec<float>(extended << 16);
 }
 
-PK_INLINE Halves narrow(Vec<float> wide, BFloat16) {
-  constexpr uint32_t kQuietNan = 0x7fc0;
+// The nearest bfloat16, in the upper half of each lane. The lower halves are left as they fall.
+PK_INLINE Vec<uint32_t> rounded_in_upper_halves(Vec<float> wide) {
+  constexpr uint32_t kQuietNan = 0x7fc00000;
   const auto raw = Vec<uint32_t>(wide);
-  const Vec<uint32_t> nearest_even = (raw + 0x7fff + (raw >> 16 & 1)) >> 16;
-  return __builtin_convertvector(wide == wide ? nearest_even : splat(kQuietNan), Halves);
+  return wide == wide ? raw + 0x7fff + (raw >> 16 & 1) : splat(kQuietNan);
+}
+
+PK_INLINE Halves narrow(Vec<float> wide, BFloat16) {
+  return __builtin_convertvector(rounded_in_upper_halves(wide) >> 16, Halves);
 }
 
 template <class T>
@@ -80,6 +84,8 @@ template <class T>
 PK_INLINE Vec<acc_t<T>> rounded_to(Vec<acc_t<T>> value) {
   if constexpr (std::is_same_v<T, acc_t<T>>) {
     return value;
+  } else if constexpr (std::is_same_v<T, BFloat16>) {
+    return Vec<float>(rounded_in_upper_halves(value) & 0xffff0000);
   } else {
     return widen(narrow(value, T()), T());
   }

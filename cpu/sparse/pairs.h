@@ -1,4 +1,4 @@
-// Reads a kernel map's pair lists on the CPU.
+// Reads a kernel map's pair lists on the CPU, a tile at a time. A tile is some targets of consecutive ranks.
 #pragma once
 
 #include <algorithm>
@@ -24,13 +24,18 @@ class Pairs {
     int count;
   };
 
-  // Checks all that the kernels rely on to stay in bounds.
-  Pairs(const char* op, const KernelMapView& map)
+  // Checks all that the kernels rely on to stay in bounds. While that has a tap's pairs in cache, it also
+  // finds where each tile's begin: a search from the tile itself would miss the cache at nearly every step.
+  Pairs(const char* op, const KernelMapView& map, int64_t tile_rows)
       : sources_(map.sources.cpu_data()),
         targets_(map.targets.cpu_data()),
         source_rows_(map.source_rows.cpu_data()),
         target_rows_(map.target_rows.cpu_data()),
-        starts_(map.tap_starts.cpu_data()) {
+        starts_(map.tap_starts.cpu_data()),
+        outputs_(map.outputs),
+        tile_rows_(tile_rows),
+        tiles_(max<int64_t>(1, ceil_divide(outputs_, tile_rows))),
+        cuts_(map.taps * (tiles_ + 1)) {
     const bool listed =
         starts_[0] == 0 && std::is_sorted(starts_, starts_ + map.taps + 1) && starts_[map.taps] == map.pairs;
     require(listed, op, "the kernel map's tap_starts must ascend from 0 to its number of pairs");
@@ -44,23 +49,33 @@ class Pairs {
         require(ascend_below(sources_ + begin, count, map.inputs) &&
                     ascend_below(targets_ + begin, count, map.outputs),
                 op, "the kernel map's ranks must ascend and stay in range within each tap");
+        int64_t* cuts = &cuts_[tap * (tiles_ + 1)];
+        for (int64_t tile = 0; tile <= tiles_; ++tile) {
+          cuts[tile] = first_reaching(begin, begin + count, tile * tile_rows);
+        }
       }
     });
   }
 
-  // A tap's pairs whose targets rank from `first` to `last`.
-  Range into(int64_t tap, int64_t first, int64_t last) const {
-    const int64_t begin = first_reaching(starts_[tap], starts_[tap + 1], first);
-    return {begin, first_reaching(begin, starts_[tap + 1], last)};
+  int64_t tiles() const { return tiles_; }
+  Range ranks_of(int64_t tile) const { return {tile * tile_rows_, min(outputs_, (tile + 1) * tile_rows_)}; }
+
+  // A tap's pairs whose targets are in this tile.
+  Range into(int64_t tap, int64_t tile) const {
+    const int64_t* cuts = &cuts_[tap * (tiles_ + 1) + tile];
+    return {cuts[0], cuts[1]};
   }
 
-  // Calls `body(batch, next)` over these taps' pairs into these targets. Knowing the next batch, it can ask
-  // for that one's rows while it multiplies. The last batch is its own next.
+  // Calls `body(batch, next)` over these taps' pairs into a tile. Knowing the next batch, it can ask for that
+  // one's rows while it multiplies. The last batch is its own next.
   template <class Body>
-  PK_INLINE void for_each_batch(Range taps, Range targets, int size, const Body& body) const {
+  PK_INLINE void for_each_batch(Range taps, int64_t tile, int size, const Body& body) const {
     Batch pending = {};
     for (int64_t tap = taps.begin; tap < taps.end; ++tap) {
-      const auto [begin, end] = into(tap, targets.begin, targets.end);
+      if (tap + 1 < taps.end) {
+        prefetch_start(into(tap + 1, tile));
+      }
+      const auto [begin, end] = into(tap, tile);
       for (int64_t first = begin; first < end; first += size) {
         const Batch next = {tap, first, static_cast<int>(min<int64_t>(size, end - first))};
         if (pending.count > 0) {
@@ -79,6 +94,14 @@ class Pairs {
   int64_t row_of_target(int64_t rank) const { return target_rows_[rank]; }
 
  private:
+  // The hardware takes over on a long run of pairs, but most are too short for it to notice.
+  PK_INLINE void prefetch_start(Range pairs) const {
+    constexpr int64_t kMostPairs = 192;
+    const int64_t count = min(kMostPairs, pairs.end - pairs.begin);
+    prefetch_row(sources_ + pairs.begin, count);
+    prefetch_row(targets_ + pairs.begin, count);
+  }
+
   int64_t first_reaching(int64_t begin, int64_t end, int64_t rank) const {
     if (begin == end) {
       return end;
@@ -110,6 +133,10 @@ class Pairs {
   const int32_t* source_rows_;
   const int32_t* target_rows_;
   const int64_t* starts_;
+  int64_t outputs_;
+  int64_t tile_rows_;
+  int64_t tiles_;
+  Buffer<int64_t> cuts_;  // for each tap, the first pair of each tile, and then the end
 };
 
 PK_ISA_END
