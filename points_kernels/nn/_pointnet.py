@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from .._core.checks import Checker
 from .._core.dtypes import FLOATS, POSITIONS, distance_dtype
-from ..fusion.mlp import Balls
+from ..fusion.mlp_parts import Balls
 from ..ops.batch import Batch, check_batch, packed_rows
 from ..ops.gather import group_rows, take_rows
 from ..ops.interpolate import nearest_with_weights, weighted_sum

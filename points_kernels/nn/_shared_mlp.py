@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from .._core.checks import Checker
 from .._core.dtypes import autocast_dtype
 from .._core.torch_internals import can_bypass, is_eager
-from ..fusion.mlp import Balls, fused_mlp
+from ..fusion.mlp import fused_mlp
+from ..fusion.mlp_parts import Balls
 from ..fusion.norm import call_norm, plain_norm
 
 

@@ -15,10 +15,11 @@ import warnings
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 
-import points_kernels  # noqa: F401  (declares the ops)
+from points_kernels.fusion import mlp_by_tile
 
 from ._build import build
 
@@ -137,6 +138,7 @@ def emulated(order="shuffled", architecture=90, multiprocessors=2, faulted=False
             for name in loaded.ops:
                 op = getattr(torch.ops.points_kernels_emulated, name).default
                 overrides.impl(name, functools.partial(_call, op), "CPU", allow_override=True)
-        yield gpu
+        with mock.patch.object(mlp_by_tile, "is_faster", lambda *_: False):  # as for a GPU's tensors
+            yield gpu
     finally:
         overrides._destroy()

@@ -12,8 +12,9 @@ from points_kernels.models import PointNet2Segmenter
 from points_kernels.nn import FeaturePropagation, SetAbstraction, SyncBatchNorm, convert_sync_batchnorm
 from support.clouds import lattice, with_nan_for_infinity
 from support.recording import RecordOps, name_of
+from support.routes import mlps_by_tile
 
-FUSED_OPS = {"group_linear", "normalise_max", "batch_norm", "normalise"}
+FUSED_OPS = {"group_linear", "normalise_max", "batch_norm", "normalise", "mlp", "train_mlp"}
 
 
 def norms_of(model):
@@ -51,13 +52,16 @@ def outcome(model, call, features):
 
 
 def assert_agrees(model, call, features, **tolerance):
-    twin = plain_twin(model)
+    """By both ways through an MLP."""
+    twin, tiled = plain_twin(model), copy.deepcopy(model)
     for training in True, False:
         with torch.set_grad_enabled(training):
-            actual, fused = outcome(model.train(training), call, features)
             expected, also_fused = outcome(twin.train(training), call, features)
-        assert fused and not also_fused
-        torch.testing.assert_close(*with_nan_for_infinity([actual, expected]), **tolerance)
+            for each in model, tiled:
+                with mlps_by_tile(each is tiled):
+                    actual, fused = outcome(each.train(training), call, features)
+                assert fused and not also_fused
+                torch.testing.assert_close(*with_nan_for_infinity([actual, expected]), **tolerance)
 
 
 def clouds(device, channels=3, dtype=torch.float64):
@@ -112,8 +116,9 @@ def test_autocast_strays_no_further_from_float32_than_torchs_layers(device, dtyp
 
 def test_evaluation_in_several_tiles():
     xyz, layer = torch.rand(2, 400, 3), varied(SetAbstraction(0, 300, [0.3], [32], [[8, 64]])).eval()
-    with torch.no_grad():
-        torch.testing.assert_close(layer(xyz), plain_twin(layer)(xyz))
+    for by_tile in False, True:
+        with torch.no_grad(), mlps_by_tile(by_tile):
+            torch.testing.assert_close(layer(xyz), plain_twin(layer)(xyz))
 
 
 def test_a_nan_feature_reaches_its_balls_alone(device):

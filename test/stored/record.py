@@ -47,10 +47,13 @@ EAGER_ONLY = {
     "convolve",
     "group_linear",
     "grow_clusters",
+    "mlp",
+    "mlp_grad",
     "normalise",
     "normalise_max",
     "normalise_max_grad",
     "site_box",
+    "train_mlp",
 }
 
 

@@ -369,6 +369,10 @@ TABLE = {
     "layer norm": voxel_op(lambda: on_voxels(sparse.LayerNorm(2))),
     "sync batch norm": composed(lambda: (pk.nn.SyncBatchNorm(2), floats(3, 2, 4)), updates_buffers=True),
     "fused set abstraction": variant(lambda: abstraction(training=True)),
+    "tiled set abstraction": variant(lambda: abstraction(training=True, by_tile=True)),
+    "tiled set abstraction in inference": variant(
+        lambda: abstraction(training=False, by_tile=True), differentiable=False
+    ),
     "fused set abstraction in inference": variant(lambda: abstraction(training=False), differentiable=False),
     # Other calls on voxels
     "from_points": variant(

@@ -8,17 +8,18 @@ from points_kernels import sparse
 from points_kernels.models import PointNet2Segmenter
 from points_kernels.sparse import SparseTensor
 from support.call_parts import floats, with_parameters
+from support.routes import mlps_by_tile
 
 
 def pointnet2():
     return PointNet2Segmenter(1, 2, npoints=[3], radii=[0.7], channels=[4], nsample=3)
 
 
-def abstraction(training):
+def abstraction(training, by_tile=False):
     layer, xyz = pk.nn.SetAbstraction(2, 2, [0.7], [3], [[3, 2]]).train(training), rand(2, 5, 3)
 
     def run(features):
-        with torch.set_grad_enabled(training):
+        with torch.set_grad_enabled(training), mlps_by_tile(by_tile):
             return layer.to(features.dtype)(xyz, features)[1]
 
     return run, rand(2, 2, 5)
