@@ -1,7 +1,7 @@
 """Whole training steps."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import pairwise
 from types import ModuleType, SimpleNamespace
@@ -15,7 +15,7 @@ from points_kernels.models import PointNet2Segmenter, SparseUNet
 from points_kernels.sparse import SparseTensor
 
 from . import plain_torch, spconv_peer
-from .harness import Job, Jobs, Peer, Run, in_torch, kept_bytes
+from .harness import Job, Jobs, Peer, Run, best_times, in_torch, kept_bytes
 from .point_jobs import sample_with_torch_fps
 from .scenes import SWEEPS, Scenes, subsets
 
@@ -26,7 +26,8 @@ _same_loss = partial(torch.testing.assert_close, rtol=1e-3, atol=0)
 
 
 def _autocast(device: torch.device, precision: str) -> torch.autocast:
-    return torch.autocast(device.type, torch.float16, enabled=precision == "float16")
+    dtype = {"float16": torch.float16, "bfloat16": torch.bfloat16}.get(precision)
+    return torch.autocast(device.type, dtype, enabled=dtype is not None)
 
 
 def _step(model: nn.Module, logits: Callable[[], Tensor], labels: Tensor, precision: str) -> Run:
@@ -190,3 +191,18 @@ def jobs(scenes: Scenes) -> Jobs:
         inference = partial(segmenter, scenes, precision, training=False)
         yield f"PointNet2Segmenter inference, 8x4096, {precision}", inference
         yield f"PointNet++ training step, 8x4096, {precision}", partial(_pointnet, scenes, precision)
+
+
+def ratios(scenes: Scenes, rounds: int) -> Iterator[tuple[str, Callable[[], float]]]:
+    def gain(make: Callable[..., Job], training: bool) -> float:
+        runs = {precision: make(precision, training=training).ours for precision in ("float32", "bfloat16")}
+        seconds = best_times(runs, rounds, scenes.device)
+        return seconds["float32"] / seconds["bfloat16"]
+
+    networks = {
+        "SparseUNet": partial(_unet, scenes, "sweep"),
+        "PointNet2Segmenter": partial(segmenter, scenes),
+    }
+    for name, make in networks.items() if scenes.rows_for == "cpu" else ():
+        for what, training in (("training step", True), ("inference", False)):
+            yield f"{name} {what} time: float32 / bfloat16 autocast", partial(gain, make, training)

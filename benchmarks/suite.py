@@ -24,7 +24,7 @@ from .scenes import Scenes
 
 # Networks come first, in case time runs out. Graphs come last, since a failed capture may spoil its process.
 JOB_MODULES = (model_jobs, sparse_jobs, point_jobs, box_jobs, graph_jobs)
-RATIO_MODULES = (robustness, layer_costs, minkowski_jobs, onnx_jobs)
+RATIO_MODULES = (model_jobs, robustness, layer_costs, minkowski_jobs, onnx_jobs)
 
 
 def _allow_tf32(convolutions: bool = True, products: bool = False) -> None:
