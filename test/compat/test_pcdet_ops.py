@@ -25,21 +25,7 @@ from points_kernels.compat.pcdet_ops import (
 from support import box_oracles
 from support.box_oracles import random_boxes
 from support.clouds import assert_equal, batch_of
-
-
-def ints(*shape, fill=0):
-    return torch.full(shape, fill, dtype=torch.int32)
-
-
-def counts_of(*sizes):
-    return torch.tensor(sizes, dtype=torch.int32)
-
-
-def called(device, function, *arguments):
-    """Its tensors after a call on the device."""
-    moved = [value.to(device, copy=True) if torch.is_tensor(value) else value for value in arguments]
-    function(*moved)
-    return [value.cpu() for value in moved if torch.is_tensor(value)]
+from support.out_calls import called, counts_of, ints, pooled_by_loops
 
 
 def test_overlaps(device):
@@ -141,29 +127,12 @@ def test_the_cpu_calls_work_in_dataloader_workers():
     assert_close(list(loader), expected, rtol=0, atol=0)
 
 
-def pooled_by_loops(rois, points, features, grid, room, method):
-    inside, local = box_oracles.holds(points, rois, 1e-5), box_oracles.local_points(points, rois)
-    cells = {}
-    for roi, row in inside.nonzero().tolist():
-        place = (local[roi, row] / rois[roi, 3:6] + 0.5) * torch.tensor(grid)
-        cell = [min(max(int(along), 0), size - 1) for along, size in zip(place, grid, strict=True)]
-        cells.setdefault((roi, *cell), []).append(row)
-    out = features.new_zeros(len(rois), *grid, features.shape[1])
-    argmax, members = ints(*out.shape, fill=-1), ints(len(rois), *grid, room + 1)
-    for cell, rows in cells.items():
-        rows = torch.tensor(rows[:room])
-        members[cell][: len(rows) + 1] = torch.tensor([len(rows), *rows])
-        largest, winners = features[rows].max(0)
-        out[cell], argmax[cell] = largest if method == 0 else features[rows].mean(0), rows[winners]
-    return out, argmax, members
-
-
 @pytest.mark.parametrize("method", [0, 1], ids=["max", "mean"])
 def test_roiaware_pooling(device, method):
     rois, points = random_boxes(4, spread=2.0).float(), 3 * torch.rand(400, 3) - 0.5
     rois[1], rois[2, 0] = 0, 50
     features, grid = torch.randint(-5, 3, (400, 2)).float().requires_grad_(), (3, 2, 4)
-    expected, argmax, members = pooled_by_loops(rois, points, features, grid, 3, method)
+    expected, argmax, members = pooled_by_loops(rois, points, features, grid, 3, method, 1e-5)
     assert set(members[..., 0].unique().tolist()) == {0, 1, 2, 3}
 
     blank = [torch.zeros_like(t) for t in (argmax, members, expected)]

@@ -1,9 +1,10 @@
-"""Samples for the op table: the MinkowskiEngine layer, and spconv's pooling and tables."""
+"""Samples for the op table: the MinkowskiEngine layer, spconv's pooling and tables, and spconv 1.x."""
 
 import torch
 from torch import nn
 
 from points_kernels.compat import MinkowskiEngine as ME
+from points_kernels.compat import spconv_legacy
 from points_kernels.compat.spconv import pytorch as spconv
 from support.call_parts import floats, untracked, with_parameters
 from support.clouds import voxel_coords
@@ -58,9 +59,27 @@ def spconv_tables():
     return lambda feats: net(spconv.SparseConvTensor(feats, indices, [4, 4, 4], 2)), floats(9, 2)
 
 
+def legacy_spconv():
+    indices = voxel_coords(9, 3) + torch.tensor([0, 3, 2, 4], dtype=torch.int32)
+    net = spconv_legacy.SparseSequential(
+        spconv_legacy.SubMConv3d(2, 1, (3, 1, 1), indice_key="same"),
+        nn.Tanh(),
+        spconv_legacy.SubMConv3d(1, 1, (1, 3, 1), indice_key="same"),
+        spconv_legacy.SparseConv3d(1, 1, 2, 2, indice_key="down"),
+        spconv_legacy.SparseInverseConv3d(1, 2, 2, "down"),
+    )
+    return with_parameters(
+        net,
+        floats(9, 2),
+        wrap=lambda feats: (spconv_legacy.SparseConvTensor(feats, indices, [4, 4, 4], 2),),
+        unwrap=lambda out: out.features,
+    )
+
+
 LAYER_SAMPLES = {
     "MinkowskiEngine convolutions": minkowski_convolutions,
     "MinkowskiEngine pooling": minkowski_pooling,
     "MinkowskiEngine fields and sets": minkowski_fields_and_sets,
     "spconv tables": spconv_tables,
+    "legacy spconv": legacy_spconv,
 }

@@ -1,10 +1,11 @@
-"""Rectangles in the ground plane, as the native boxes that stand on them."""
+"""Overlap and NMS in the ground plane, where a rectangle is treated as the native box that stands on it."""
 
 import torch
 from torch import Tensor
 
 from ..._core.checks import Checker
-from ..._core.dtypes import INDICES, widen_positions
+from ..._core.dtypes import FLOATS, INDICES, POSITIONS, widen_positions
+from ...ops.box_overlap import Measure, box_overlap
 from ...ops.nms import nms_mask
 
 
@@ -30,6 +31,16 @@ def unturned(boxes: Tensor) -> Tensor:
 def share_of(areas: Tensor, boxes: Tensor) -> Tensor:
     """Shared areas, as fractions of the footprints of `boxes`."""
     return torch.where(areas > 0, areas / (boxes[..., 3] * boxes[..., 4]), 0)
+
+
+@torch.no_grad()
+def write_overlaps(op: str, measure: Measure, a: Tensor, b: Tensor, out: Tensor) -> None:
+    """Of every pair of native boxes."""
+    check = Checker(op)
+    check.tensor("boxes_a", a, POSITIONS, ("N", 7))
+    check.tensor("boxes_b", b, POSITIONS, ("M", 7))
+    check.tensor("out", out, FLOATS, (len(a), len(b)))
+    out.copy_(box_overlap(a, b, measure, aligned=False))
 
 
 def kept_rows(boxes: Tensor, threshold: float) -> Tensor:

@@ -6,16 +6,7 @@ from torch import Tensor
 from ..._core.checks import Checker
 from ..._core.dtypes import FLOATS, POSITIONS
 from ...ops.box_overlap import Measure, box_overlap
-from .._common.footprints import unturned, write_kept_rows
-
-
-@torch.no_grad()
-def _all_pairs(op: str, measure: Measure, a: Tensor, b: Tensor, out: Tensor) -> None:
-    check = Checker(op)
-    check.tensor("boxes_a", a, POSITIONS, ("N", 7))
-    check.tensor("boxes_b", b, POSITIONS, ("M", 7))
-    check.tensor("out", out, FLOATS, (len(a), len(b)))
-    out.copy_(box_overlap(a, b, measure, aligned=False))
+from .._common.footprints import unturned, write_kept_rows, write_overlaps
 
 
 @torch.no_grad()
@@ -28,15 +19,15 @@ def _row_by_row(op: str, measure: Measure, a: Tensor, b: Tensor, out: Tensor) ->
 
 
 def boxes_overlap_bev_gpu(boxes_a: Tensor, boxes_b: Tensor, out: Tensor) -> None:
-    _all_pairs("boxes_overlap_bev_gpu", "area", boxes_a, boxes_b, out)
+    write_overlaps("boxes_overlap_bev_gpu", "area", boxes_a, boxes_b, out)
 
 
 def boxes_iou_bev_gpu(boxes_a: Tensor, boxes_b: Tensor, out: Tensor) -> None:
-    _all_pairs("boxes_iou_bev_gpu", "iou_bev", boxes_a, boxes_b, out)
+    write_overlaps("boxes_iou_bev_gpu", "iou_bev", boxes_a, boxes_b, out)
 
 
 def boxes_iou_bev_cpu(boxes_a: Tensor, boxes_b: Tensor, out: Tensor) -> None:
-    _all_pairs("boxes_iou_bev_cpu", "iou_bev", boxes_a, boxes_b, out)
+    write_overlaps("boxes_iou_bev_cpu", "iou_bev", boxes_a, boxes_b, out)
 
 
 def boxes_aligned_overlap_bev_gpu(boxes_a: Tensor, boxes_b: Tensor, out: Tensor) -> None:

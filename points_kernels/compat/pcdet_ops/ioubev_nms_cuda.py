@@ -4,8 +4,7 @@ from torch import Tensor
 
 from ..._core.checks import Checker
 from ..._core.dtypes import POSITIONS
-from .._common.footprints import boxes_between, unturned, write_kept_rows
-from . import iou3d_nms_cuda
+from .._common.footprints import boxes_between, unturned, write_kept_rows, write_overlaps
 
 
 def _boxes(op: str, name: str, corners: Tensor) -> Tensor:
@@ -14,12 +13,12 @@ def _boxes(op: str, name: str, corners: Tensor) -> Tensor:
 
 def boxes_overlap_bev_gpu(boxes_a: Tensor, boxes_b: Tensor, out: Tensor) -> None:
     op = "boxes_overlap_bev_gpu"
-    iou3d_nms_cuda.boxes_overlap_bev_gpu(_boxes(op, "boxes_a", boxes_a), _boxes(op, "boxes_b", boxes_b), out)
+    write_overlaps(op, "area", _boxes(op, "boxes_a", boxes_a), _boxes(op, "boxes_b", boxes_b), out)
 
 
 def boxes_iou_bev_gpu(boxes_a: Tensor, boxes_b: Tensor, out: Tensor) -> None:
     op = "boxes_iou_bev_gpu"
-    iou3d_nms_cuda.boxes_iou_bev_gpu(_boxes(op, "boxes_a", boxes_a), _boxes(op, "boxes_b", boxes_b), out)
+    write_overlaps(op, "iou_bev", _boxes(op, "boxes_a", boxes_a), _boxes(op, "boxes_b", boxes_b), out)
 
 
 def nms_gpu(boxes: Tensor, keep: Tensor, thresh: float, device_id: int | None) -> int:

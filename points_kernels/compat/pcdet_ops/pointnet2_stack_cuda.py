@@ -13,54 +13,15 @@ from ..._core.checks import Checker
 from ..._core.dtypes import FLOATS, INDICES, POSITIONS, acc_dtype
 from ...ops import search
 from ...ops.batch import Batch
-from ...ops.gather import grouping_operation
 from ...ops.interpolate import spread, three_interpolate
 from ...ops.voxel_query import voxel_query
 from .._common.left_out import left_out
 from .._common.pointnet2_batch import farthest_point_sampling_wrapper as farthest_point_sampling_wrapper
+from .._common.pointnet2_stack import ball_query_wrapper as ball_query_wrapper
+from .._common.pointnet2_stack import counted_clouds, packed_rows, write_balls
+from .._common.pointnet2_stack import group_points_grad_wrapper as group_points_grad_wrapper
+from .._common.pointnet2_stack import group_points_wrapper as group_points_wrapper
 from .._common.sampling import sample_packed
-
-
-def _clouds(check: Checker, name: str, counts: Tensor, rows: Tensor, clouds: int) -> Batch:
-    check.tensor(name, counts, INDICES, (clouds,))
-    return Batch.from_counts(check, name, counts, len(rows))
-
-
-def _first_rows(support: Batch, queries: Batch) -> Tensor:
-    """`[M, 1]`: where each query's cloud starts in the support."""
-    return support.offsets()[queries.ids(), None]
-
-
-def _write_balls(out: Tensor, hits: Tensor) -> None:
-    """Spare slots repeat the first hit. An empty ball gets -1 in its first slot, and keeps the others."""
-    first = hits[:, :1]
-    out.copy_(torch.where(hits >= 0, hits, torch.where(first >= 0, first, out)))
-    out[:, :1] = first
-
-
-@torch.no_grad()
-def ball_query_wrapper(
-    b: int,
-    m: int,
-    radius: float,
-    k: int,
-    new_xyz: Tensor,
-    new_xyz_batch_cnt: Tensor,
-    xyz: Tensor,
-    xyz_batch_cnt: Tensor,
-    out: Tensor,
-) -> None:
-    """The first points strictly inside each ball, counted within their cloud."""
-    check = Checker("ball_query_wrapper")
-    check.tensor("new_xyz", new_xyz, POSITIONS, (m, 3))
-    check.tensor("xyz", xyz, POSITIONS, ("N", 3))
-    check.tensor("out", out, INDICES, (m, k))
-    centres = _clouds(check, "new_xyz_batch_cnt", new_xyz_batch_cnt, new_xyz, b)
-    support = _clouds(check, "xyz_batch_cnt", xyz_batch_cnt, xyz, b)
-    balls = search.ball_query(
-        radius, k, xyz, new_xyz, batch_x=support.ids(), batch_y=centres.ids(), inclusive=False
-    )
-    _write_balls(out, (balls.idx - _first_rows(support, centres)).clamp_(min=-1))
 
 
 @torch.no_grad()
@@ -85,58 +46,7 @@ def voxel_query_wrapper(
     check.tensor("new_xyz", new_xyz, POSITIONS, (m, 3))
     table = check.tensor("point_indices", point_indices, INDICES, ("B", z, y, x)).int()
     check.tensor("out", out, INDICES, (m, k))
-    _write_balls(out, voxel_query(xyz, new_xyz, new_coords, table, (z_range, y_range, x_range), radius, k))
-
-
-def _packed_rows(idx: Tensor, groups: Batch, support: Batch) -> Tensor:
-    """The wrappers point an empty ball at its cloud's row 0, which a cloud with no points lacks."""
-    has_points = support.counts()[groups.ids(), None] > 0
-    return torch.where(has_points & (idx >= 0), idx + _first_rows(support, groups), -1)
-
-
-@torch.no_grad()
-def group_points_wrapper(
-    b: int,
-    m: int,
-    c: int,
-    k: int,
-    features: Tensor,
-    features_batch_cnt: Tensor,
-    idx: Tensor,
-    idx_batch_cnt: Tensor,
-    out: Tensor,
-) -> None:
-    """`[M, C, K]`, from indices that count within their cloud."""
-    check = Checker("group_points_wrapper")
-    check.tensor("features", features, POSITIONS, ("N", c))
-    check.tensor("idx", idx, INDICES, (m, k))
-    check.tensor("out", out, POSITIONS, (m, c, k))
-    support = _clouds(check, "features_batch_cnt", features_batch_cnt, features, b)
-    groups = _clouds(check, "idx_batch_cnt", idx_batch_cnt, idx, b)
-    out.copy_(grouping_operation(features, _packed_rows(idx, groups, support)).transpose(1, 2))
-
-
-@torch.no_grad()
-def group_points_grad_wrapper(
-    b: int,
-    m: int,
-    c: int,
-    n: int,
-    k: int,
-    grad: Tensor,
-    idx: Tensor,
-    idx_batch_cnt: Tensor,
-    features_batch_cnt: Tensor,
-    out: Tensor,
-) -> None:
-    check = Checker("group_points_grad_wrapper")
-    check.tensor("grad", grad, FLOATS, (m, c, k))
-    check.tensor("idx", idx, INDICES, (m, k))
-    check.tensor("out", out, FLOATS, (n, c))
-    support = _clouds(check, "features_batch_cnt", features_batch_cnt, out, b)
-    groups = _clouds(check, "idx_batch_cnt", idx_batch_cnt, idx, b)
-    rows = _packed_rows(idx, groups, support)
-    out.add_(spread(grad.transpose(1, 2).reshape(m * k, c), rows.view(m * k, 1), None, n))
+    write_balls(out, voxel_query(xyz, new_xyz, new_coords, table, (z_range, y_range, x_range), radius, k))
 
 
 @torch.no_grad()
@@ -148,7 +58,7 @@ def stack_farthest_point_sampling_wrapper(
     check.tensor("xyz", xyz, POSITIONS, ("N", 3))
     counts = check.indices("num_sampled_points", num_sampled_points, ("B",))
     picks = sample_packed(
-        check, xyz, _clouds(check, "xyz_batch_cnt", xyz_batch_cnt, xyz, len(counts)), counts
+        check, xyz, counted_clouds(check, "xyz_batch_cnt", xyz_batch_cnt, xyz, len(counts)), counts
     )
     check.tensor("out", out, INDICES, picks.shape).copy_(picks)
 
@@ -169,11 +79,11 @@ def three_nn_wrapper(
     check.tensor("dist2", dist2, FLOATS, unknown.shape)
     check.tensor("idx", idx, INDICES, unknown.shape)
     queries = Batch.from_counts(check, "unknown_batch_cnt", unknown_batch_cnt, len(unknown))
-    support = _clouds(check, "known_batch_cnt", known_batch_cnt, known, queries.size())
+    support = counted_clouds(check, "known_batch_cnt", known_batch_cnt, known, queries.size())
     nearest = search.nearest(check, search.check_search(check, known, unknown, support, queries, 3), 3)
     missing = nearest.idx < 0
     dist2.copy_(nearest.dist2.masked_fill(missing, math.inf))
-    idx.copy_(torch.where(missing, _packed_rows(torch.zeros_like(idx), queries, support), nearest.idx))
+    idx.copy_(torch.where(missing, packed_rows(torch.zeros_like(idx), queries, support), nearest.idx))
 
 
 @torch.no_grad()

@@ -1,8 +1,12 @@
 """spconv 2.3: coordinates are batch first, in one to three dimensions, and are divided on striding."""
 
+from .._aliases import bind_aliases
 from . import constants, pytorch, tensorview, utils
 from .core import ConvAlgo
 
 __version__ = "2.3.8"
+SPCONV_VERSION_NUMBERS = [2, 3, 8]
 
 __all__ = ["ConvAlgo", "constants", "pytorch", "tensorview", "utils"]
+
+bind_aliases("spconv")

@@ -5,3 +5,7 @@ SPCONV_ALLOW_TF32 = False
 
 SPCONV_USE_DIRECT_TABLE = True
 """A speed setting, which has no effect."""
+
+ALL_WEIGHT_IS_KRSC = True
+FILTER_HWIO = False
+"""These two tell a loader that weights are `[Cout, *kernel_size, Cin]`. Assigning them has no effect."""

@@ -1,6 +1,7 @@
 """Voxelisation for data loaders."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext as nullcontext
 from typing import Any, ClassVar
 
 import numpy as np
@@ -8,10 +9,14 @@ import torch
 
 from ..._core.checks import Checker
 from ...nn import Voxelization
+from .._common.left_out import left_out
 from . import tensorview
 from .pytorch.utils import PointToVoxel
 
 __all__ = ["Point2VoxelCPU1d", "Point2VoxelCPU2d", "Point2VoxelCPU3d", "VoxelGeneratorV2"]
+
+rbbox_iou = left_out("spconv.utils.rbbox_iou", "call points_kernels.boxes.iou_bev")
+rbbox_intersection = left_out("spconv.utils.rbbox_intersection", "call points_kernels.boxes.iou_bev")
 
 
 class VoxelGeneratorV2:

@@ -8,7 +8,7 @@ from ...._core.checks import Checker
 from ...._core.dtypes import FLOATS
 from ....fusion.norm import apply_norm, synchronised_copy
 from ....nn import SyncBatchNorm
-from .core import SparseConvTensor
+from ..._common.spconv.core import SparseConvTensor
 
 
 class _OnFeatures(nn.Module):

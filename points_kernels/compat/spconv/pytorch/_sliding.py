@@ -1,6 +1,5 @@
 """What convolution and pooling share: a sliding window, and the sites that it moves features between."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -8,11 +7,10 @@ from torch import Tensor
 
 from ...._core.checks import Checker
 from ....ops.kernel_map import KernelMap
-from ....topology.kernel import ONES, BoxKernel, Size
-from ..._common.axes import axis_values
-from ..._common.coords import CoordsBinding, centre, output_shape, times
-from .core import SparseConvTensor, bind, check_sparse, on_binding
-from .modules import SparseModule
+from ....topology.kernel import BoxKernel
+from ..._common.coords import CoordsBinding
+from ..._common.spconv.core import SparseConvTensor, bind, on_binding
+from ..._common.spconv.windows import SlidingLayer, centred, in_3d, reached_sites
 
 
 class IndiceData(NamedTuple):
@@ -39,44 +37,9 @@ class Route(NamedTuple):
         return out
 
 
-def per_axis(check: Checker, name: str, value: Any, ndim: int, least: int) -> list[int]:
-    return [check.integer(name, item, least) for item in axis_values(check, name, value, ndim)]
-
-
-def _in_3d(values: Sequence[int], neutral: int) -> tuple[int, ...]:
-    return (*values, neutral, neutral)[:3]
-
-
-class Window(SparseModule):
+class Window(SlidingLayer):
     record_voxel_count = False
     max_num_voxels_during_training: Tensor
-
-    def __init__(
-        self,
-        ndim: int,
-        kernel_size: Size,
-        stride: Size,
-        padding: Size,
-        dilation: Size,
-        indice_key: str | None,
-        name: str | None,
-    ) -> None:
-        super().__init__(name)
-        check = Checker(type(self).__name__)
-        if ndim not in (1, 2, 3):
-            raise NotImplementedError(f"{check.op}: only 1-D to 3-D layers are supported, got {ndim}-D")
-        self.ndim, self.indice_key = ndim, indice_key
-        self.kernel_size = per_axis(check, "kernel_size", kernel_size, ndim, 1)
-        self.stride = per_axis(check, "stride", stride, ndim, 1)
-        self.padding = per_axis(check, "padding", padding, ndim, 0)
-        self.dilation = per_axis(check, "dilation", dilation, ndim, 1)
-        self._kernel(check)  # refuses an absurd kernel before its weights are allocated
-
-    def extra_repr(self) -> str:
-        return (
-            f"kernel_size={self.kernel_size}, stride={self.stride}, padding={self.padding},"
-            f" dilation={self.dilation}, indice_key={self.indice_key!r}"
-        )
 
     def get_max_num_voxels(self) -> Tensor | None:
         """With `record_voxel_count`, the most rows that the layer has given."""
@@ -86,29 +49,16 @@ class Window(SparseModule):
         self.record_voxel_count = True
         self.register_buffer("max_num_voxels_during_training", torch.zeros(1, dtype=torch.int32))
 
-    def _checker_for(self, x: object) -> Checker:
-        check = Checker(type(self).__name__)
-        check_sparse(check, "input", x)
-        return check
-
-    def _kernel(self, check: Checker) -> BoxKernel:
-        size, stride, dilation = (_in_3d(v, 1) for v in (self.kernel_size, self.stride, self.dilation))
-        return BoxKernel.checked(check, size, stride, _in_3d(self.padding, 0), dilation)
-
     def _with_entry(self, x: SparseConvTensor, entry: IndiceData) -> dict[Any, Any]:
         """The input's dictionary is left alone, so that it can be sent through the layer again."""
         return x.indice_dict if self.indice_key is None else {**x.indice_dict, self.indice_key: entry}
 
     def _route_regular(self, check: Checker, x: SparseConvTensor) -> Route:
         """To every site that the window reaches."""
-        shape = output_shape(_in_3d(x.spatial_shape, 1), self._kernel(check))
-        return self._route_within(check, x, list(shape[: self.ndim]), transposed=False)
+        return self._route_within(check, x, self._regular_shape(x), transposed=False)
 
     def _route_transposed(self, check: Checker, x: SparseConvTensor, output_padding: list[int]) -> Route:
-        """As in spconv, dilation spreads the taps but does not enlarge the shape."""
-        axes = zip(x.spatial_shape, output_padding, self.kernel_size, self.stride, self.padding, strict=False)
-        shape = [(length - 1) * s - 2 * p + k + extra for length, extra, k, s, p in axes]
-        return self._route_within(check, x, shape, transposed=True)
+        return self._route_within(check, x, self._transposed_shape(x, output_padding), transposed=True)
 
     def _route_within(
         self, check: Checker, x: SparseConvTensor, shape: list[int], *, transposed: bool
@@ -116,9 +66,7 @@ class Window(SparseModule):
         binding, kernel = bind(check, x, self.ndim), self._kernel(check)
         if self.indice_key in x.indice_dict:
             raise check.error(f"indice_key {self.indice_key!r} is taken; only submanifold layers share a key")
-        if min(shape) < 1:
-            raise check.error(f"spatial_shape {x.spatial_shape} is too small; the output's would be {shape}")
-        sites = binding.sites.expanded(kernel, transposed=transposed).cropped((0, 0, 0), _in_3d(shape, 1))
+        sites = reached_sites(check, binding.sites, kernel, x.spatial_shape, shape, transposed=transposed)
         if self.record_voxel_count and not torch.compiler.is_exporting():
             self.max_num_voxels_during_training.clamp_(min=len(sites.coords))
         keys = self._with_entry(x, IndiceData(binding, list(x.spatial_shape), kernel, transposed=transposed))
@@ -127,8 +75,7 @@ class Window(SparseModule):
 
     def _route_subm(self, check: Checker, x: SparseConvTensor) -> Route:
         """To the input's own rows."""
-        size, _, _, dilation = self._kernel(check)
-        kernel = BoxKernel(size, ONES, times(centre(size), dilation), dilation)
+        kernel = centred(self._kernel(check))
         shared = x.indice_dict.get(self.indice_key)
         if shared is not None and not (shared.subm and shared.kernel == kernel):
             raise check.error(
@@ -148,7 +95,7 @@ class Window(SparseModule):
             raise check.error(
                 f"indice_key must name an earlier regular layer, one of {keys}; got {self.indice_key!r}"
             )
-        if undone.kernel.size != _in_3d(self.kernel_size, 1):
+        if undone.kernel.size != in_3d(self.kernel_size, 1):
             size = list(undone.kernel.size[: self.ndim])
             raise check.error(
                 f"kernel_size must be that of layer {self.indice_key!r}, {size}, got {self.kernel_size}"

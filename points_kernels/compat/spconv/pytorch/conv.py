@@ -11,11 +11,12 @@ from ...._core.dtypes import FLOATS
 from ....ops.conv import check_in_channels, sparse_conv
 from ....topology.kernel import Size
 from ..._common.pointwise import multiply_rows
+from ..._common.spconv.core import SparseConvTensor
+from ..._common.spconv.windows import per_axis
 from ..._weights import spconv_matrix
 from .. import constants
 from ..core import ConvAlgo
-from ._sliding import Window, per_axis
-from .core import SparseConvTensor
+from ._sliding import Window
 
 __all__ = [
     "SparseConv1d",

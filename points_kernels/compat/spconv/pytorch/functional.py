@@ -7,7 +7,7 @@ from ...._core.dtypes import FLOATS, INDICES
 from ....ops.scatter import scatter
 from ....topology.sites import Sites
 from ..._common.coords import CoordsBinding, CoordsFormat
-from .core import SparseConvTensor, check_alike, on_binding
+from ..._common.spconv.core import SparseConvTensor, check_alike, on_binding
 
 __all__ = ["sparse_add", "sparse_add_hash_based"]
 

@@ -1,16 +1,13 @@
 """Containers, and the layers that need no coordinates."""
 
-from collections import OrderedDict
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
-from ....fusion.norm import call_norm
-from ....fusion.sequence import Library, run_layers
-from ....nn import SyncBatchNorm
+from ....fusion.sequence import run_layers
+from ..._common.spconv.modules import Container, Identity, RemoveGrid, SparseModule, ToDense, library_of
 from ._rowwise import SparseBatchNorm, SparseIdentity, SparseReLU, SparseSyncBatchNorm
-from .core import SparseConvTensor
+from .conv import SparseConvolution
 
 __all__ = [
     "Identity",
@@ -23,87 +20,32 @@ __all__ = [
     "SparseSyncBatchNorm",
     "ToDense",
     "assign_name_for_sparse_modules",
+    "is_sparse_conv",
     "is_spconv_module",
 ]
-
-
-class SparseModule(nn.Module):
-    """Marks a module that takes the sparse tensor itself, rather than its features."""
-
-    def __init__(self, name: str | None = None) -> None:
-        super().__init__()
-        self.name = name
 
 
 def is_spconv_module(module: nn.Module) -> bool:
     return isinstance(module, SparseModule | SparseBatchNorm | SparseReLU)
 
 
+def is_sparse_conv(module: nn.Module) -> bool:
+    return isinstance(module, SparseConvolution)
+
+
 def assign_name_for_sparse_modules(module: nn.Module) -> None:
     """In spconv the names label its timers. There are none here, so this does nothing."""
 
 
-def _runs_on_no_rows(module: nn.Module) -> bool:
-    """Skipping a linear layer leaves the wrong width, and skipping a synchronised norm hangs other ranks."""
-    return any(isinstance(part, nn.Linear | nn.SyncBatchNorm | SyncBatchNorm) for part in module.modules())
-
-
-class Identity(nn.Identity):
-    pass
-
-
-class ToDense(SparseModule):
-    def forward(self, x: SparseConvTensor) -> Tensor:
-        return x.dense()
-
-
-class RemoveGrid(SparseModule):
-    def forward(self, x: SparseConvTensor) -> SparseConvTensor:
-        x.grid = None  # type: ignore[assignment]
-        return x
-
-
-class SparseSequential(SparseModule):
+class SparseSequential(Container):
     """Runs modules given by position, in an `OrderedDict` or by keyword.
 
     One that is not a `SparseModule` gets the features. If there are none it is skipped, unless it holds a
     `Linear` or a `SyncBatchNorm`.
     """
 
-    def __init__(self, *args: Any, **kwargs: nn.Module) -> None:
-        super().__init__()
-        named = args[0] if len(args) == 1 and isinstance(args[0], OrderedDict) else dict(enumerate(args))
-        for name, module in (*named.items(), *kwargs.items()):
-            self.add(module, str(name))
-
-    def add(self, module: nn.Module, name: str | None = None) -> None:
-        name = str(len(self)) if name is None else name
-        if name in self._modules:
-            raise ValueError(f"SparseSequential: there is already a module named {name!r}")
-        self.add_module(name, module)
-
-    def __getitem__(self, index: int) -> Any:
-        return list(self._modules.values())[index]
-
-    def __len__(self) -> int:
-        return len(self._modules)
-
     def forward(self, input: Any) -> Any:
         return run_layers(_LIBRARY, self._modules.values(), input)
 
 
-def _call(module: nn.Module, x: Any) -> Any:
-    if is_spconv_module(module) or not isinstance(x, SparseConvTensor):
-        return module(x)
-    if torch.compiler.is_exporting() or len(x.indices) or _runs_on_no_rows(module):
-        return x.replace_feature(call_norm(module, x.features))
-    return x
-
-
-_LIBRARY = Library(
-    features=lambda x: x.features if isinstance(x, SparseConvTensor) else None,
-    with_features=lambda x, features: x.replace_feature(features),
-    norm=nn.BatchNorm1d,
-    relu=nn.ReLU,
-    call=_call,
-)
+_LIBRARY = library_of(is_spconv_module, lambda x, features: x.replace_feature(features))

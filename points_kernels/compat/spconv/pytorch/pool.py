@@ -8,10 +8,10 @@ from .... import sparse
 from ...._core.checks import Checker
 from ....ops.pool import pool
 from ....topology.kernel import Size
+from ..._common.spconv.core import SparseConvTensor, as_native, check_sparse
+from ..._common.spconv.modules import SparseModule
 from ..core import ConvAlgo
 from ._sliding import Window
-from .core import SparseConvTensor, as_native, check_sparse
-from .modules import SparseModule
 
 __all__ = [
     "SparseAvgPool1d",
@@ -27,8 +27,47 @@ __all__ = [
 
 
 class _Pool(Window):
-    _ndim: ClassVar[int]
     _maximum: ClassVar[bool]
+    subm = False
+
+    def __init__(
+        self,
+        ndim: int,
+        kernel_size: Size = 3,
+        stride: Size | None = 1,
+        padding: Size = 0,
+        dilation: Size = 1,
+        indice_key: str | None = None,
+        subm: bool = False,
+        algo: ConvAlgo | None = None,
+        record_voxel_count: bool = False,
+        name: str | None = None,
+    ) -> None:
+        stride = kernel_size if stride is None else stride
+        super().__init__(ndim, kernel_size, stride, padding, dilation, indice_key, name)
+        self.subm, self.algo = subm, algo
+        if subm and not all(taps % 2 for taps in self.kernel_size):
+            raise Checker(type(self).__name__).error(
+                f"a submanifold kernel_size must be odd, got {kernel_size}"
+            )
+        if record_voxel_count and not subm:
+            self._count_voxels()
+
+    def forward(self, input: SparseConvTensor) -> SparseConvTensor:
+        route = (self._route_subm if self.subm else self._route_regular)(self._checker_for(input), input)
+        return route.output(input, pool(input.features, route.pairs, maximum=self._maximum))
+
+
+class SparseMaxPool(_Pool):
+    _maximum = True
+
+
+class SparseAvgPool(_Pool):
+    _maximum = False
+
+
+class _OfOneRank(_Pool):
+    _ndim: ClassVar[int]
 
     def __init__(
         self,
@@ -41,56 +80,41 @@ class _Pool(Window):
         record_voxel_count: bool = False,
         name: str | None = None,
     ) -> None:
-        stride = kernel_size if stride is None else stride
-        super().__init__(self._ndim, kernel_size, stride, padding, dilation, indice_key, name)
-        self.algo = algo
-        if record_voxel_count:
-            self._count_voxels()
-
-    def forward(self, input: SparseConvTensor) -> SparseConvTensor:
-        route = self._route_regular(self._checker_for(input), input)
-        return route.output(input, pool(input.features, route.pairs, maximum=self._maximum))
+        window = kernel_size, stride, padding, dilation
+        super().__init__(self._ndim, *window, indice_key, False, algo, record_voxel_count, name)
 
 
-class _MaxPool(_Pool):
-    _maximum = True
-
-
-class _AvgPool(_Pool):
-    _maximum = False
-
-
-class SparseMaxPool3d(_MaxPool):
+class SparseMaxPool3d(_OfOneRank, SparseMaxPool):
     """The maximum of the voxels present in each window, at the sites of the same `SparseConv3d`."""
 
     _ndim = 3
 
 
-class SparseMaxPool2d(_MaxPool):
+class SparseMaxPool2d(_OfOneRank, SparseMaxPool):
     _ndim = 2
 
 
-class SparseMaxPool1d(_MaxPool):
+class SparseMaxPool1d(_OfOneRank, SparseMaxPool):
     _ndim = 1
 
 
-class SparseMaxPool4d(_MaxPool):
+class SparseMaxPool4d(_OfOneRank, SparseMaxPool):
     """It imports, and raises when constructed."""
 
     _ndim = 4
 
 
-class SparseAvgPool3d(_AvgPool):
+class SparseAvgPool3d(_OfOneRank, SparseAvgPool):
     """The mean of the voxels present in each window, at the sites of the same `SparseConv3d`."""
 
     _ndim = 3
 
 
-class SparseAvgPool2d(_AvgPool):
+class SparseAvgPool2d(_OfOneRank, SparseAvgPool):
     _ndim = 2
 
 
-class SparseAvgPool1d(_AvgPool):
+class SparseAvgPool1d(_OfOneRank, SparseAvgPool):
     _ndim = 1
 
 

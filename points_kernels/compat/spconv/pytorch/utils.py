@@ -3,15 +3,14 @@
 import math
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from ...._core.checks import Checker
 from ...._core.dtypes import FLOATS
-from ....nn import Voxelization
 from ....ops.voxelize import voxelize
+from ..._common.voxel_grid import VoxelGrid
 
 __all__ = ["PointToVoxel", "gather_features_by_pc_voxel_id"]
 
@@ -34,28 +33,14 @@ class PointToVoxel:
         device: torch.device | str = "cpu",
     ) -> None:
         check = Checker("PointToVoxel")
-        size, bounds = (
-            np.array([float(v) for v in values], np.float32) for values in (vsize_xyz, coors_range_xyz)
-        )
-        self.ndim, self.device = len(size), torch.device(device)
-        if self.ndim > 3:
-            raise NotImplementedError(f"{check.op}: at most 3 spatial axes are supported, got {self.ndim}")
-        if not self.ndim or not (size > 0).all():
-            raise check.error(f"vsize_xyz must be one to three positive numbers, got {size.tolist()}")
-        if len(bounds) != 2 * self.ndim or not np.isfinite(bounds).all():
-            raise check.error(
-                f"coors_range_xyz must be {2 * self.ndim} finite numbers, got {bounds.tolist()}"
-            )
+        grid = VoxelGrid.checked(check, vsize_xyz=vsize_xyz, coors_range_xyz=coors_range_xyz)
+        self.ndim, self.device = len(grid.size), torch.device(device)
         self.num_point_features = check.integer("num_point_features", num_point_features, self.ndim)
         self.max_num_voxels = check.integer("max_num_voxels", max_num_voxels, 1)
         self.max_num_points_per_voxel = check.integer("max_num_points_per_voxel", max_num_points_per_voxel, 1)
-        lows, highs = bounds.reshape(2, -1)[:, ::-1]
-        self.vsize, self.coors_range = size[::-1].tolist(), lows.tolist() + highs.tolist()
-        # C rounds a half upwards, where Python would round it to even.
-        self.grid_size = [math.floor(cells + 0.5) for cells in ((highs - lows) / size[::-1]).tolist()]
+        self.vsize, self.grid_size = grid.size[::-1], grid.shape[::-1]
+        self.coors_range = grid.lows[::-1] + grid.highs[::-1]
         self.grid_stride = [math.prod(self.grid_size[axis + 1 :]) for axis in range(self.ndim)]
-        if min(self.grid_size) < 1:
-            raise check.error(f"coors_range_xyz must span a voxel or more, got a grid of {self.grid_size}")
 
     def __call__(self, pc: Tensor, clear_voxels: bool = True, empty_mean: bool = False) -> tuple[Tensor, ...]:
         """float32 `[V, P, C]` points, int32 coordinates as z, y, x, and int32 `[V]` counts.
@@ -73,26 +58,18 @@ class PointToVoxel:
         ids = pad(found.first.argsort().argsort(), (0, 1), value=-1)[found.inverse]
         return *self._voxels(pc, cells, empty_mean), torch.where(ids < self.max_num_voxels, ids, -1)
 
+    def _grid(self) -> VoxelGrid:
+        lows, highs = self.coors_range[: self.ndim], self.coors_range[self.ndim :]
+        return VoxelGrid(self.vsize[::-1], lows[::-1], highs[::-1], self.grid_size[::-1])
+
     def _cells(self, pc: Tensor) -> Tensor:
-        """`[N, 3]` as x, y, z, with NaN outside the grid."""
-        Checker("PointToVoxel").tensor("pc", pc, FLOATS, ("N", self.num_point_features))
-        positions = pc.detach()[:, : self.ndim].to(torch.promote_types(pc.dtype, torch.float32))
-        lows, size, grid = positions.new_tensor(
-            [self.coors_range[: self.ndim], self.vsize, self.grid_size]
-        ).flip(1)
-        cells = ((positions - lows) / size).floor()
-        return pad(torch.where((cells >= 0) & (cells < grid), cells, math.nan), (0, 3 - self.ndim))
+        return self._grid().cells(
+            Checker("PointToVoxel").tensor("pc", pc, FLOATS, ("N", self.num_point_features))
+        )
 
     def _voxels(self, pc: Tensor, cells: Tensor, empty_mean: bool) -> tuple[Tensor, ...]:
-        # The native layer finds cells in float64, so it gets ours as positions on a grid of unit voxels.
-        bounds = [0, 0, 0, *self.grid_size[::-1], 1, 1][:6]
-        layer = Voxelization(1, bounds, self.max_num_points_per_voxel, self.max_num_voxels)
-        voxels, coords, counts = layer(torch.cat([cells, pc.detach()], 1))
-        voxels = voxels[..., 3:].float()
-        if empty_mean:
-            filled = torch.arange(voxels.shape[1], device=pc.device)[:, None] < counts[:, None, None]
-            voxels = torch.where(filled, voxels, voxels.sum(1, keepdim=True) / counts[:, None, None])
-        return voxels.contiguous(), coords[:, 3 - self.ndim :].contiguous(), counts
+        limits = self.max_num_points_per_voxel, self.max_num_voxels
+        return self._grid().voxels(pc.float(), cells, *limits, pad_with_mean=empty_mean)
 
 
 def gather_features_by_pc_voxel_id(
