@@ -66,7 +66,7 @@ class SparseAvgPool(_Pool):
     _maximum = False
 
 
-class _OfOneRank(_Pool):
+class _FixedAxes(_Pool):
     _ndim: ClassVar[int]
 
     def __init__(
@@ -84,37 +84,43 @@ class _OfOneRank(_Pool):
         super().__init__(self._ndim, *window, indice_key, False, algo, record_voxel_count, name)
 
 
-class SparseMaxPool3d(_OfOneRank, SparseMaxPool):
+class _MaxPool(_FixedAxes, SparseMaxPool): ...
+
+
+class _AvgPool(_FixedAxes, SparseAvgPool): ...
+
+
+class SparseMaxPool3d(_MaxPool):
     """The maximum of the voxels present in each window, at the sites of the same `SparseConv3d`."""
 
     _ndim = 3
 
 
-class SparseMaxPool2d(_OfOneRank, SparseMaxPool):
+class SparseMaxPool2d(_MaxPool):
     _ndim = 2
 
 
-class SparseMaxPool1d(_OfOneRank, SparseMaxPool):
+class SparseMaxPool1d(_MaxPool):
     _ndim = 1
 
 
-class SparseMaxPool4d(_OfOneRank, SparseMaxPool):
+class SparseMaxPool4d(_MaxPool):
     """It imports, and raises when constructed."""
 
     _ndim = 4
 
 
-class SparseAvgPool3d(_OfOneRank, SparseAvgPool):
+class SparseAvgPool3d(_AvgPool):
     """The mean of the voxels present in each window, at the sites of the same `SparseConv3d`."""
 
     _ndim = 3
 
 
-class SparseAvgPool2d(_OfOneRank, SparseAvgPool):
+class SparseAvgPool2d(_AvgPool):
     _ndim = 2
 
 
-class SparseAvgPool1d(_OfOneRank, SparseAvgPool):
+class SparseAvgPool1d(_AvgPool):
     _ndim = 1
 
 
