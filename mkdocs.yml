@@ -42,12 +42,14 @@ nav:
       - Overview: docs/migration/README.md
       - Libraries:
           - MinkowskiEngine: docs/migration/minkowski-engine.md
+          - mmcv and mmdetection3d: docs/migration/mmcv.md
           - OpenPCDet: docs/migration/openpcdet.md
           - pointnet2_ops: docs/migration/pointnet2-ops.md
           - pointops: docs/migration/pointops.md
           - PyG: docs/migration/pyg.md
           - PyTorch3D: docs/migration/pytorch3d.md
           - spconv: docs/migration/spconv.md
+          - spconv 1.x: docs/migration/spconv-legacy.md
           - torch-points-kernels: docs/migration/torch-points-kernels.md
           - torchsparse: docs/migration/torchsparse.md
       - Converting weights: docs/migration/native-weights.md

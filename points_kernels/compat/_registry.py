@@ -136,8 +136,8 @@ _PCDET_OPS = {
     "pcdet.ops.roiaware_pool3d.roiaware_pool3d_cuda": "pcdet_ops.roiaware_pool3d_cuda",
     "pcdet.ops.roipoint_pool3d.roipoint_pool3d_cuda": "pcdet_ops.roipoint_pool3d_cuda",
 }
-_SCORING = {
-    "mmdet3d.evaluation.functional.kitti_utils.rotate_iou": "_common.rotate_iou",
+_MMDET3D_SCORING = {"mmdet3d.evaluation.functional.kitti_utils.rotate_iou": "_common.rotate_iou"}
+_SCORING = _MMDET3D_SCORING | {
     "pcdet.datasets.kitti.kitti_object_eval_python.rotate_iou": "_common.rotate_iou",
     "pcdet.datasets.once.once_eval.iou_utils": "_common.rotate_iou",
 }
@@ -146,6 +146,7 @@ LAYERS = {
     layer.name: layer
     for layer in (
         Layer("MinkowskiEngine", replaces="MinkowskiEngine", aliases=_MINKOWSKI_ENGINE),
+        Layer("mmcv", replaces="mmcv._ext", gpu_only=_MMDET3D_SCORING),
         Layer(
             "pcdet_ops",
             replaces=None,
@@ -162,7 +163,13 @@ LAYERS = {
         Layer("pointops", replaces="pointops", aliases={"": _POINTOPS}),
         Layer("pyg_lib", replaces="pyg_lib", pyg_flag="WITH_KNN"),
         Layer("pytorch3d", replaces="pytorch3d._C"),
-        Layer("spconv", replaces="spconv", companions={"cumm.tensorview": "spconv.tensorview"}),
+        Layer(
+            "spconv",
+            replaces="spconv",
+            aliases={"": ("algo",), "pytorch": ("identity",)},
+            companions={"cumm.tensorview": "spconv.tensorview"},
+        ),
+        Layer("spconv_legacy", replaces="spconv", by_name=True),
         Layer(
             "torch_cluster",
             replaces="torch_cluster",
@@ -191,9 +198,9 @@ def answers_for(check: Checker, names: Iterable[str]) -> dict[str, Answer]:
             claimed = LAYERS[name].answers()
         else:
             claimed = {name: Answer(f"{__package__}.{ON_REQUEST[name]}")}
-        for path in claimed:
+        for path, answer in claimed.items():
             rival = claimants.setdefault(path, name)
-            if rival != name:
+            if answers.get(path, answer) != answer:
                 raise check.error(f"both {rival} and {name} import as {path!r}; name only one")
         answers |= claimed
     if not answers:

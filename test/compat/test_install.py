@@ -108,8 +108,27 @@ from MinkowskiEngine.utils.quantization import sparse_quantize
 assert ME.MinkowskiConvolution is MinkowskiConvolution and ops.SparseTensor is SparseTensor and MEF.relu
 assert ME.__version__ == "0.5.4" and ME.is_cuda_available() in (False, True)
 """,
+    "mmcv": """
+import mmcv._ext as ext
+from mmdet3d.evaluation.functional.kitti_utils.rotate_iou import rotate_iou_gpu_eval
+assert ext.hard_voxelize_forward.__module__.endswith("_voxels") and hasattr(ext, "roi_align_forward")
+""",
+    "spconv_legacy": """
+import importlib.util, spconv, spconv.functional as Fsp
+from spconv import SparseConv3d, SubMConv3d, ops
+from spconv.identity import Identity
+from spconv.modules import SparseModule
+from spconv.utils import VoxelGenerator, VoxelGeneratorV2, rbbox_iou
+assert spconv.conv.SparseConvolution and not importlib.util.find_spec("spconv.pytorch")
+""",
     "spconv": """
 import spconv, spconv.pytorch
+from spconv.algo import ConvAlgo
+from spconv.pytorch import ops
+from spconv.pytorch.core import ImplicitGemmIndiceData, IndiceData, expand_nd, scatter_nd
+from spconv.pytorch.hash import HashTable
+from spconv.pytorch.identity import Identity
+from spconv.utils import nullcontext, rbbox_intersection, rbbox_iou
 from spconv.pytorch import SparseConv4d, SparseConvTensor, SparseConvTranspose2d, SparseModule, SubMConv4d
 from spconv.pytorch.conv import SparseConvolution
 from spconv.pytorch.functional import sparse_add
@@ -158,6 +177,11 @@ def test_the_docs_list_the_layers_of_the_registry():
     with_a_page = ",".join(re.findall(r"^\|.*\| `(\S+)` \| \[.*\]\(.*\.md.*\|$", page, re.MULTILINE))
     assert set(with_a_page.split(",")) == {*LAYERS, *ON_REQUEST}
     assert set(re.findall(r'`"(\S+)"`', compat.install.__doc__)) == {*LAYERS, *ON_REQUEST}
+
+
+def test_two_layers_may_share_a_module():
+    compat.install("mmcv", "pcdet_ops")
+    assert import_module("mmdet3d.evaluation.functional.kitti_utils.rotate_iou").rotate_iou_gpu_eval
 
 
 def test_a_real_companion_is_left_alone(monkeypatch, tmp_path):
