@@ -1,5 +1,6 @@
 """Reduction of rows into groups."""
 
+import math
 from typing import Any, Literal, overload
 
 import torch
@@ -65,15 +66,15 @@ def scatter(
     """Reduces the rows that share an index. Index -1 is skipped, and an empty group gives zeros.
 
     Args:
-        features: `[N, C]`.
+        features: `[N]`, `[N, C]` or `[N, ...]`.
         index: `[N]`, each row's group, in any order.
         size: The number of groups.
         reduce: `"sum"`, `"mean"`, `"max"` or `"min"`. A tied extreme sends its gradient to the lowest row.
         return_arg: With `"max"` or `"min"`, also returns the row that each extreme came from.
 
     Returns:
-        `[size, C]`, in the features' dtype. With `return_arg`, that and int64 rows `[size, C]`: the lowest
-        among equals, the first NaN if there is one, and -1 for an empty group.
+        `[size, ...]`, in the features' dtype. With `return_arg`, that and int64 rows of the same shape: the
+        lowest among equals, the first NaN if there is one, and -1 for an empty group.
 
     Example:
         >>> scatter(torch.tensor([[1.0], [5], [3]]), torch.tensor([0, -1, 0]), 2).tolist()
@@ -83,11 +84,16 @@ def scatter(
         [[1], [-1]]
     """
     check = Checker("scatter")
-    check.tensor("features", features, FLOATS, ("N", "C"))
+    row_shape = features.shape[1:] if isinstance(features, Tensor) else ()
+    check.tensor("features", features, FLOATS, ("N", *row_shape))
     index = check.indices("index", index, features.shape[:1])
     size = check.integer("size", size, 0)
     check.choice("reduce", reduce, REDUCTIONS)
     if return_arg and reduce not in _EXTREMES:
         raise check.error(f"return_arg needs reduce to be 'max' or 'min', got {reduce!r}")
-    out, arg = _scatter(features, index, size, reduce)
-    return (out, arg) if return_arg else out
+    if len(row_shape) == 1:
+        out, arg = _scatter(features, index, size, reduce)
+    else:
+        out, arg = _scatter(features.reshape(features.shape[0], math.prod(row_shape)), index, size, reduce)
+        out = out.reshape(size, *row_shape)
+    return (out, arg.reshape(out.shape)) if return_arg else out

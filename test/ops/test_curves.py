@@ -44,6 +44,16 @@ def test_the_hilbert_curve_visits_each_cell_once_and_never_jumps(device, bits):
     assert (cells[order].long().diff(dim=0).abs().sum(1) == 1).all()
 
 
+@pytest.mark.parametrize(("bits", "clouds"), [(None, 2**15), (3, 7), (21, 1)])
+def test_with_a_batch_codes_sort_by_cloud_first(device, bits, clouds):
+    width = bits or 16
+    cells, batch = torch.randint(2**width, (50, 3)), torch.randint(clouds, (50,), dtype=torch.int32)
+    cells[0], batch[0] = 2**width - 1, clouds - 1
+    codes = curve_codes(cells.to(device), bits=bits, batch=batch.to(device))
+    pairs = zip(batch.tolist(), cells.tolist(), strict=True)
+    assert codes.tolist() == [cloud << 3 * width | interleaved(cell, width) for cloud, cell in pairs]
+
+
 def test_no_cells(device):
     assert_equal(curve_codes(torch.empty(0, 3, dtype=torch.int32, device=device)), torch.empty(0).long())
 
@@ -58,6 +68,9 @@ CELL = torch.tensor([[1, 2, 3]])
         (lambda: curve_codes(CELL * 2**20, "hilbert"), ValueError, "coords must be from 0 to 2097151"),
         (lambda: curve_codes(CELL, bits=1), ValueError, "coords must be from 0 to 1 "),
         (lambda: curve_codes(CELL, bits=22), ValueError, "bits must be at most 21, got 22"),
+        (lambda: curve_codes(CELL, batch=-CELL[:, 0]), ValueError, "batch must be from 0 to 32767 .*got -1"),
+        (lambda: curve_codes(CELL, bits=21, batch=CELL[:, 0]), ValueError, "batch must be .* 0 with 21 bits"),
+        (lambda: curve_codes(CELL, batch=CELL[0]), ValueError, r"batch must have shape \[1\]"),
         (lambda: curve_codes(CELL, "peano"), ValueError, "order must be one of 'z', 'hilbert'"),
         (lambda: curve_codes(CELL[:, :2]), ValueError, r"coords must have shape \[N, 3\]"),
         (lambda: curve_codes(CELL.float()), TypeError, "coords must have one of the dtypes"),

@@ -27,6 +27,28 @@ def test_matches_oracle_with_ties(device, reduce, dtype, rows, channels, size):
     assert_rounded(ours.grad, features.grad, dtype)
 
 
+@REDUCTIONS
+@pytest.mark.parametrize("shape", [(30,), (0,), (30, 2, 3), (30, 2, 0, 3), (0, 2, 3)])
+def test_rows_of_any_shape(device, reduce, shape):
+    features, index = (
+        torch.randn(shape, dtype=torch.float64, requires_grad=True),
+        torch.randint(-1, 9, shape[:1]),
+    )
+    out = scatter(features.to(device), index.to(device), 9, reduce).cpu()
+    flat = features.reshape(shape[0], math.prod(shape[1:]))
+    expected = oracles.scatter(flat, index, 9, reduce).reshape(9, *shape[1:])
+    torch.testing.assert_close(out, expected)
+    grad = torch.randn_like(out)
+    torch.testing.assert_close(*(torch.autograd.grad(y, features, grad) for y in (out, expected)))
+
+
+def test_the_winners_have_the_shape_of_the_result():
+    out, arg = scatter(torch.tensor([1.0, 5, 3]), torch.tensor([0, 0, 2]), 3, "max", return_arg=True)
+    assert (out.tolist(), arg.tolist()) == ([5, 0, 3], [1, -1, 2])
+    with pytest.raises(ValueError, match=r"features must have shape \[N\], got \[\]"):
+        scatter(torch.tensor(1.0), torch.tensor([0]), 1)
+
+
 @pytest.mark.parametrize("reduce", ["max", "min"])
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize(("rows", "channels", "size"), [(0, 3, 2), (40, 0, 3), (90, 19, 60), (4500, 2, 2)])
