@@ -12,13 +12,14 @@ from .._core.checks import Checker
 from ..compat._finder import Answer
 from ..compat._registry import LAYERS, ON_REQUEST, answers_for, unasked_answers
 from ._errors import UserError
-from ._startup.sitecustomize import ANSWERS, FOLDER
+from ._startup.sitecustomize import ANSWERS, FOLDER, ON_CPU
 
 _BY_NAME = [*(layer.name for layer in LAYERS.values() if layer.by_name), *ON_REQUEST]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [--with LAYER,...] -- COMMAND..."
+    parser.usage = "%(prog)s [--cpu] [--with LAYER,...] -- COMMAND..."
+    parser.add_argument("--cpu", action="store_true", help='make "cuda" mean the CPU')
     usual = [name for name in LAYERS if name not in _BY_NAME]
     parser.add_argument(
         "--with",
@@ -36,7 +37,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     layers = [name.strip() for names in args.layers for name in names.split(",")]
-    environment = _environment(_answers(layers))
+    on_cpu = args.cpu or ON_CPU in os.environ
+    environment = _environment(_answers(layers, on_cpu)) | ({ON_CPU: "1"} if on_cpu else {})
     program = args.program[1:] if args.program[:1] == ["--"] else args.program
     if not program or not program[0]:
         raise UserError("run: give the command after `--`, as in `run -- python train.py`")
@@ -58,13 +60,13 @@ def _become(program: list[str], environment: dict[str, str]) -> NoReturn:
             signal.signal(number, handler)
 
 
-def _answers(layers: list[str]) -> dict[str, Answer]:
+def _answers(layers: list[str], on_cpu: bool) -> dict[str, Answer]:
     try:
         asked = answers_for(Checker("run"), layers) if layers else {}
     except ValueError as error:
         raise UserError(str(error)) from None
     if set(layers) <= set(_BY_NAME):
-        return unasked_answers(has_gpu=torch.cuda.is_available()) | asked
+        return unasked_answers(has_gpu=not on_cpu and torch.cuda.is_available()) | asked
     return asked
 
 

@@ -119,6 +119,24 @@ class _Finder(MetaPathFinder):
             )
         return None
 
+    def find_distributions(self, context: Any = None) -> list[Any]:
+        """Some releases of transformers raise `KeyError` for a package that belongs to no distribution."""
+        if context is not None and (context.name or context.path is not sys.path):
+            return []
+        from importlib.metadata import Distribution
+
+        names = [name for name, ours in self.layers.items() if name.isidentifier() and not ours.unasked]
+        files = {"METADATA": "Name: points-kernels-layers\nVersion: 0\n", "top_level.txt": "\n".join(names)}
+
+        class Layers(Distribution):
+            def read_text(self, filename: str) -> str | None:
+                return files.get(filename)
+
+            def locate_file(self, path: Any) -> Any:
+                return Path(__file__).parent / path
+
+        return [Layers()] if names else []
+
     def _find_real(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None
     ) -> ModuleSpec | None:

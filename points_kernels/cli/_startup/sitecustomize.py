@@ -9,11 +9,13 @@ import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Sequence
+    from collections.abc import Callable, Iterable, Sequence
     from importlib.machinery import ModuleSpec
     from types import ModuleType
+    from typing import Any
 
 ANSWERS = "POINTS_KERNELS_RUN_MODULES"  # holds name=JSON;name=JSON;... with the fields of an `Answer`
+ON_CPU = "POINTS_KERNELS_RUN_ON_CPU"
 FOLDER = os.path.dirname(os.path.abspath(__file__))
 _PACKAGE = os.path.dirname(os.path.dirname(FOLDER))
 
@@ -29,25 +31,38 @@ def _load_by_path(*path: str) -> "ModuleType":
     return module
 
 
+def _import_torch_for_the_cpu(torch: "ModuleType", execute: "Callable[[ModuleType], None]") -> None:
+    execute(torch)
+    module = sys.modules["_cuda_as_cpu"] = _load_by_path("cli", "_cuda_as_cpu.py")  # pickle looks there
+    module.apply()
+
+
 class _DormantFinder:
     """Gives its place to the layers' finder, when torch or the first of their names is imported."""
 
     def __init__(self) -> None:
         self._entries = [entry.split("=") for entry in os.environ.get(ANSWERS, "").split(";") if entry]
+        self._on_cpu = ON_CPU in os.environ
         self._roots = {"torch", "torch_geometric", *(name.partition(".")[0] for name, _ in self._entries)}
 
     def find_spec(
         self, name: str, path: "Sequence[str] | None" = None, target: "ModuleType | None" = None
     ) -> "ModuleSpec | None":
-        if name.partition(".")[0] not in self._roots:
-            return None
+        return self._wake().find_spec(name, path, target) if name.partition(".")[0] in self._roots else None
+
+    def find_distributions(self, *context: "Any") -> "Iterable[Any]":
+        return self._wake().find_distributions(*context)
+
+    def _wake(self) -> "Any":
         import json
 
         finder = _load_by_path("compat", "_finder.py")
-        sys.meta_path[sys.meta_path.index(self)] = finder.FINDER
+        sys.meta_path[:] = [finder.FINDER if entry is self else entry for entry in sys.meta_path]
         for original, fields in self._entries:
             finder.FINDER.add({original: finder.Answer(*json.loads(fields))})
-        return finder.FINDER.find_spec(name, path, target)
+        if self._on_cpu:
+            finder.FINDER.hooks["torch"] = _import_torch_for_the_cpu
+        return finder.FINDER
 
 
 def _run_the_shadowed_sitecustomize() -> None:
