@@ -40,7 +40,9 @@ nav:
       - docs/deployment.md
   - Drop-in layers:
       - Overview: docs/migration/README.md
+      - Without a GPU: docs/migration/without-a-gpu.md
       - Libraries:
+          - flash-attn: docs/migration/flash-attn.md
           - MinkowskiEngine: docs/migration/minkowski-engine.md
           - mmcv and mmdetection3d: docs/migration/mmcv.md
           - OpenPCDet: docs/migration/openpcdet.md

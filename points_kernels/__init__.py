@@ -9,6 +9,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from . import boxes, io, models, nn, sparse
+from .ops.attention import varlen_attention
 from .ops.chamfer import chamfer_dist
 from .ops.curves import curve_codes
 from .ops.gather import gather_operation, grouping_operation
@@ -54,6 +55,7 @@ __all__ = [
     "sparse",
     "three_interpolate",
     "three_nn",
+    "varlen_attention",
     "voxelize",
 ]
 

@@ -146,6 +146,7 @@ LAYERS = {
     layer.name: layer
     for layer in (
         Layer("MinkowskiEngine", replaces="MinkowskiEngine", aliases=_MINKOWSKI_ENGINE),
+        Layer("flash_attn", replaces="flash_attn", aliases={"": ("flash_attn_interface",)}, by_name=True),
         Layer("mmcv", replaces="mmcv._ext", gpu_only=_MMDET3D_SCORING),
         Layer(
             "pcdet_ops",

@@ -37,6 +37,11 @@ fapply, get_kernel_offsets, make_ntuple, make_tensor, make_divisible
 assert Conv3d is spnn.Conv3d and F.devoxelize.calc_ti_weights is calc_ti_weights
 """
 IMPORTS = {
+    "flash_attn": """
+import flash_attn
+from flash_attn.flash_attn_interface import flash_attn_varlen_qkvpacked_func
+assert flash_attn.flash_attn_varlen_qkvpacked_func is flash_attn_varlen_qkvpacked_func
+""",
     "pcdet_ops": """
 from det3d.ops.iou3d_nms.iou3d_nms_cuda import boxes_iou_bev_cpu
 from mmdet3d.evaluation.functional.kitti_utils.rotate_iou import rotate_iou_gpu_eval
