@@ -13,9 +13,15 @@ class VoxelNetwork(nn.Module):
     def __init__(self, in_channels: int, classes: int, spacing: float) -> None:
         super().__init__()
         self.voxel_size = 2 * spacing
-        self.unet = SparseUNet(in_channels, classes, channels=(16, 32, 48, 64, 96))
+        channels = 16, 32, 48, 64, 96
+        self.unet = SparseUNet(in_channels, classes, channels=channels)
+        # The length of the coarsest voxel, and how far the logits in one depend on points beyond it. The way
+        # up passes on at most 2 coarsest voxels. The way down adds 2 voxels of each level, which come to
+        # 4 coarsest ones, less one of the finest.
+        self.stride = self.voxel_size * 2 ** (len(channels) - 1)
+        self.reach = 6 * self.stride
 
-    def forward(self, xyz: Tensor, features: Tensor, batch: Tensor) -> Tensor:
+    def forward(self, xyz: Tensor, features: Tensor, batch: Tensor | None = None) -> Tensor:
         x, voxel_of_point = SparseTensor.from_points(xyz, features, self.voxel_size, batch)
         # A point that is not finite has voxel -1. Grouping gives it zeros, where indexing would wrap round.
         return pk.grouping_operation(self.unet(x), voxel_of_point[:, None])[:, 0]

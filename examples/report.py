@@ -13,6 +13,8 @@ from torch import Tensor
 
 import points_kernels as pk
 
+MOST_DOTS = 300_000  # in a picture
+
 
 def scores(predicted: Tensor, truth: Tensor, names: Sequence[str]) -> dict[str, float]:
     """Accuracy, then the mean IoU and each IoU of the classes that `truth` holds, all in percent."""
@@ -45,19 +47,30 @@ def save(scan: Scan, predicted: Tensor, ids: Sequence[int], path: Path) -> None:
         colours = colours.int() * 257
     fields = dict(zip(("red", "green", "blue"), colours.T, strict=True))
     fields |= {"prediction": id_of[predicted], "truth": id_of[scan.labels]}
-    narrow = scan.positions.float()  # more viewers read float32
-    pk.io.write_points(path, narrow if (narrow == scan.positions).all() else scan.positions, fields)
+    narrow = scan.xyz.float()  # more viewers read float32
+    pk.io.write_points(path, narrow if (narrow == scan.xyz).all() else scan.xyz, fields)
 
 
-def draw(scan: Scan, predicted: Tensor, names: Sequence[str], path: Path) -> None:
-    """Prediction beside truth, from above, without the farthest points."""
-    colours = class_colours(len(names))
-    order, reach = scan.xyz[:, 2].argsort(), np.quantile(scan.xyz[:, :2].abs().amax(1).numpy(), 0.97)
-    figure = Figure((14, 7.8), dpi=110, layout="constrained")
-    panels = {"Prediction": predicted, "Truth (black is unlabelled)": scan.labels}
-    for axes, (title, labels) in zip(figure.subplots(1, 2), panels.items(), strict=True):
-        axes.scatter(*scan.xyz[order, :2].T, c=colours[labels[order].numpy()], s=1.5, linewidths=0)
-        axes.set(title=title, xlim=(-reach, reach), ylim=(-reach, reach), aspect="equal")
+def draw(xyz: Tensor, panels: dict[str, Tensor], names: Sequence[str], path: Path) -> None:
+    """Each set of labels under its title, from above, without the farthest points."""
+    rows = np.random.default_rng(0).choice(len(xyz), min(len(xyz), MOST_DOTS), replace=False)
+    rows = rows[np.isfinite(xyz.numpy()[rows]).all(1)]
+    rows = rows[xyz.numpy()[rows, 2].argsort()]  # the highest are drawn last
+    plan, colours = xyz.numpy()[rows, :2], class_colours(len(names))
+    low, high = np.quantile(plan, [0.01, 0.99], axis=0)
+    border = 0.05 * (high - low).max() or 1
+    low, high = low - border, high + border
+    width, height = high - low
+    inches = 7 if len(panels) > 1 else 10
+    size = inches * len(panels), inches * np.clip(height / width, 0.3, 1) + 1
+    figure = Figure(size, dpi=110, layout="constrained")
+    for axes, (title, labels) in zip(
+        figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True
+    ):
+        axes.scatter(*plan.T, c=colours[labels.numpy()[rows]], s=min(MOST_DOTS / len(rows), 12), linewidths=0)
+        axes.set(xlim=(low[0], high[0]), ylim=(low[1], high[1]), aspect="equal")
+        axes.set_title(title, parse_math=False)
+        axes.ticklabel_format(style="plain", useOffset=False)
     legend = [Patch(color=colour, label=name) for name, colour in zip(names, colours[:-1], strict=True)]
-    figure.legend(handles=legend, loc="outside lower center", ncols=10, frameon=False)
+    figure.legend(handles=legend, loc="outside lower center", ncols=7, frameon=False)
     figure.savefig(path)

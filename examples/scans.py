@@ -1,6 +1,5 @@
-"""Labelled scans for `segmentation.py`: generated or read from files, then cut into training samples."""
+"""Scans, generated or read from files, and how they become a network's input."""
 
-import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -13,64 +12,63 @@ import points_kernels as pk
 from points_kernels.io import street_scene
 
 UNLABELLED = -1
+CHUNK = 2**20  # points that are thinned at a time
+
+Scaling = Sequence[tuple[float, float]]  # the mean and the standard deviation of each column
 
 
 class Scan(NamedTuple):
     xyz: Tensor
-    """float32 `[N, 3]`, z up, relative to the scan's median point."""
-    features: Tensor
-    """float32 `[N, C]`."""
+    """`[N, 3]`, z up, in the file's own coordinates."""
+    columns: list[Tensor]
+    """The `[N]` values that serve as features beside the height, as the file has them."""
     labels: Tensor
     """int64 `[N]`."""
-    positions: Tensor
-    """float64 `[N, 3]`, in the file's own coordinates."""
-
-    def rows(self, rows: Tensor) -> "Scan":
-        return Scan(*(column[rows] for column in self))
 
 
-def _scan(xyz: Tensor, fields: Sequence[Tensor], labels: Tensor) -> Scan:
-    # Centring comes first, because float32 is too coarse for map coordinates.
-    finite = xyz.isfinite().all(1)
-    positions = xyz.double()
-    xyz = (xyz - xyz[finite].median(0).values).float()
-    features = torch.column_stack([torch.ones(len(xyz)), xyz[:, 2], *(field.float() for field in fields)])
-    return Scan(xyz, features, labels.long(), positions).rows(finite)
-
-
-def generated(count: int) -> tuple[list[Scan], dict[int, str]]:
-    """Street scenes, and the names of their classes by id."""
+def generated(count: int) -> tuple[list[Scan], list[str]]:
+    """Street scenes, and the names of their classes."""
     streets = [street_scene(seed) for seed in range(count)]
-    scans = [_scan(street.xyz, [], street.labels) for street in streets]
-    return scans, dict(enumerate(streets[0].classes))
+    return [Scan(street.xyz, [], street.labels) for street in streets], list(streets[0].classes)
 
 
-def _read_labels(source: str, fields: dict[str, Tensor]) -> Tensor:
-    if source in fields:
-        return fields[source]
-    if source.endswith(".label"):  # SemanticKITTI keeps the instance in the high 16 bits
-        return torch.from_numpy(np.fromfile(source, "<u4").astype(np.int64) & 0xFFFF)
-    if source.endswith(".npy"):
-        return torch.from_numpy(np.load(source).astype(np.int64)).flatten()
-    raise ValueError(f"labels must be a .npy file, a .label file or one of {list(fields)}, got {source!r}")
+def is_label_file(source: str) -> bool:
+    return source.endswith((".label", ".npy"))
 
 
-def _read(path: str, labels_source: str, field_names: Sequence[str], columns: list[str] | None) -> Scan:
-    xyz, fields = pk.io.read_points(Path(path), columns=columns)
-    labels = _read_labels(labels_source, fields)
+def _read_labels(path: str) -> Tensor:
+    if path.endswith(".label"):  # SemanticKITTI keeps the instance in the high 16 bits
+        return torch.from_numpy(np.fromfile(path, "<u4").astype(np.int64) & 0xFFFF)
+    return torch.from_numpy(np.load(path).astype(np.int64)).flatten()
+
+
+def columns_of(fields: dict[str, Tensor], names: Sequence[str]) -> list[Tensor]:
+    """A field that is a vector gives a column for each of its entries."""
+    return [column for name in names for column in fields[name].view(len(fields[name]), -1).T]
+
+
+def finite_rows(xyz: Tensor) -> Tensor:
+    return torch.from_numpy(np.isfinite(xyz.numpy()).all(1))  # torch would make a copy of the cloud
+
+
+def _read(path: str, labels_source: str, names: Sequence[str], columns: list[str] | None) -> Scan:
+    in_file = is_label_file(labels_source)
+    wanted = names if in_file else [*names, labels_source]
+    xyz, fields = pk.io.read_points(Path(path), columns=columns, fields=wanted)
+    labels = _read_labels(labels_source) if in_file else fields[labels_source]
     if labels.shape != xyz.shape[:1]:
         raise ValueError(f"{path} has {len(xyz)} points, but {labels_source} has {labels.numel()} labels")
-    if missing := [name for name in field_names if name not in fields]:
-        raise ValueError(f"{path} has the fields {list(fields)}, but not {missing}")
-    if not xyz.isfinite().all(1).any():
+    finite = finite_rows(xyz)
+    if not finite.any():
         raise ValueError(f"{path} has no finite points")
-    return _scan(xyz, [fields[name] for name in field_names], labels)
+    rows = slice(None) if finite.all() else finite
+    return Scan(xyz[rows], [column[rows] for column in columns_of(fields, names)], labels[rows].long())
 
 
 def from_files(
     sources: Sequence[Sequence[str]], fields: Sequence[str], ignore: Sequence[int], columns: list[str] | None
-) -> tuple[list[Scan], dict[int, str]]:
-    """Scans whose labels are renumbered from 0, and the names of those classes by the ids that they had."""
+) -> tuple[list[Scan], list[str]]:
+    """Scans whose labels are renumbered from 0, and their classes, named after the ids that they had."""
     scans = [_read(path, labels, fields, columns) for path, labels in sources]
     ignored = torch.tensor(ignore, dtype=torch.int64)
     ids = torch.cat([scan.labels.unique() for scan in scans]).unique()
@@ -80,50 +78,60 @@ def from_files(
         if unlabelled.all():
             raise ValueError(f"{path} has only ignored labels")
         scan.labels.copy_(torch.searchsorted(ids, scan.labels).masked_fill(unlabelled, UNLABELLED))
-    return scans, {id: f"class {id}" for id in ids.tolist()}
+    return scans, [f"class {id}" for id in ids.tolist()]
 
 
-def thinned(scan: Scan, spacing: float) -> Scan:
-    """One point per cell, which evens out a sweep's falling density."""
-    return scan.rows(pk.voxelize(scan.xyz, spacing).first)
+def class_ids(names: Sequence[str]) -> list[int]:
+    """The number that each class has in a file. A generated street's classes count from 0."""
+    return [int(name.split()[1]) if name.startswith("class ") else at for at, name in enumerate(names)]
 
 
-def patch_around(scan: Scan, row: int, size: int, generator: torch.Generator) -> Tensor:
-    """The `size` rows nearest to one, or all of a smaller scan, shuffled for `ball_query`."""
-    rows = pk.knn(scan.xyz, scan.xyz[row, None], min(size, len(scan.xyz))).idx[0]
-    return rows[torch.randperm(len(rows), generator=generator)]
+def scaling_of(scans: Sequence[Scan]) -> Scaling:
+    scaling = []
+    for parts in zip(*(scan.columns for scan in scans), strict=True):
+        values = torch.cat([part[part.isfinite()].double() for part in parts])
+        deviation, mean = torch.std_mean(values, correction=0) if len(values) else (0, 0)
+        scaling.append((float(mean), float(deviation) or 1.0))
+    return scaling
 
 
-def packed(patches: Sequence[Scan]) -> tuple[Scan, Tensor]:
-    """Patches of any sizes, one after another, and each row's patch."""
-    batch = torch.repeat_interleave(torch.tensor([len(patch.xyz) for patch in patches]))
-    return Scan(*(torch.cat(column) for column in zip(*patches, strict=True))), batch
+def centre_and_corner(xyz: Tensor) -> tuple[Tensor, Tensor]:
+    """The median and the minimum of the finite points, along each axis."""
+    finite, per_axis = finite_rows(xyz).numpy(), []
+    for axis in xyz.numpy().T:
+        values = axis[finite]
+        middle = (len(values) - 1) // 2
+        values.partition(middle)
+        per_axis.append((values[middle], values.min()))
+    centre, corner = torch.from_numpy(np.array(per_axis)).T
+    return centre, corner
 
 
-def covering_patches(scan: Scan, size: int) -> list[Tensor]:
-    """Patches that between them hold every point."""
-    patches, generator = [], torch.Generator().manual_seed(0)
-    uncovered = torch.ones(len(scan.xyz), dtype=torch.bool)
-    while uncovered.any():
-        patches.append(patch_around(scan, int(uncovered.nonzero()[0]), size, generator))
-        uncovered[patches[-1]] = False
-    return patches
+def centred(xyz: Tensor, rows: Tensor, centre: Tensor) -> Tensor:
+    """Centring comes before narrowing, because float32 is too coarse for map coordinates."""
+    return xyz.index_select(0, rows).sub_(centre).float()
 
 
-class Patches(torch.utils.data.Dataset[Scan]):
-    """Randomly turned, mirrored and scaled patches. Each depends on its index alone, so a run can resume."""
+def thinned(xyz: Tensor, rows: Tensor, centre: Tensor, spacing: float) -> tuple[Tensor, Tensor]:
+    """The first of `rows` in each cell, which evens out a scan's density, and the cell of each of `rows`."""
+    if len(rows) <= CHUNK:
+        cells = pk.voxelize(centred(xyz, rows, centre), spacing)
+        return rows[cells.first], cells.inverse
+    # Where points are dense, thinning them in parts first takes far less memory.
+    kept, inverses = zip(*(thinned(xyz, part, centre, spacing) for part in rows.split(CHUNK)), strict=True)
+    candidates = torch.cat(kept)
+    cells = pk.voxelize(centred(xyz, candidates, centre), spacing)
+    of_parts = cells.inverse.split([len(part) for part in kept])
+    return candidates[cells.first], torch.cat(list(map(torch.take, of_parts, inverses)))
 
-    def __init__(self, scans: Sequence[Scan], size: int, spread: float, seed: int) -> None:
-        self.scans, self.size, self.spread, self.seed = scans, size, spread, seed
 
-    def __getitem__(self, index: int) -> Scan:
-        rng = np.random.default_rng([self.seed, index])
-        scan = self.scans[int(rng.integers(len(self.scans)))]
-        centre = rng.choice((scan.labels != UNLABELLED).nonzero()[:, 0].numpy())
-        generator = torch.Generator().manual_seed(int(rng.integers(2**63)))
-        angle, mirror, scale = rng.uniform(0, 2 * math.pi), rng.choice([-1, 1]), rng.uniform(0.9, 1.1)
-        size = math.ceil(self.size * rng.uniform(1 - self.spread, 1 + self.spread))
-        patch = scan.rows(patch_around(scan, int(centre), size, generator))
-        cos, sin = math.cos(angle), math.sin(angle)
-        turn = patch.xyz.new_tensor([[cos, sin, 0], [-sin * mirror, cos * mirror, 0], [0, 0, 1]])
-        return patch._replace(xyz=patch.xyz @ turn * scale)
+def network_input(
+    xyz: Tensor, columns: Sequence[Tensor], rows: Tensor, centre: Tensor, scaling: Scaling
+) -> tuple[Tensor, Tensor]:
+    """The positions and features of some rows. A value that is missing counts as its column's mean."""
+    points = centred(xyz, rows, centre)
+    scaled = (
+        ((column[rows].double() - mean) / deviation).float().nan_to_num(0, 0, 0)
+        for column, (mean, deviation) in zip(columns, scaling, strict=True)
+    )
+    return points, torch.column_stack([torch.ones(len(rows)), points[:, 2], *scaled])

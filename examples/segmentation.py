@@ -4,42 +4,35 @@
     python examples/segmentation.py --train a.las classification --test b.las classification --ignore 0
     torchrun --standalone --nproc-per-node 2 examples/segmentation.py --model pointnet2
 
-Without --train and --test it uses generated street scenes. It needs matplotlib and tqdm.
+Without --train and --test it uses generated street scenes. label.py applies the checkpoint to new scans.
+Both need matplotlib and tqdm.
 """
 
 import argparse
 import json
 import math
-import os
 import tempfile
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import report
 import torch
+from checkpoints import DEFAULT_POINTS, Settings, load_checkpoint
 from networks import PointNetwork, VoxelNetwork
-from scans import UNLABELLED, Patches, Scan, covering_patches, from_files, generated, packed, thinned
-from torch import Tensor, distributed, nn
+from options import LOCAL_RANK, RANK, RANKS, USER_ERRORS, add_shared_options, positive
+from patches import Patches, TiledScan, packed
+from prediction import predict
+from scans import UNLABELLED, Scan, class_ids, from_files, generated, is_label_file, scaling_of
+from torch import distributed, nn
 from torch.utils.data import DataLoader
 from tqdm import tqdm
 
 import points_kernels as pk
 
-RANK, LOCAL_RANK = (int(os.environ.get(name, 0)) for name in ("RANK", "LOCAL_RANK"))
-RANKS = int(os.environ.get("WORLD_SIZE", 1))
 SAVE_EVERY = 50  # steps
 POINT_FORMATS = ["ply", "pcd", "las", "laz", "npy", "csv"]
 GENERATED_SCENES = 5  # the last is held out
-
-
-def positive(text: str) -> int:
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError(f"must be at least 1, got {text}")
-    return int(text)
-
-
-def comma_list(text: str) -> list[str]:
-    return [name.strip() for name in text.split(",")]
 
 
 def parse_options() -> argparse.Namespace:
@@ -53,21 +46,20 @@ def parse_options() -> argparse.Namespace:
     add("--test", **scan, help="likewise, a scan to hold out")
     add("--ignore", type=int, nargs="+", default=[], metavar="ID", help="labels that mean unlabelled")
     add("--fields", nargs="+", default=[], metavar="NAME", help="fields to use as features, beside height")
-    add("--columns", type=comma_list, metavar="NAME,...", help="every column of .bin or text scans")
     add("--spacing", type=float, default=0.1, help="scans are thinned to this (default: %(default)s)")
-    add("--points", type=positive, default=8192, help="points per patch (default: %(default)s)")
+    add("--points", type=positive, default=DEFAULT_POINTS, help="points per patch (default: %(default)s)")
     add("--vary-size", type=float, default=0, metavar="SHARE", help="training patches differ by up to this")
     add("--batch-size", type=positive, default=4, help="patches per process (default: %(default)s)")
     add("--steps", type=positive, default=300, help="the length of the run (default: %(default)s)")
     add("--stop-after", type=positive, metavar="STEP", help="stop early, to resume later")
     add("--learning-rate", type=float, default=0.01, help="its peak (default: %(default)s)")
     add("--amp", action="store_true", help="train and score under bfloat16 autocast")
-    add("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
     add("--workers", type=int, default=0, help="data loader processes (default: %(default)s)")
     add("--seed", type=int, default=0)
     add("--out", type=Path, help="the folder for results (default: runs/MODEL)")
     add("--save-as", choices=POINT_FORMATS, help="also save each held-out scan's predictions, for a viewer")
     add("--resume", action="store_true", help="continue from the checkpoint in that folder")
+    add_shared_options(parser)
     options = parser.parse_args()
     options.out = options.out or Path("runs", options.model)
     options.checkpoint = options.out / "checkpoint.pt"
@@ -86,8 +78,8 @@ def parse_options() -> argparse.Namespace:
     return options
 
 
-def load_scans(options: argparse.Namespace) -> tuple[list[Scan], list[Scan], dict[int, str]]:
-    """The training scans, the held-out ones, and the names of their classes by id."""
+def load_scans(options: argparse.Namespace) -> tuple[list[Scan], list[Scan], list[str]]:
+    """The training scans, the held-out ones, and the names of their classes."""
     if not options.train:
         scans, classes = generated(GENERATED_SCENES)
         return scans[:-1], scans[-1:], classes
@@ -95,7 +87,7 @@ def load_scans(options: argparse.Namespace) -> tuple[list[Scan], list[Scan], dic
         scans, classes = from_files(
             options.train + options.test, options.fields, options.ignore, options.columns
         )
-    except (OSError, ValueError, ImportError) as error:
+    except USER_ERRORS as error:
         raise SystemExit(f"error: {error}") from error
     return scans[: len(options.train)], scans[len(options.train) :], classes
 
@@ -109,30 +101,50 @@ def check_can_save(suffix: str) -> None:
             raise SystemExit(f"error: {error}") from error
 
 
-def logits_of(model: nn.Module, patches: Scan, batch: Tensor, options: argparse.Namespace) -> Tensor:
-    with torch.autocast(options.device, torch.bfloat16, enabled=options.amp):
-        return model(
-            *(tensor.to(options.device) for tensor in (patches.xyz, patches.features, batch))
-        ).float()
+def choose_settings(scans: list[Scan], classes: list[str], options: argparse.Namespace) -> Settings:
+    source = options.train[0][1] if options.train else None
+    label_field = source if source and not is_label_file(source) else None
+    return Settings(
+        options.model,
+        classes,
+        options.fields,
+        options.spacing,
+        scaling_of(scans),
+        options.points,
+        label_field,
+    )
 
 
-def train(model: nn.Module, scans: list[Scan], names: list[str], options: argparse.Namespace) -> None:
-    optimiser = torch.optim.AdamW(model.parameters(), options.learning_rate)
+def resume(settings: Settings, path: Path) -> dict[str, Any]:
+    """The checkpoint's state. Its scaling stays too, since the weights were learnt with that."""
+    try:
+        stored, state = load_checkpoint(path)
+    except USER_ERRORS as error:
+        raise SystemExit(f"error: {error}") from error
     # What must not change for a checkpoint to mean the same thing.
-    settings = {"classes": names} | {name: vars(options)[name] for name in ("model", "fields", "spacing")}
+    before, now = (
+        {name: getattr(each, name) for name in ("classes", "model", "fields", "spacing")}
+        for each in (stored, settings)
+    )
+    if before != now:
+        raise SystemExit(f"error: the checkpoint was made with {before}, not {now}")
+    settings.scaling = stored.scaling
+    return state
+
+
+def train(model: nn.Module, scans: list[Scan], settings: Settings, options: argparse.Namespace) -> None:
+    optimiser = torch.optim.AdamW(model.parameters(), options.learning_rate)
     done, last = 0, min(options.steps, options.stop_after or options.steps)
     if options.resume:
-        state = torch.load(options.checkpoint, options.device)
-        if state["settings"] != settings:
-            raise SystemExit(f"error: the checkpoint was made with {state['settings']}, not {settings}")
+        state = resume(settings, options.checkpoint)
         model.load_state_dict(state["model"])
         optimiser.load_state_dict(state["optimiser"])
         done = state["step"]
 
     per_step = options.batch_size * RANKS
     indices = range(done * per_step + RANK, last * per_step, RANKS)
-    thin = [thinned(scan, options.spacing) for scan in scans]
-    dataset = Patches(thin, options.points, options.vary_size, options.seed)
+    tiled = [TiledScan(scan, settings.spacing, settings.scaling, settings.points) for scan in scans]
+    dataset = Patches(tiled, options.points, options.vary_size, options.seed)
     loader = DataLoader(
         dataset, options.batch_size, sampler=indices, num_workers=options.workers, collate_fn=packed
     )
@@ -141,7 +153,9 @@ def train(model: nn.Module, scans: list[Scan], names: list[str], options: argpar
     for step, (patches, batch) in enumerate(progress, done + 1):
         warm_up, decay = min(1, 10 * step / options.steps), math.cos(math.pi / 2 * (step - 1) / options.steps)
         optimiser.param_groups[0]["lr"] = options.learning_rate * warm_up * decay**2
-        logits, labels = logits_of(parallel, patches, batch, options), patches.labels.to(options.device)
+        xyz, features, labels, batch = (tensor.to(options.device) for tensor in (*patches, batch))
+        with torch.autocast(options.device, torch.bfloat16, enabled=options.amp):
+            logits = parallel(xyz, features, batch).float()
         loss = nn.functional.cross_entropy(logits, labels, ignore_index=UNLABELLED)
         optimiser.zero_grad()
         loss.backward()
@@ -151,33 +165,22 @@ def train(model: nn.Module, scans: list[Scan], names: list[str], options: argpar
             state = {"model": model.state_dict(), "optimiser": optimiser.state_dict()}
             # An interrupted save must not spoil the last.
             partial = options.checkpoint.with_suffix(".partial")
-            torch.save(state | {"step": step, "settings": settings}, partial)
+            torch.save(state | {"step": step, "settings": asdict(settings)}, partial)
             partial.replace(options.checkpoint)
 
 
-@torch.inference_mode()
-def predict(model: nn.Module, scan: Scan, classes: int, options: argparse.Namespace) -> Tensor:
-    """Sums the votes of overlapping patches, then carries them back onto every point of the scan."""
-    thin = thinned(scan, options.spacing)
-    votes = torch.zeros(len(thin.xyz), classes)
-    cover = covering_patches(thin, options.points)
-    for first in range(0, len(cover), options.batch_size):
-        rows = cover[first : first + options.batch_size]
-        chances = logits_of(model, *packed([thin.rows(own) for own in rows]), options).softmax(1).cpu()
-        votes += pk.scatter(chances, torch.cat(rows), len(votes), "sum")
-    return pk.knn_interpolate(votes, thin.xyz, scan.xyz).argmax(1)
-
-
 def evaluate(
-    model: nn.Module, scans: list[Scan], classes: dict[int, str], options: argparse.Namespace
+    model: VoxelNetwork | PointNetwork, scans: list[Scan], settings: Settings, options: argparse.Namespace
 ) -> dict[str, dict[str, float]]:
-    names = list(classes.values())
-    predictions = [predict(model.eval(), scan, len(names), options) for scan in scans]
-    report.draw(scans[0], predictions[0], names, options.out / "prediction.png")
+    names = settings.classes
+    with torch.autocast(options.device, torch.bfloat16, enabled=options.amp):
+        predictions = [predict(model.eval(), settings, scan.xyz, scan.columns, "scoring") for scan in scans]
+    panels = {"Prediction": predictions[0], "Truth (black is unlabelled)": scans[0].labels}
+    report.draw(scans[0].xyz, panels, names, options.out / "prediction.png")
     if options.save_as:
         for number, (scan, predicted) in enumerate(zip(scans, predictions, strict=True), 1):
             path = options.out / f"prediction_{number}.{options.save_as}"
-            report.save(scan, predicted, list(classes), path)
+            report.save(scan, predicted, class_ids(names), path)
             print(f"Wrote {path}")
     truth = torch.cat([scan.labels for scan in scans])
     majority = truth[truth != UNLABELLED].bincount().argmax().expand_as(truth)
@@ -192,21 +195,20 @@ def main() -> None:
     if options.save_as:
         check_can_save(options.save_as)
     training, held_out, classes = load_scans(options)
-    names = list(classes.values())
+    settings = choose_settings(training, classes, options)
     options.out.mkdir(parents=True, exist_ok=True)
     torch.manual_seed(options.seed)
-    sizes = training[0].features.shape[1], len(names), options.spacing
-    model = VoxelNetwork(*sizes) if options.model == "sparse_unet" else PointNetwork(*sizes, options.points)
+    model = settings.network()
     if options.device == "cuda":
         torch.cuda.set_device(LOCAL_RANK)
     if RANKS > 1:
         distributed.init_process_group("nccl" if options.device == "cuda" else "gloo")
         pk.nn.convert_sync_batchnorm(model)
-    train(model.to(options.device), training, names, options)
+    train(model.to(options.device), training, settings, options)
     if RANKS > 1:
         distributed.destroy_process_group()
     if RANK == 0:
-        results = evaluate(model, held_out, classes, options)
+        results = evaluate(model, held_out, settings, options)
         (options.out / "scores.json").write_text(json.dumps(results, indent=2) + "\n")
         report.print_table(results)
         print(f"The checkpoint, scores.json and prediction.png are in {options.out}")

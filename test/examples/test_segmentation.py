@@ -1,34 +1,20 @@
 """Short runs of the example, with the arguments that a user would give."""
 
 import json
-import os
 import runpy
-import socket
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
-import points_kernels
+import points_kernels as pk
 from support.scripts import run_script
 from support.toolkit import package
+from support.two_ranks import on_two_ranks
 
 ROOT = Path(__file__).parents[2]
 SHORT = "--device", "cpu", "--spacing", "0.5", "--points", "1024"
-
-
-def on_two_ranks(*command):
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
-    settings = {
-        "PYTHONPATH": str(Path(points_kernels.__file__).parents[1]),
-        "OMP_NUM_THREADS": "1",
-        "GLOO_SOCKET_IFNAME": socket.if_indextoname(1),  # loopback
-    }
-    command = [*torchrun, "--nproc-per-node", "2", *command]
-    return subprocess.run(command, env=os.environ | settings, capture_output=True, text=True, timeout=600)
 
 
 def run(out, *arguments, launcher=run_script, succeeds=True):
@@ -99,6 +85,27 @@ def test_predictions_are_saved_in_the_scans_own_coordinates_and_ids(tmp_path, ow
         accuracy
     )
     assert len(set(zip(saved["prediction"], saved["red"], strict=True))) == len(set(saved["prediction"]))
+
+
+def test_fields_are_scaled_and_label_py_gives_the_labels_that_were_scored(tmp_path, own_scans):
+    xyz, fields = pk.io.read_points(tmp_path / "a.txt")
+    gain = torch.randint(1000, (len(xyz),)).double()
+    gain[9] = torch.nan
+    for name, values in ("small", gain), ("large", 64 * gain):
+        scan = tmp_path / f"{name}.npy", "label"
+        pk.io.write_points(scan[0], xyz, fields | {"gain": values, "level": torch.ones(len(xyz))})
+        options = "--fields", "gain", "level", "--steps", "2", "--save-as", "npy"
+        run(tmp_path / name, "--train", *scan, "--test", *scan, *options)
+    torch.testing.assert_close(checkpoint(tmp_path / "large"), checkpoint(tmp_path / "small"), rtol=0, atol=0)
+    finite, saved = xyz.isfinite().all(1), tmp_path / "large" / "checkpoint.pt"
+    known = values[finite & values.isfinite()].numpy()
+    scaling = torch.load(saved)["settings"]["scaling"]
+    assert scaling == [pytest.approx((known.mean(), known.std())), (1, 1)]
+
+    result = run_script(ROOT / "examples/label.py", saved, scan[0], tmp_path / "out.npy", "--device", "cpu")
+    assert result.returncode == 0, result.stderr
+    scored = np.load(tmp_path / "large" / "prediction_1.npy")["prediction"]
+    np.testing.assert_array_equal(np.load(tmp_path / "out.npy")["label"][finite], scored)
 
 
 def test_columns_name_a_scan_without_a_header(tmp_path):
