@@ -36,6 +36,7 @@ nav:
       - docs/boxes.md
       - docs/reading-scans.md
       - docs/training.md
+      - docs/labelling.md
       - docs/cuda.md
       - docs/deployment.md
   - Drop-in layers:

@@ -20,6 +20,7 @@ from .ops.normals import estimate_normals
 from .ops.sampling import furthest_point_sample
 from .ops.scatter import scatter
 from .ops.search import NeighbourLists, Neighbours, ThreeNearest, ball_query, knn, radius_search, three_nn
+from .ops.tiles import Tile, tiles
 from .ops.voxelize import Voxels, voxelize
 
 if TYPE_CHECKING:
@@ -32,6 +33,7 @@ __all__ = [
     "NeighbourLists",
     "Neighbours",
     "ThreeNearest",
+    "Tile",
     "Voxels",
     "ball_query",
     "boxes",
@@ -55,6 +57,7 @@ __all__ = [
     "sparse",
     "three_interpolate",
     "three_nn",
+    "tiles",
     "varlen_attention",
     "voxelize",
 ]
