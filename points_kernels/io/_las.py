@@ -12,7 +12,7 @@ from ._las_fields import extra_fields, point_dtype, standard_names
 from ._las_header import COMPRESSED, LasHeader, read_header, unpack
 from ._laz import BATCH_BYTES, read_compressed
 from ._names import AXES, choose_fields
-from ._scan import Scan, check_count, check_fits_torch, torch_holds
+from ._scan import Fields, Scan, check_count, check_fits_torch, torch_holds
 
 
 def read_las(path: Path, wanted: Sequence[str] | None) -> Scan:
@@ -34,7 +34,7 @@ def read_las(path: Path, wanted: Sequence[str] | None) -> Scan:
             batches = read_uncompressed(file, header, count)
 
         xyz, dtype, start = np.empty((count, len(AXES))), point_dtype(point_format, extras), 0
-        fields: dict[str, np.ndarray] = {}
+        fields: Fields = {}
         for batch in batches:
             points = np.frombuffer(batch, dtype)
             standard = laspy.PackedPointRecord(points["x"], point_format)

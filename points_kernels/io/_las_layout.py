@@ -6,10 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from ._conventions import COLOURS
 from ._las_fields import EXTRA_BYTES_RECORD, Extra, extra_fields, extras_record, parse_extra, standard_names
 from ._las_header import STANDARD_TIME, LasHeader, Record, repack, unpack
 from ._laz import CHUNK_POINTS, LASZIP_RECORD
 from ._names import AXES
+from ._scan import Fields
 
 SCALES = [1e-2, 1e-3, 2.5e-4, 1e-4, 1e-5, 1e-6, 1e-7, 1e-8, 1e-9]
 COARSEST_ROUNDING = 1e-3
@@ -23,18 +25,16 @@ STALE_RECORDS = {LASZIP_RECORD, (b"copc", 1), (b"copc", 1000), (b"LAStools", 30)
 ADDS_TIME = {0: 1, 2: 3}
 ADDS_COLOUR = {0: 2, 1: 3, 4: 5, 6: 7, 9: 10}
 ADDS_NIR = {6: 8, 7: 8, 9: 10}
-WIDER_FORMATS = {"gps_time": ADDS_TIME, "nir": ADDS_NIR} | dict.fromkeys(
-    ["red", "green", "blue"], ADDS_COLOUR
-)
+WIDER_FORMATS = {"gps_time": ADDS_TIME, "nir": ADDS_NIR} | dict.fromkeys(COLOURS, ADDS_COLOUR)
 
 
-def new_header(axes: list[np.ndarray], fields: dict[str, np.ndarray]) -> LasHeader:
+def new_header(xyz: np.ndarray, fields: Fields) -> LasHeader:
     import laspy
 
     header, stream = laspy.LasHeader(version="1.4", point_format=6), io.BytesIO()
     header.global_encoding.wkt = True  # required of point formats from 6 on
     for index, axis in enumerate(AXES):
-        header.scales[index], header.offsets[index] = choose_steps(axis, axes[index])
+        header.scales[index], header.offsets[index] = choose_steps(axis, xyz[:, index])
     times = fields.get("gps_time", np.zeros(1))
     if ((times < 0) | (times > WEEK)).any():  # these cannot be seconds of a week
         header.global_encoding.value |= STANDARD_TIME
@@ -66,7 +66,7 @@ def choose_steps(axis: str, values: np.ndarray) -> tuple[float, float]:
     return min(scale for scale in SCALES if spans(scale, middle)), middle
 
 
-def fit_header(header: LasHeader, fields: dict[str, np.ndarray]) -> tuple[LasHeader, dict[str, Extra]]:
+def fit_header(header: LasHeader, fields: Fields) -> tuple[LasHeader, dict[str, Extra]]:
     """`header` with a place for each of `fields`, and the extra ones in the order of their bytes."""
     import laspy
 
@@ -90,7 +90,7 @@ def fit_header(header: LasHeader, fields: dict[str, np.ndarray]) -> tuple[LasHea
     entries = unpack(header.block)
     entries["point_format"] = number
     entries["point_size"] = point_format.size + sum(extra.dtype.itemsize for extra in extras.values())
-    if number in (2, 3):
+    if number != header.point_format and number in (2, 3):  # these came with LAS 1.2
         entries["version"][1] = max(entries["version"][1], 2)
     vlrs = header.vlrs if list(extras) == list(known) else describing(header, extras)
     return replace(

@@ -5,25 +5,34 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from ._las_fields import Extra, point_dtype
+from ._conventions import COLOURS, with_colours
+from ._las_fields import Extra, extra_fields, point_dtype
 from ._las_header import COMPRESSED, EVLR, VLR, WAVEFORM_RECORD, LasHeader, repack, unpack
 from ._las_layout import fit_header, new_header
 from ._laz import CHUNK_POINTS, laszip_record, write_compressed
 from ._names import AXES
-from ._scan import Columns, Header, fits
+from ._scan import Fields, Header, fits
 
 FIRST_NEW_FORMAT = 6
+LAYERED_WAVEFORMS = (
+    9,
+    10,
+)  # point formats whose wave packets lazrs 0.8 garbles if the scanner channel varies
 DEGREES_A_STEP = 0.006  # of `scan_angle`; the older formats' `scan_angle_rank` is in degrees
 
 
-def write_las(file: BinaryIO, columns: Columns, like: Header | None, compress: bool) -> None:
+def write_las(file: BinaryIO, xyz: np.ndarray, fields: Fields, like: Header | None, compress: bool) -> None:
     import laspy
 
-    axes, fields = [values for _, values in columns[: len(AXES)]], dict(columns[len(AXES) :])
-    for axis, values in zip(AXES, axes, strict=True):
+    for axis, values in zip(AXES, xyz.T, strict=True):
         if not np.isfinite([values.min(), values.max()]).all():
             raise ValueError(f"xyz is not finite in {axis}, which LAS cannot hold; leave those points out")
-    header, extras = fit_header(like if isinstance(like, LasHeader) else new_header(axes, fields), fields)
+    header = like if isinstance(like, LasHeader) else new_header(xyz, fields)
+    # Colours in the dtypes that LAS gives stay as they are, even those of a survey that uses only 8 bits.
+    settled = [name for name in COLOURS if name in fields and fields[name].dtype in (np.uint16, np.int32)]
+    settled += extra_fields(header, laspy.PointFormat(header.point_format))
+    fields = with_colours(fields, 65535, settled)
+    header, extras = fit_header(header, fields)
     entries, point_format = unpack(header.block), laspy.PointFormat(header.point_format)
     vlrs = header.vlrs
     if compress:
@@ -35,9 +44,9 @@ def write_las(file: BinaryIO, columns: Columns, like: Header | None, compress: b
     totals = laspy.LasHeader(point_format=point_format)
     totals.scales, totals.offsets = entries["scale"], entries["offset"]
     totals.partial_reset()
-    batches = pack_points(axes, fields, extras, totals)
+    batches = pack_points(xyz, fields, extras, totals)
     if compress:
-        write_compressed(file, vlrs[-1], batches)
+        write_compressed(file, vlrs[-1], batches, verify=point_format.id in LAYERED_WAVEFORMS)
     else:
         file.writelines(points.tobytes() for points in batches)
 
@@ -63,17 +72,17 @@ def enter_totals(entries: Any, totals: Any) -> None:
 
 
 def pack_points(
-    axes: list[np.ndarray], fields: dict[str, np.ndarray], extras: dict[str, Extra], totals: Any
+    xyz: np.ndarray, fields: Fields, extras: dict[str, Extra], totals: Any
 ) -> Iterator[np.ndarray]:
     """Batches of stored points. Each is added to `totals`, a header of laspy's with the format and scale."""
     import laspy
 
     point_format = totals.point_format
-    for start in range(0, len(axes[0]), CHUNK_POINTS):
+    for start in range(0, len(xyz), CHUNK_POINTS):
         rows = slice(start, start + CHUNK_POINTS)
-        points = np.zeros(len(axes[0][rows]), point_dtype(point_format, extras))
+        points = np.zeros(len(xyz[rows]), point_dtype(point_format, extras))
         standard = laspy.PackedPointRecord(points["x"], point_format)
-        for axis, values, scale, offset in zip(AXES, axes, totals.scales, totals.offsets, strict=True):
+        for axis, values, scale, offset in zip(AXES, xyz.T, totals.scales, totals.offsets, strict=True):
             standard[axis.upper()] = to_steps(axis, values[rows], scale, offset)
         batch = {name: values[rows] for name, values in fields.items()}
         for name, values in implied_fields(batch, len(points), point_format.id).items():
@@ -97,7 +106,7 @@ def to_steps(axis: str, values: np.ndarray, scale: float, offset: float) -> np.n
     return steps.astype(np.int32)
 
 
-def implied_fields(fields: dict[str, np.ndarray], count: int, point_format: int) -> dict[str, np.ndarray]:
+def implied_fields(fields: Fields, count: int, point_format: int) -> Fields:
     """Values for standard fields that were not given, where 0 would be wrong."""
     implied = dict.fromkeys(["return_number", "number_of_returns"], np.ones(count, np.uint8))
     if point_format >= FIRST_NEW_FORMAT:

@@ -147,7 +147,7 @@ def laszip_record(point_format: int, extra_bytes: int) -> Record:
     return Record(*LASZIP_RECORD, b"lazrs", settings.record_data())
 
 
-def write_compressed(file: BinaryIO, record: Record, chunks: Iterable[np.ndarray]) -> None:
+def write_compressed(file: BinaryIO, record: Record, chunks: Iterable[np.ndarray], verify: bool) -> None:
     """Every chunk but the last must have `CHUNK_POINTS` points."""
     import lazrs
 
@@ -155,6 +155,11 @@ def write_compressed(file: BinaryIO, record: Record, chunks: Iterable[np.ndarray
     file.write(TABLE_START.pack(-1))
     for points in chunks:
         packed = lazrs.compress_points(settings, points.view(np.uint8), False)
+        if verify:
+            unpacked = bytearray(points.nbytes)
+            lazrs.decompress_points(packed, record.data, unpacked, False)
+            if unpacked != points.tobytes():
+                raise ValueError("lazrs cannot compress these wave packets unchanged; write .las instead")
         (end,) = TABLE_START.unpack_from(packed)
         table.append((len(points), file.write(packed[TABLE_START.size : end])))
     table_start = file.tell()

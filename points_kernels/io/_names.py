@@ -5,7 +5,10 @@ from collections.abc import Sequence
 
 AXES = ("x", "y", "z")
 LEFT_OUT = "_"  # padding in PCD, and a column to pass over in `columns=`
-ASK_FOR_COLUMNS = "name every column with columns="
+
+
+def ask_for_columns(doubt: str, purpose: str = "") -> ValueError:
+    return ValueError(f"{doubt}; {purpose and f'{purpose}, '}name every column with columns=")
 
 
 def find_axes(names: Sequence[str]) -> list[int]:

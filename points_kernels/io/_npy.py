@@ -6,7 +6,7 @@ from typing import BinaryIO
 import numpy as np
 
 from ._names import AXES
-from ._scan import Columns, Header, to_records
+from ._scan import Columns, Fields, Header, to_columns, to_records
 
 WIDEST_POINT = 16  # more columns than this, and than rows, suggests [C,N]
 LONGEST_HEADER = 10_000  # numpy's own limit, beyond which `np.load` refuses a file
@@ -29,15 +29,15 @@ def read_npy(path: Path) -> Columns:
     return list(zip(names, array.T, strict=True))
 
 
-def write_npy(file: BinaryIO, columns: Columns, like: Header | None) -> None:
-    if len(columns) == len(AXES):
-        np.save(file, np.stack([values for _, values in columns], axis=1))
+def write_npy(file: BinaryIO, xyz: np.ndarray, fields: Fields, like: Header | None) -> None:
+    if not fields:
+        np.save(file, np.ascontiguousarray(xyz))
         return
-    records = to_records(columns)
+    records = to_records(to_columns(xyz, fields))
     description = str(records.dtype.descr)
     if len(description) > LONGEST_HEADER - 200:  # the rest is for the shape and the padding
         raise ValueError(
-            f"too many names for a header that np.load reads; stack fields such as {columns[-1][0]!r} "
+            f"too many names for a header that np.load reads; stack fields such as {list(fields)[-1]!r} "
             "into one [N,K] field"
         )
     np.lib.format.write_array(file, records, version=(1, 0) if description.isascii() else (3, 0))

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from ._conventions import named_by_suffix
 from ._formats import TEXT_SUFFIXES, by_extension, missing_package
 from ._las import read_las
 from ._names import LEFT_OUT, has_axes
@@ -25,6 +26,10 @@ def without_header(read: Callable[[Path], Columns]) -> Reader:
     return lambda path, wanted: to_scan(read(path), wanted)
 
 
+def read_unnamed_text(path: Path, wanted: Sequence[str] | None) -> Scan:
+    return to_scan(named_by_suffix(read_text(path), path.suffix.lower()), wanted)
+
+
 READERS: dict[str, Reader] = {
     ".pcd.bin": without_header(read_nuscenes),  # before ".bin", which it also ends with
     ".bin": without_header(read_kitti),
@@ -33,7 +38,7 @@ READERS: dict[str, Reader] = {
     ".pcd": read_pcd,
     ".las": read_las,
     ".laz": read_las,
-    **dict.fromkeys(TEXT_SUFFIXES, without_header(read_text)),
+    **dict.fromkeys(TEXT_SUFFIXES, read_unnamed_text),
 }
 NAMED_READERS: dict[str, Callable[..., Columns]] = {
     ".bin": read_named_sweep,

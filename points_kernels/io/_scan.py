@@ -9,9 +9,10 @@ import torch
 from numpy.typing import DTypeLike
 
 from ._las_header import LasHeader
-from ._names import choose_fields, field_names, find_axes
+from ._names import AXES, choose_fields, field_names, find_axes
 
 Columns = list[tuple[str, np.ndarray]]
+Fields = dict[str, np.ndarray]
 
 # torch stores these but has almost no arithmetic for them.
 WIDER_DTYPES = {"uint16": "int32", "uint32": "int64", "uint64": "int64"}
@@ -110,6 +111,10 @@ def check_fits_torch(name: str, values: np.ndarray) -> None:
         raise ValueError(f"field {name!r} holds values beyond int64")
     if values.dtype.itemsize > 8:
         raise ValueError(f"field {name!r} is {values.dtype}, which torch does not have")
+
+
+def to_columns(xyz: np.ndarray, fields: Fields) -> Columns:
+    return [*zip(AXES, xyz.T, strict=True), *fields.items()]
 
 
 def to_records(columns: Columns) -> np.ndarray:

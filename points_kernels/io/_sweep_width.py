@@ -9,7 +9,7 @@ import numpy as np
 WIDTHS = range(3, 17)
 SAMPLE_VALUES = 16_000
 CLEAR = 5  # standard errors
-RARE = 0.01  # the chance that a column like y holds no negative value
+RARE = 0.01  # the chance that a column like y looks like an intensity
 FEWEST_ROWS = 32  # to compare two columns' distributions
 UNLIKE = 0.35  # the gap between two distribution functions
 SAME_BEARING = 0.8  # the correlation in x and y of beams that fire together
@@ -24,8 +24,8 @@ def rival_widths(points: np.ndarray) -> list[int]:
         return wider[:1]
 
     ranks = np.searchsorted(np.sort(sample), sample)
-    leads = {other: lead(ranks, other, width) for other in candidates if other % width}
-    if better := [other for other in leads if leads[other] > CLEAR]:
+    leads = {other: lead(ranks, other, width) for other in candidates}
+    if better := [other for other in leads if other % width and leads[other] > CLEAR]:
         return better
     if has_intensity(points):
         return []
@@ -62,10 +62,11 @@ def distribution_gap(first: np.ndarray, second: np.ndarray) -> float:
 
 
 def has_intensity(points: np.ndarray) -> bool:
-    """Whether the fourth column is a reflectance from 0 to 1, a count, or plainly no mixture with y."""
-    values = points[np.isfinite(points[:, 3]), 3]
-    if (values < 0).any():
-        return False
-    if (values <= 1).all() or (values == np.round(values)).all():
-        return True
-    return bool((points[:, 1] >= 0).mean() ** len(points) < RARE)
+    """Whether the fourth column is a reflectance from 0 to 1, a count, or never negative, where y is not.
+
+    If the width were wrong, those two columns would be mixtures of the same values.
+    """
+    pair = np.stack([points[:, 1], points[:, 3]])
+    pair = pair[:, np.isfinite(pair).all(0)]
+    kinds = [pair >= 0, (pair >= 0) & (pair <= 1), (pair >= 0) & (pair == pair.round())]
+    return any(fourth.all() and (2 * y.sum() <= len(y) or y.mean() ** len(y) < RARE) for y, fourth in kinds)

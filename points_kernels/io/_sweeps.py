@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ._names import ASK_FOR_COLUMNS, AXES, LEFT_OUT, find_axes
+from ._names import AXES, LEFT_OUT, ask_for_columns, find_axes
 from ._scan import Columns
 from ._sweep_width import rival_widths
 
@@ -25,12 +25,13 @@ def read_dataset(path: Path, dataset: str, names: list[str]) -> Columns:
     try:
         points = read_rows(path, names)
     except ValueError as error:
-        raise ValueError(f"not a {dataset} sweep: {error}; for another layout, {ASK_FOR_COLUMNS}") from error
+        raise ask_for_columns(f"not a {dataset} sweep: {error}", "for another layout") from error
     if widths := rival_widths(points):
-        rename = "if it is a nuScenes sweep, rename it to end in .pcd.bin, or else " if 5 in widths else ""
-        raise ValueError(
+        rename = "if it is a nuScenes sweep, rename it to end in .pcd.bin; otherwise" if 5 in widths else ""
+        raise ask_for_columns(
             f"ambiguous: the values fit {' or '.join(map(str, widths))} columns at least as well as "
-            f"{dataset}'s {len(names)}; {rename}{ASK_FOR_COLUMNS}"
+            f"{dataset}'s {len(names)}",
+            rename,
         )
     return list(zip(names, points.T, strict=True))
 

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from functools import cache
 from itertools import islice
 from pathlib import Path
 
@@ -12,22 +11,23 @@ from ._decode import decode_text
 from ._names import LEFT_OUT
 from ._rows import beyond_float32, fits_float32, narrow_together, parse_rows, split
 from ._scan import Columns
-from ._text_body import check_empty_rows, drop_comments, fill_gaps, use_decimal_points
-from ._text_cells import COUNT_LINE, DRESSED_NUMBER, INTEGER, is_number, is_word
+from ._text_body import drop_comments, fill_gaps, use_plain_numbers, without_spare_rows
+from ._text_cells import COUNT_LINE, DRESSED_NUMBER, INTEGER, is_number, is_word, plain_characters
 from ._text_layout import Layout, find_layout, sample_rows
 
 FULL_DOUBLE = re.compile(r"[-+]?\d\.\d{16}[eE][-+]\d+")  # the 17 digits that identify a float64
+TOTALS = re.compile(r'(?i)\n[ \t",;|]*((sub|grand)?[ -]?totals?|sum|average|mean):?( *[,;|\t"]| +[-+\d]).*')
 
 
 def read_text(path: Path, names: Sequence[str] | None = None) -> Columns:
     text = decode_text(path.read_bytes())
     if "\0" in text:
         raise ValueError("not text in UTF-8, Windows-1252, or UTF-16 with a byte-order mark")
-    lines = text.replace("\r\n", "\n").replace("\r", "\n").replace("\N{MINUS SIGN}", "-").split("\n")
+    lines = plain_characters(text).split("\n")
     layout = find_layout(lines, names)
     lines, has_marked_names = drop_comments(lines[layout.start :], layout, names is not None)
     if names is None:
-        check_empty_rows(lines, layout)
+        lines = without_spare_rows(lines, layout)
     if layout.point_count is not None:
         check_one_scan(lines, layout)
 
@@ -36,13 +36,8 @@ def read_text(path: Path, names: Sequence[str] | None = None) -> Columns:
         left_out |= word_columns(lines, layout)
     if has_marked_names:
         left_out.add(0)
-    body = use_decimal_points("\n".join(lines), layout.delimiter)
-    columns = parse_columns(body, layout, left_out - set(layout.axes))
-    if layout.point_count not in (None, found := len(columns[0][1])):
-        raise ValueError(
-            f"truncated or miscounted: {found:,} points, but the count line says {layout.point_count:,}"
-        )
-    return columns
+    body = use_plain_numbers("\n".join(lines), layout.delimiter)
+    return parse_columns(body, layout, left_out - set(layout.axes))
 
 
 def word_columns(lines: list[str], layout: Layout) -> set[int]:
@@ -55,10 +50,9 @@ def word_columns(lines: list[str], layout: Layout) -> set[int]:
 
 def check_one_scan(lines: list[str], layout: Layout) -> None:
     rows = ((number, line) for number, line in enumerate(lines, layout.start + 1) if line.strip())
-    for number, line in islice(rows, layout.point_count, None):
-        if COUNT_LINE.fullmatch(line):
-            raise ValueError(f"line {number} is the count of a second scan; save each scan in its own file")
-        return
+    number, line = next(islice(rows, layout.point_count, None), (0, ""))
+    if COUNT_LINE.fullmatch(line):
+        raise ValueError(f"line {number} is the count of a second scan; save each scan in its own file")
 
 
 def parse_columns(body: str, layout: Layout, left_out: set[int]) -> Columns:
@@ -76,7 +70,8 @@ def parse_columns(body: str, layout: Layout, left_out: set[int]) -> Columns:
     if len(arrays[0]) < len(lines):
         check_quotes(lines, layout, len(arrays[0]))
 
-    in_full = written_in_full(arrays, lines, delimiter)
+    check_points(np.stack([arrays[axis] for axis in layout.axes]), body if left_out else "", layout)
+    in_full = {index for index in range(len(arrays)) if is_in_full(arrays[index], lines, index, delimiter)}
     if in_full.isdisjoint(layout.axes):
         arrays = narrow_together(arrays, layout.axes)
     columns: Columns = []
@@ -90,6 +85,17 @@ def parse_columns(body: str, layout: Layout, left_out: set[int]) -> Columns:
                 values = values.astype(np.float32)
         columns.append((name or f"column_{index}", values))
     return columns
+
+
+def check_points(xyz: np.ndarray, labelled_rows: str, layout: Layout) -> None:
+    """A row of totals shows by its label or, in any language, by being the sum of the rows above it."""
+    if (declared := layout.point_count) not in (None, found := xyz.shape[1]):
+        raise ValueError(f"truncated or miscounted: {found:,} points, but the count line says {declared:,}")
+    label, above, last = TOTALS.search(labelled_rows), xyz[:, :-1], xyz[:, -1:]
+    is_sum = found > 4 and np.allclose(np.nansum(above, 1, keepdims=True), last, rtol=1e-3, atol=0)
+    if label or (is_sum and (np.abs(last) > 1.5 * np.abs(above)).all(1).any()):
+        row = repr(label[0][1:80]) if label else "the last row"
+        raise ValueError(f"{row} is a row of totals, and no point; delete it")
 
 
 def check_quotes(lines: list[str], layout: Layout, parsed: int) -> None:
@@ -109,13 +115,8 @@ def whole_numbers(values: np.ndarray, lines: list[str], index: int, delimiter: s
         return values
 
 
-def written_in_full(arrays: list[np.ndarray], lines: list[str], delimiter: str | None) -> set[int]:
-    """The columns whose first value that is no float32 has all of a float64's digits. They stay float64."""
-    cells_of = cache(lambda row: split(lines[row], delimiter))
-    found = set()
-    for index, values in enumerate(arrays):
-        if values.dtype.kind == "f":
-            cells = cells_of(int(beyond_float32(values).argmax()))
-            if index < len(cells) and FULL_DOUBLE.fullmatch(cells[index]) and beyond_float32(values).any():
-                found.add(index)
-    return found
+def is_in_full(values: np.ndarray, lines: list[str], index: int, delimiter: str | None) -> bool:
+    """Whether the first value that is no float32 has all of a float64's digits. The column stays float64."""
+    rows = np.flatnonzero(beyond_float32(values)) if values.dtype.kind == "f" else []
+    cells = split(lines[rows[0]], delimiter) if len(rows) else []
+    return index < len(cells) and FULL_DOUBLE.fullmatch(cells[index]) is not None

@@ -1,10 +1,11 @@
 """Brings a text file's rows to the one plain form that numpy parses. Every line keeps its place."""
 
 import re
+from functools import partial
 
-from ._names import ASK_FOR_COLUMNS
+from ._names import ask_for_columns
 from ._rows import split
-from ._text_cells import COMMENT_LINE, INTEGER, MARKED_NAME, MISSING, is_number, without_comment
+from ._text_cells import COMMENT_LINE, GROUPED, INTEGER, MARKED_NAME, MISSING, is_number, without_comment
 from ._text_layout import Layout
 
 CELL_START, CELL_END = r'(?<![^\s;|"])', r'(?![^\s;|"])'
@@ -16,22 +17,16 @@ WITH_DECIMAL_COMMA = re.compile(rf"{CELL_START}(?![-+]?[1-9]\d{{0,2}},\d{{3}}{CE
 
 def drop_comments(lines: list[str], layout: Layout, names_given: bool) -> tuple[list[str], bool]:
     """The lines without comments, and whether any row starts with a name that looks like one."""
-    kept, has_marked_names = [], False
-    for number, line in enumerate(lines, layout.start + 1):
-        if "#" not in line and "%" not in line and "//" not in line:
-            kept.append(line)
-        elif not COMMENT_LINE.match(line):
-            kept.append(without_trailing_comment(line, layout))
-        elif not is_marked_point(line, layout):
-            kept.append("")
-        elif names_given:
-            kept.append(without_trailing_comment(line, layout))
-            has_marked_names = True
-        else:
-            raise ValueError(
-                f"ambiguous: line {number}, {line[:80]!r}, is a comment or a point with a name; "
-                f"put a space after the mark if it is a comment, or to read it as a point, {ASK_FOR_COLUMNS}"
-            )
+    kept, has_marked_names = list(lines), False
+    for index, line in enumerate(lines):
+        if "#" in line or "%" in line or "//" in line:
+            is_comment = COMMENT_LINE.match(line) is not None
+            is_point = is_comment and is_marked_point(line, layout)
+            if is_point and not names_given:
+                doubt = f"ambiguous: line {layout.start + index + 1}, {line[:80]!r}, is a comment or a point"
+                raise ask_for_columns(doubt, "put a space after the mark, or to read it as a named point")
+            has_marked_names |= is_point
+            kept[index] = "" if is_comment and not is_point else without_trailing_comment(line, layout)
     return kept, has_marked_names
 
 
@@ -51,27 +46,35 @@ def is_marked_point(line: str, layout: Layout) -> bool:
     return layout.fits(cells) and any(is_number(cells[axis]) for axis in layout.axes)
 
 
-def check_empty_rows(lines: list[str], layout: Layout) -> None:
-    """pandas writes a NaN point as bare separators. Refuse those that look like a spreadsheet's spares."""
+def without_spare_rows(lines: list[str], layout: Layout) -> list[str]:
+    """Bare separators are a NaN point from pandas, or one of a spreadsheet's spare rows."""
     if layout.delimiter is None or layout.point_count is not None:
-        return
+        return lines
     blank = f' "{layout.delimiter}'
     empty = [index for index, line in enumerate(lines) if not line.strip(blank) and layout.delimiter in line]
-    if not empty:
-        return
-    only_at_end = len(empty) > 1 and not any(line.strip(blank) for line in lines[empty[0] :])
+    only_at_end = bool(empty) and not any(line.strip(blank) for line in lines[empty[0] :])
     # pandas would have written a column with a gap in floats.
-    fields = [cell for index, cell in enumerate(layout.first_row) if index not in layout.axes]
-    if only_at_end or any(map(INTEGER.fullmatch, fields)):
-        raise ValueError(
-            f"ambiguous: the empty rows, first at line {layout.start + empty[0] + 1}, are spare or are "
-            f"missing points; delete them, or to read them as NaN, {ASK_FOR_COLUMNS}"
-        )
+    has_integers = any(INTEGER.fullmatch(c) for at, c in enumerate(layout.first_row) if at not in layout.axes)
+    if only_at_end and has_integers:
+        return [*lines[: empty[0]], ""]
+    if (empty and has_integers) or (only_at_end and len(empty) > 1):
+        doubt = f"ambiguous: the empty rows, first at line {layout.start + empty[0] + 1}, may be points"
+        raise ask_for_columns(doubt, "delete them if they are spare, or to read them as NaN")
+    return lines
 
 
-def use_decimal_points(body: str, delimiter: str | None) -> str:
-    if delimiter == "," and '"' not in body:
+def use_plain_numbers(body: str, delimiter: str | None) -> str:
+    """Takes out the marks between groups of digits, and turns decimal commas into points."""
+    if delimiter and re.search(r" (?<=\d )\d{3}", body):
+        cell = rf'(?<![^{delimiter}"\n]) *[-+]?{GROUPED % " "}([.,]\d+)? *(?![^{delimiter}"\n])'
+        body = re.sub(cell, partial(without, " "), body)
+    if "," not in body or (delimiter == "," and '"' not in body):
         return body
+    start, end = ('"', '"') if delimiter == "," else (CELL_START, CELL_END)
+    for mark, point in (",.", ".,") if "." in body else ():
+        grouped = rf"{start}[-+]?{GROUPED % re.escape(mark)}"
+        if re.search(rf"{grouped}[{point}]\d+{end}", body):  # one 1,200.5 shows what every 1,200 means
+            body = re.sub(rf"{grouped}([{point}]\d+)?{end}", partial(without, mark), body)
     # Between commas, only a quoted cell can hold one; the others become spaces so as not to count.
     cells = re.sub(rf"({QUOTED_COMMA})|,", r"\1 ", body) if delimiter == "," else body
     if "," not in cells or not (comma := re.search(rf"{CELL_START}[-+]?\d*,\d+", cells)):
@@ -81,6 +84,10 @@ def use_decimal_points(body: str, delimiter: str | None) -> str:
     if delimiter != ";" and not WITH_DECIMAL_COMMA.search(cells):
         raise ValueError(f"ambiguous number {comma[0]}: use decimal points and no thousands separators")
     return re.sub(QUOTED_COMMA, r"\1.\2", body) if delimiter == "," else body.replace(",", ".")
+
+
+def without(mark: str, number: re.Match[str]) -> str:
+    return number[0].replace(mark, "")
 
 
 def fill_gaps(body: str, delimiter: str | None) -> str:

@@ -5,16 +5,26 @@ import re
 from ._names import has_axes
 
 DELIMITERS = (";", "|", "\t", ",", None)  # None is any run of white space; the first wins a tie
-NUMBER = re.compile(r"[-+]?((\d+([.,]\d+|\.)?|[.,]\d+)(e[-+]?\d+)?|nan|inf(inity)?)", re.IGNORECASE)
+GROUPED = r"[1-9]\d{0,2}(?:%s\d{3})+"  # as in 4 100 002, with the mark to be filled in
+DIGITS = rf"(\d+|{GROUPED % ' '})([.,]\d+|\.)?|[.,]\d+|{GROUPED % ','}\.\d+|{GROUPED % '[.]'},\d+"
+NUMBER = re.compile(rf"[-+]?(({DIGITS})(e[-+]?\d+)?|nan|inf(inity)?)", re.IGNORECASE)
 INTEGER = re.compile(r"[-+]?[0-9]+")
 MISSING = r"#?N/A|n/a|NA|NULL|null|None"
-# Numbers as a spreadsheet may show them: 1 200, (12), 12- and #DIV/0!
-DRESSED_NUMBER = re.compile(r"-?\d{1,3}([\s']\d{3})+([.,]\d+)?|\([\d.,]+\)|[\d.,]+-|#[A-Z/0]+[!?]")
+# Numbers as a spreadsheet may show them: 1,200,300, (12), 12- and #DIV/0!
+DRESSED_NUMBER = re.compile(r"-?\d{1,3}([.,]\d{3})+|\([\d.,]+\)|[\d.,]+-|#[A-Z/0]+[!?]")
 COMMENT_MARK = r"(?:#(?!N/A|[A-Z/0]+[!?])|//|%)"  # a spreadsheet's #N/A or #REF! is a cell
 COMMENT_LINE = re.compile(rf"\s*{COMMENT_MARK}")
 TRAILING_COMMENT = re.compile(rf"[ \t]{COMMENT_MARK}")
 MARKED_NAME = re.compile(r"(?<!\S)(#+|//+|%+)[^\s#/%]")  # as in "#2" and "pole #2", but not "# note"
 COUNT_LINE = re.compile(r"\s*([0-9]{1,18})[,;\s]*")
+TIGHT = "['\u2019\xa0\u2009\u202f]"  # these marks group digits, whereas a plain space may also part two cells
+TIGHTLY_GROUPED = re.compile(rf"(?<![\w.])(?<!\d{TIGHT})\d{{1,3}}({TIGHT}\d{{3}})+(?![\d.]*{TIGHT}\d|\d)")
+
+
+def plain_characters(text: str) -> str:
+    if "'" in text or not text.isascii():
+        text = TIGHTLY_GROUPED.sub(lambda number: re.sub(TIGHT, "", number[0]), text)
+    return text.replace("\r\n", "\n").replace("\r", "\n").replace("\N{MINUS SIGN}", "-")
 
 
 def without_comment(line: str) -> str:
@@ -37,7 +47,8 @@ def is_word(cell: str) -> bool:
 
 
 def count_numbers(cells: list[str]) -> int:
-    return sum(map(is_number, cells))
+    """Each group of digits counts, so that splitting 1 201.5 at its space gains nothing."""
+    return sum(len(cell.split()) for cell in cells if is_number(cell))
 
 
 def filled_width(cells: list[str]) -> int:
@@ -52,4 +63,4 @@ def is_point(cells: list[str]) -> bool:
     numeric_looking = sum(
         re.fullmatch(rf"[-+.]*\d\S*|{MISSING}|(?i:nan|-?inf)", cell) is not None for cell in cells
     )
-    return count_numbers(cells) >= 3 or 2 * numeric_looking > sum(map(bool, cells))
+    return sum(map(is_number, cells)) >= 3 or 2 * numeric_looking > sum(map(bool, cells))

@@ -2,7 +2,7 @@
 
 import re
 
-from ._names import ASK_FOR_COLUMNS, AXES, has_axes, tidy_where_distinct
+from ._names import AXES, ask_for_columns, has_axes, tidy_where_distinct
 from ._rows import split
 from ._text_cells import (
     COMMENT_LINE,
@@ -17,14 +17,8 @@ from ._text_cells import (
 
 LABEL = re.compile(rf"^\s*{COMMENT_MARK}+\s*(\w+:\s)?")  # as in "# Columns: x y z"
 UNIT = re.compile(r"(?<! ) *(\([^()]*\)|\[[^\[\]]*\])")
-ALIASES = {
-    "easting": "x",
-    "northing": "y",
-    "elevation": "z",
-    "points:0": "x",
-    "points:1": "y",
-    "points:2": "z",
-}
+ALIASES = {"easting": "x", "northing": "y", "elevation": "z"}
+ALIASES |= {"points:0": "x", "points:1": "y", "points:2": "z"}  # ParaView's
 
 # These words never name a column. They only show that a line is a header, which must not be skipped.
 X_WORD = re.compile(r"(?<![a-z])([a-z]?x|e|east(ing)?|lon(g|gitude)?|xyz:0)(?![a-z])")
@@ -42,9 +36,7 @@ def find_names(preamble: list[str], first_row: list[str], delimiter: str | None)
             if filled_width(first_row) <= len(names) and not any(names[width:]):
                 return (names + [""] * width)[:width]
         if headers and not COMMENT_LINE.match(line):
-            raise ValueError(
-                f"the header {line[:80]!r} does not match the {width} columns below it; {ASK_FOR_COLUMNS}"
-            )
+            raise ask_for_columns(f"the header {line[:80]!r} does not match the {width} columns below it")
     return None
 
 
@@ -75,10 +67,10 @@ def check_no_header(preamble: list[str], rows: list[list[str]], delimiter: str |
         may_be_prose = COMMENT_LINE.match(line) and (delimiter is None or width == len(AXES))
         is_as_wide = filled_width(cells) == width or len(cells) == width == sum(map(bool, cells)) + 1
         if (is_as_wide and not may_be_prose and not is_point(cells)) or displaces_x(text, rows):
-            raise ValueError(
-                f"the header {line[:80]!r} does not say which columns of the {width} below it are "
-                f"x, y and z; {ASK_FOR_COLUMNS}"
-            )
+            raise ask_for_columns(f"the header {line[:80]!r} does not say which columns are x, y and z")
+    is_grid = any(2 * len({tuple(row[at : at + 1]) for row in rows}) <= max(len(rows), 2) for at in (0, 1))
+    if starts_with_ids(rows) and not is_grid:  # where x may be whole numbers, but x or y repeats
+        raise ask_for_columns("ambiguous: the first column may be x, or the points' numbers")
 
 
 def displaces_x(text: str, rows: list[list[str]]) -> bool:
@@ -97,10 +89,12 @@ def displaces_x(text: str, rows: list[list[str]]) -> bool:
 
 
 def starts_with_ids(rows: list[list[str]]) -> bool:
-    """Whether the first column is written in integers, unlike what would be y and z."""
+    """Whether the first column is written in integers, and either the next is not or these count the rows."""
     rows = [row for row in rows if len(row) > len(AXES)]
-    has_decimals = any(is_number(cell) and not INTEGER.fullmatch(cell) for row in rows for cell in row[1:3])
-    return has_decimals and all(INTEGER.fullmatch(row[0]) for row in rows)
+    if not all(INTEGER.fullmatch(row[0]) for row in rows):
+        return False
+    counts = len(rows) > 9 and len({int(row[0]) - index for index, row in enumerate(rows)}) == 1
+    return counts or any(is_number(row[1]) and not INTEGER.fullmatch(row[1]) for row in rows)
 
 
 def counts_columns(cells: list[str]) -> bool:
@@ -112,11 +106,9 @@ def counts_columns(cells: list[str]) -> bool:
 def is_unlike_rows(cells: list[str], rows: list[list[str]]) -> bool:
     """Whether a line is written in another way than all the rows below it, in some column."""
     rows = [row for row in rows if len(row) == len(cells)]
-    if not rows:
-        return False
-    for cell, *below in zip(cells, *rows, strict=True):
-        if is_word(cell) and not any(map(is_word, below)):
-            return True
-        if is_number(cell) and not is_word(cells[0]) and not any(map(INTEGER.fullmatch, below)):
-            return True
-    return not cells[0]  # pandas leaves its index unnamed
+    return bool(rows) and any(
+        (is_word(cell) and not any(map(is_word, below)))
+        or (is_number(cell) and not is_word(cells[0]) and not any(map(INTEGER.fullmatch, below)))
+        or not cells[0]  # pandas leaves its index unnamed
+        for cell, *below in zip(cells, *rows, strict=True)
+    )

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import islice
 from typing import NamedTuple
 
-from ._names import ASK_FOR_COLUMNS, AXES, find_axes
+from ._names import AXES, ask_for_columns, find_axes
 from ._rows import split
 from ._text_cells import (
     COMMENT_LINE,
@@ -43,7 +43,8 @@ class Layout(NamedTuple):
 
 def find_layout(lines: list[str], given_names: Sequence[str] | None) -> Layout:
     start, row, delimiter = find_first_point(lines, 0)
-    preamble = list(filter(may_be_header, lines[:start]))
+    above = filter(is_filled, lines[:start])
+    preamble = [line for line in above if LETTER.search(line) or not COMMENT_LINE.match(line)]
     first_row = split(row, delimiter)
     header = None if given_names else find_names(preamble, first_row, delimiter)
 
@@ -54,57 +55,48 @@ def find_layout(lines: list[str], given_names: Sequence[str] | None) -> Layout:
         first_row = split(row, delimiter)
     # Without a header, doubled tabs may only be alignment.
     if header is None and delimiter == "\t" and len(given_names or ()) != len(first_row):
+        rows = sample_rows(lines, start, delimiter)
+        grouped = [cell for cells in rows for cell in cells if " " in cell and is_number(cell)]
+        if grouped and not given_names:
+            raise ask_for_columns(f"ambiguous: {grouped[0]!r} is one number in groups of digits, or several")
         delimiter, first_row = None, split(row, None)
     if len(first_row) < len(AXES):
         raise ValueError(f"line {start + 1}: expected x, y and z, found {' '.join(first_row)[:80]!r}")
 
-    if given_names:
-        names = fit_names(given_names, first_row, start)
-    elif header:
-        names = header
-    else:
+    if given_names and not filled_width(first_row) <= len(given_names) <= len(first_row):
+        found = filled_width(first_row)
+        raise ValueError(f"columns= has {len(given_names)} names, but line {start + 1} has {found} values")
+    named = given_names or header
+    if not named:
         check_no_header(preamble, [first_row, *sample_rows(lines, start + 1, delimiter)], delimiter)
         if word := next(filter(is_word, first_row), None):
-            raise ValueError(
-                f"line {start + 1} holds {word[:40]!r}, which is not a plain number; "
-                f"if that column is one of words, {ASK_FOR_COLUMNS}"
-            )
-        names = [*AXES, *[""] * (len(first_row) - len(AXES))]
+            doubt = f"line {start + 1} holds {word[:40]!r}, which is not a plain number"
+            raise ask_for_columns(doubt, "if that column is one of words")
+    names = [*(named or AXES), *[""] * len(first_row)][: len(first_row)]
     try:
         axes = find_axes(names)
     except ValueError as error:
-        raise ValueError(f"{error}; {ASK_FOR_COLUMNS}") from error
+        raise ask_for_columns(str(error)) from error
 
     counts = [int(count[1]) for count in map(COUNT_LINE.fullmatch, lines[:start]) if count]
-    is_named = bool(given_names or header)
-    layout = Layout(start, delimiter, first_row, names, axes, is_named, counts[-1] if counts else None)
+    layout = Layout(start, delimiter, first_row, names, axes, bool(named), counts[-1] if counts else None)
     return layout._replace(start=max(top, earliest_row(lines, layout)))
 
 
-def may_be_header(line: str) -> bool:
-    if COMMENT_LINE.match(line):
-        return LETTER.search(line) is not None
+def is_filled(line: str) -> bool:
+    """Whether the line is neither blank nor a count."""
     return bool(line.strip()) and not COUNT_LINE.fullmatch(line)
 
 
 def find_first_point(lines: list[str], begin: int) -> tuple[int, str, str | None]:
     """Its index, its text and its delimiter. Lines that look like comments count only if no other does."""
     for in_comments in (False, True):
-        candidates = (
-            (index, line)
-            for index, line in enumerate(islice(lines, begin, None), begin)
-            if line.strip()
-            and not COUNT_LINE.fullmatch(line)
-            and bool(COMMENT_LINE.match(line)) == in_comments
-        )
-        for index, line in islice(candidates, MOST_TITLE_LINES):
-            if found := as_point(line):
+        filled = (index for index in range(begin, len(lines)) if is_filled(lines[index]))
+        candidates = (index for index in filled if bool(COMMENT_LINE.match(lines[index])) == in_comments)
+        for index in islice(candidates, MOST_TITLE_LINES):
+            if found := as_point(lines[index]):
                 return index, *found
-        if next(candidates, None):
-            raise ValueError(
-                f"found no points: none of the first {MOST_TITLE_LINES:,} lines has three numbers"
-            )
-    raise ValueError("the file holds no points: no line has three numbers")
+    raise ValueError(f"found no points: none of the first {MOST_TITLE_LINES:,} lines has three numbers")
 
 
 def as_point(line: str) -> tuple[str, str | None] | None:
@@ -120,6 +112,9 @@ def as_point(line: str) -> tuple[str, str | None] | None:
 
 
 def best_delimiter(row: str) -> str | None:
+    words = row.split()
+    if "\t" not in row and len(words) > 1 and all(map(is_number, words)):  # 1,5 200,25 has no cell 5 200
+        return None
     return max(DELIMITERS, key=lambda candidate: count_numbers(split(row, candidate)))
 
 
@@ -140,24 +135,12 @@ def is_numbered_header(
         return is_header
     line = f"line {start + 1}, {lines[start][:80]!r},"
     if is_header:
-        raise ValueError(
-            f"{line} looks like pandas' numbered header, which does not say which columns are x, y and z; "
-            f"to skip it, {ASK_FOR_COLUMNS}"
-        )
+        doubt = f"{line} looks like pandas' numbered header, which does not say which columns are x, y and z"
+        raise ask_for_columns(doubt, "to skip it")
     if delimiter is not None:
-        raise ValueError(
-            f"ambiguous: {line} is a point or pandas' numbered header; delete it if it is a header, "
-            f"or to read it as a point, {ASK_FOR_COLUMNS}"
-        )
+        doubt = f"ambiguous: {line} is a point or pandas' numbered header"
+        raise ask_for_columns(doubt, "delete it if it is a header, or to read it as a point")
     return False
-
-
-def fit_names(names: Sequence[str], first_row: list[str], start: int) -> list[str]:
-    if not filled_width(first_row) <= len(names) <= len(first_row):
-        raise ValueError(
-            f"columns= has {len(names)} names, but line {start + 1} has {filled_width(first_row)} values"
-        )
-    return [*names, *[""] * (len(first_row) - len(names))]
 
 
 def earliest_row(lines: list[str], layout: Layout) -> int:

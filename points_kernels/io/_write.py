@@ -17,12 +17,12 @@ from ._formats import TEXT_SUFFIXES, by_extension, missing_package
 from ._las_writer import write_las
 from ._names import AXES
 from ._npy import write_npy
-from ._scan import Columns, Header, Scan, check_fits_torch
+from ._scan import Fields, Header, Scan, check_fits_torch
 from ._writers import write_pcd, write_ply, write_text
 
 Array = torch.Tensor | np.ndarray
 
-WRITERS: dict[str, Callable[[BinaryIO, Columns, Header | None], None]] = {
+WRITERS: dict[str, Callable[[BinaryIO, np.ndarray, Fields, Header | None], None]] = {
     ".npy": write_npy,
     ".ply": write_ply,
     ".pcd": write_pcd,
@@ -41,8 +41,9 @@ def write_points(
 ) -> None:
     """Write a NumPy, PLY, PCD, LAS, LAZ or delimited text file, chosen by its extension.
 
-    `read_points` gives the same values back, except that LAS and LAZ round coordinates to a step of 0.001 or
-    finer. If writing fails, an existing file is left as it was.
+    `read_points` gives the same values back, with two exceptions. LAS and LAZ round coordinates, to the scale
+    of `like` or to 0.001 or finer. Colours and normals get the names and ranges that the format's viewers
+    expect. If writing fails or is interrupted, an existing file is left as it was.
 
     Args:
         path: The file to write, in a folder that exists. A file of that name is replaced.
@@ -53,8 +54,9 @@ def write_points(
             coordinate system, scale, offset, point format and all other records. Its points are not used.
 
     Raises:
-        ValueError: The extension is unknown, a shape is wrong, or the format cannot hold a field.
-        TypeError: An argument is not an array of real numbers, or a name is not a string.
+        ValueError: The extension is unknown, a shape is wrong, or the format, or the header of `like`,
+            cannot hold the points or a field.
+        TypeError: An array does not hold real numbers, a name is not a string, or `like` is not a `Scan`.
         OSError: The file cannot be written.
         ImportError: The format needs a package from the `io` extra.
     """
@@ -65,9 +67,14 @@ def write_points(
     if like is not None and not isinstance(like, Scan):
         raise TypeError(f"like= must be a Scan, as read_points returns, got {type(like).__name__}")
     try:
-        columns = to_columns(xyz, {} if fields is None else fields)
+        points = to_points(xyz)
+        arrays = to_fields({} if fields is None else fields, len(points))
+        if writer is not write_npy:  # no other format tells [N,1] from [N]
+            arrays = {
+                name: values[:, 0] if values.shape[1:] == (1,) else values for name, values in arrays.items()
+            }
         with np.errstate(all="ignore"), replacing(path) as file:
-            writer(file, columns, None if like is None else like.header)
+            writer(file, points, arrays, None if like is None else like.header)
     except OSError as error:  # it would name the temporary file, or none
         raise OSError(error.errno, error.strerror or str(error), str(path)) from error
     except ImportError as error:
@@ -76,30 +83,33 @@ def write_points(
         raise ValueError(f"{path}: {error}") from error
 
 
-def to_columns(xyz: Array, fields: Mapping[str, Array]) -> Columns:
+def to_points(xyz: Array) -> np.ndarray:
     points = to_array("xyz", xyz)
     if points.ndim != 2 or points.shape[1] != len(AXES) or len(points) == 0:
         raise ValueError(f"xyz must be [N,3] with at least one point, got {list(points.shape)}")
     floats = points.astype(np.float32 if np.can_cast(points.dtype, np.float32) else np.float64, copy=False)
     if points.dtype.itemsize > 8 or (points.dtype.kind in "iu" and (np.abs(floats) >= 2**53).any()):
         raise ValueError("xyz holds values that float64 would round")
+    return floats
+
+
+def to_fields(fields: Mapping[str, Array], count: int) -> Fields:
     if not isinstance(fields, Mapping):
         raise TypeError(f"fields must map names to values, got {type(fields).__name__}")
-
-    columns = list(zip(AXES, floats.T, strict=True))
+    arrays = {}
     for name, field in fields.items():
         if not isinstance(name, str):
             raise TypeError(f"a field's name must be a string, got {name!r}")
         if not name or not name.isprintable() or name.lower() in AXES:
             raise ValueError(f"field {name!r} needs a printable name other than x, y and z")
         values = to_array(f"field {name!r}", field)
-        if values.ndim not in (1, 2) or len(values) != len(points) or values.size == 0:
+        if values.ndim not in (1, 2) or len(values) != count or values.size == 0:
             raise ValueError(
-                f"field {name!r} must be [N] or [N,K] with N = {len(points)}, got {list(values.shape)}"
+                f"field {name!r} must be [N] or [N,K] with N = {count}, got {list(values.shape)}"
             )
         check_fits_torch(name, values)
-        columns.append((name, values))
-    return columns
+        arrays[name] = values
+    return arrays
 
 
 def to_array(what: str, values: Array) -> np.ndarray:

@@ -5,28 +5,40 @@ from typing import BinaryIO
 
 import numpy as np
 
+from ._conventions import COLOURS, NORMALS, PCL_NORMALS, as_stored, in_text_order, respelt, with_colours
 from ._names import AXES, LEFT_OUT
-from ._pcd import COLOUR_SHIFTS, is_packed_colour
+from ._pcd import COLOUR_SHIFTS, NO_POSE, is_packed_colour
 from ._rows import MAP_SCALE, beyond_float32, fits_float32
-from ._scan import Columns, Header, to_records
+from ._scan import Columns, Fields, Header, PcdHeader, PlyHeader, fits, to_columns, to_records
 
 PLY_NAME = re.compile(r"[!-~]+")
 PCD_NAME = re.compile(r"[\w.-]+", re.ASCII)
 TEXT_WORD = r"\w[\w.:/-]*"  # no separator, quote, bracket or comment mark, and no formula's first character
+# PCL fills a member of its point types only from a field of the same dtype.
+PCL_DTYPES = dict.fromkeys(["intensity", "curvature", *PCL_NORMALS], "float32") | {"label": "uint32"}
 DELIMITERS = {".csv": ",", ".tsv": "\t"}
 TEXT_BATCH_ROWS = 1 << 16
 SMALLEST_SHORT = 1e-12  # below this, the reader cannot check nine digits exactly
 
 
-def write_ply(file: BinaryIO, columns: Columns, like: Header | None) -> None:
+def write_ply(file: BinaryIO, xyz: np.ndarray, fields: Fields, like: Header | None) -> None:
     import plyfile
 
+    header = like if isinstance(like, PlyHeader) else PlyHeader({}, (), ())
+    fields, settled = as_stored(fields, header.types)
+    columns = to_columns(xyz, with_colours(respelt(fields, NORMALS, settled), 255, settled))
     for name, values in columns:
         if not PLY_NAME.fullmatch(name):
             raise ValueError(f"field {name!r}: a name in PLY is ASCII without spaces")
         check_single(name, values, "PLY")
     vertices = to_records([(name, as_ply_type(name, values)) for name, values in columns])
-    plyfile.PlyData([plyfile.PlyElement.describe(vertices, "vertex")], byte_order="<").write(file)
+    ply = plyfile.PlyData([plyfile.PlyElement.describe(vertices, "vertex")], byte_order="<")
+    ply.comments, ply.obj_info = list(map(escaped, header.comments)), list(map(escaped, header.obj_info))
+    ply.write(file)
+
+
+def escaped(text: str) -> str:
+    return text.encode("ascii", "backslashreplace").decode()
 
 
 def check_single(name: str, values: np.ndarray, format_name: str) -> None:
@@ -50,16 +62,21 @@ def as_ply_type(name: str, values: np.ndarray) -> np.ndarray:
     raise ValueError(f"field {name!r} needs more than the 32 bits of PLY's integers; use PCD, LAS or .npy")
 
 
-def write_pcd(file: BinaryIO, columns: Columns, like: Header | None) -> None:
+def write_pcd(file: BinaryIO, xyz: np.ndarray, fields: Fields, like: Header | None) -> None:
     import pypcd4
 
+    header = like if isinstance(like, PcdHeader) else PcdHeader({}, len(xyz), 1, NO_POSE)
+    fields, settled = as_stored(fields, header.types)
+    fields = with_colours(respelt(fields, PCL_NORMALS, settled), 255, settled)
+    for name in PCL_DTYPES.keys() & fields.keys() - settled:
+        if name in PCL_NORMALS or fits(fields[name], PCL_DTYPES[name]):
+            fields[name] = fields[name].astype(PCL_DTYPES[name])
+    columns = to_columns(xyz, fields)
     for name, values in columns:
         if not PCD_NAME.fullmatch(name) or name == LEFT_OUT:
             raise ValueError(f"field {name!r}: a name in PCD is ASCII letters, digits and _ . -, and not '_'")
         if is_packed_colour(name, values):
             raise ValueError(f"field {name!r} would be read as a packed colour; give uint8 red, green, blue")
-        if values.shape[1:] == (1,):
-            raise ValueError(f"field {name!r} is {list(values.shape)}, which PCD cannot tell from [N]")
     columns = pack_colour([(name, without_bool(values)) for name, values in columns])
     records = to_records(columns)
     metadata = pypcd4.MetaData.parse_header(
@@ -72,6 +89,9 @@ def write_pcd(file: BinaryIO, columns: Columns, like: Header | None) -> None:
             f"POINTS {len(records)}",
         ]
     )
+    metadata.viewpoint = header.viewpoint
+    if header.width * header.height == len(records):
+        metadata.width, metadata.height = header.width, header.height
     # Compressed, a vector field would be in pypcd4's order and not in PCL's.
     pypcd4.PointCloud(metadata, records).save(file, pypcd4.Encoding.BINARY)
 
@@ -91,8 +111,9 @@ def pack_colour(columns: Columns) -> Columns:
     ]
 
 
-def write_text(file: BinaryIO, columns: Columns, like: Header | None, suffix: str) -> None:
-    delimiter = DELIMITERS.get(suffix, " ")
+def write_text(file: BinaryIO, xyz: np.ndarray, fields: Fields, like: Header | None, suffix: str) -> None:
+    delimiter, fields = DELIMITERS.get(suffix, " "), in_text_order(fields, suffix)
+    columns = to_columns(xyz, as_pts(fields) if suffix == ".pts" else fields)
     name_form = TEXT_WORD if delimiter == " " else rf"{TEXT_WORD}( {TEXT_WORD})*"
     for name, values in columns:
         if not re.fullmatch(name_form, name):
@@ -102,17 +123,29 @@ def write_text(file: BinaryIO, columns: Columns, like: Header | None, suffix: st
             )
         check_single(name, values, "text")
 
-    count = len(columns[0][1])
+    count = len(xyz)
     if suffix == ".pts":
         file.write(b"%d\n" % count)
-    if len(columns) > len(AXES) or suffix in DELIMITERS:  # many readers of bare points expect no header
+    elif fields or suffix in DELIMITERS:  # many readers of bare points expect no header
         file.write(f"{delimiter.join(name for name, _ in columns)}\n".encode())
     # The reader chooses one dtype for x, y and z, so they share a style.
-    styles = [text_style(np.concatenate([values for _, values in columns[: len(AXES)]]))] * len(AXES)
+    styles = [text_style(xyz.ravel())] * len(AXES)
     row_style = delimiter.join(styles + [text_style(values) for _, values in columns[len(AXES) :]]) + "\n"
     for start in range(0, count, TEXT_BATCH_ROWS):
         batch = [values[start : start + TEXT_BATCH_ROWS].tolist() for _, values in columns]
         file.write("".join(row_style % row for row in zip(*batch, strict=True)).encode())
+
+
+def as_pts(fields: Fields) -> Fields:
+    """PTS has no header, and so no place for other fields."""
+    has_colour = all(name in fields and fields[name].dtype == np.uint8 for name in COLOURS)
+    for name in fields:
+        if name != "intensity" and not (has_colour and name in COLOURS):
+            raise ValueError(
+                f"field {name!r}: .pts holds only intensity, and a colour as red, green and blue; "
+                "leave it out, or use .txt or .csv"
+            )
+    return {"intensity": np.zeros_like(fields["red"])} | fields if has_colour else fields
 
 
 def text_style(values: np.ndarray) -> str:

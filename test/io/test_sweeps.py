@@ -91,3 +91,22 @@ def test_columns_set_the_order_and_leave_out(tmp_path):
 def test_columns_that_do_not_fit(tmp_path, name, columns, error, cause):
     with pytest.raises(error, match=cause):
         read_points(save(tmp_path, np.zeros(12), name), columns=columns)
+
+
+def unit_sphere(count):
+    return 0.5 + 0.5 * scattered(count) / np.linalg.norm(scattered(count), axis=1, keepdims=True)
+
+
+@pytest.mark.parametrize("name", ["scan.bin", "scan.pcd.bin"])
+@pytest.mark.parametrize(
+    "points",
+    [
+        unit_sphere(2000),
+        np.round(64 * unit_sphere(2000)),
+        with_features(unit_sphere(2000), 3),
+        np.random.default_rng(0).random((2048, 8)),
+    ],
+)
+def test_columns_that_all_look_like_an_intensity_are_no_evidence(tmp_path, name, points):
+    with pytest.raises(ValueError, match="columns="):
+        read_points(save(tmp_path, points, name))

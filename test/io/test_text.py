@@ -182,6 +182,8 @@ ID_XYZ = ["id", "x", "y", "z"]
         ("name,x,y,z\n#1,1.5,-2.25,3\nA2,4,5.5,6.75\n", ID_XYZ),
         ("name x y z\n#1 1.5 -2.25 3\n#2 4 5.5 6.75\n", ID_XYZ),
         ("name;x;y;z\n1;1,5;-2,25;3\n%2;4;5,5;6,75\n", ID_XYZ),
+        (WITH_IDS, ID_XYZ),
+        ("7;1,5;-2,25;3\n3;4;5,5;6,75\n", ID_XYZ),
         ("P1,1.5,-2.25,3\nP2,4,5.5,6.75\n", ID_XYZ),
         ("x (m),x (ft),y,z\n1.5,4.9,-2.25,3\n4,13.1,5.5,6.75\n", ["x", "_", "y", "z"]),
     ],
@@ -268,7 +270,9 @@ def test_columns_take_the_place_of_a_header(read):
         ("1\n1 2 3\n1\n4 5 6\n", None, "line 3 is the count of a second scan"),
         ("1\n1 2 3\n1\n4 5 6\n", ["x", "y", "z"], "line 3 is the count of a second scan"),
         ("x,y,z\n1,2,3\n4,(5),6\n", None, r"line 3 holds '\(5\)', which is not a plain number"),
-        ("x;y;z;i\n1;2;3;1 200\n4;5;6;17\n", None, "line 2 holds '1 200'"),
+        ("x;y;z;i\n1;2;3;(12)\n4;5;6;17\n", None, r"line 2 holds '\(12\)'"),
+        ("x;y;z;i\n1;2;3;1,200,300\n4;5;6;17\n", None, "line 2 holds '1.200.300'"),
+        ("x;y;z\n1;2;3\n4;5;6.5 200\n", None, "line 3 holds '6.5 200'"),
         ("1,2,3\nEnd of file\n", None, "line 2 is not a point"),
         ('x,y,z,note\n1,2,3,"oak\n4,5,6,ash\n', None, "quote that is not closed"),
     ],
@@ -277,3 +281,83 @@ def test_sound_files_are_refused_with_their_true_cause(read, text, columns, caus
     with pytest.raises(ValueError, match=cause) as caught:
         read(text, columns=columns)
     assert not any(word in str(caught.value) for word in ("damaged", "truncated", "malformed"))
+
+
+GROUPED_POINTS = [[500001.25, -4100002.5, 30.125], [2.25, 1003, 1201.5]]
+
+
+@pytest.mark.parametrize("mark", [" ", "\xa0", "\u202f", "'", "\u2019"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "x;y;z\n500_001,25;-4_100_002,5;30,125\n2,25;1_003;1_201,5\n",
+        "500_001,25;-4_100_002,5;30,125\n2,25;1_003;1_201,5\n",
+        "x,y,z\n500_001.25,-4_100_002.5,30.125\n2.25, 1_003, 1_201.5\n",
+        'x,y,z\n"500_001,25","-4_100_002,5","30,125"\n"2,25",1_003,"1_201,5"\n',
+        "x\ty\tz\n500_001.25\t-4_100_002.5\t30.125\n2.25\t1_003\t1_201.5\n",
+    ],
+)
+def test_grouped_digits(read, text, mark):
+    assert read(text.replace("_", mark)).xyz.tolist() == GROUPED_POINTS
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '"500,001.25","-4,100,002.5",30.125\n2.25,"1,003","1,201.5"\n',
+        "x\ty\tz\n500,001.25\t-4,100,002.5\t30.125\n2.25\t1,003\t1,201.5\n",
+        "500.001,25;-4.100.002,5;30,125\n2,25;1.003;1.201,5\n",
+        "  500.001,25  -4.100.002,5  30,125\n  2,25  1.003  1.201,5\n",
+    ],
+)
+def test_one_number_with_both_marks_shows_which_groups(read, text):
+    assert read(text).xyz.tolist() == GROUPED_POINTS
+
+
+def test_cells_that_together_look_like_one_number(read):
+    assert read("1,200,300.5\n4,500,600.5\n").xyz.tolist() == [[1, 200, 300.5], [4, 500, 600.5]]
+
+
+def test_spare_rows_below_whole_numbers(read):
+    assert read("x,y,z,class\n1,2,3,4\n,,,\n,,,\n").fields["class"].tolist() == [4]
+
+
+def test_spaces_that_may_group_digits_or_part_cells(read):
+    for text in ("1 201.5\t2\t3\n1 202.5\t5\t6\n", "7\t2\t3\n1 202.5\t5\t6\n"):
+        with pytest.raises(ValueError, match=r"ambiguous: '1 20.\.5' is one number in groups.*columns="):
+            read(text)
+        assert read(text, columns=list("xyz")).xyz[1].tolist() == [1202.5, 5, 6]
+    assert read("1 201.5\t2\t3\n", columns=list("xyzi")).xyz.tolist() == [[1, 201.5, 2]]
+    for text in ("1,5 200,25 300,5", "1.5\xa0200.25\xa0300.5"):
+        assert read(text).xyz.tolist() == [[1.5, 200.25, 300.5]]
+    assert read("1\xa0200\xa030\xa0400.5").xyz.tolist() == [[1, 200, 30]]
+    assert read("1\xa0200,5  3  4").xyz.tolist() == [[1200.5, 3, 4]]
+
+
+def test_ids_before_whole_millimetres(read):
+    with pytest.raises(ValueError, match=r"points' numbers.*columns="):
+        read("".join(f"{i + 1},{i * i},{7 * i},5\n" for i in range(20)))
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_grid_with_whole_x_has_no_ids(read, order):
+    points = [[x, y + 0.5, 0.25] for y, x in (divmod(i, 150)[::order] for i in range(300))]
+    assert read("".join(f"{x} {y} {z} 7\n" for x, y, z in points)).xyz.tolist() == points
+
+
+SHEET = "name,x,y,z\nA,10.5,20,1\nB,11.5,21,2\nC,12.5,22,3\nD,13.5,23,4\n"
+
+
+@pytest.mark.parametrize(
+    "rows",
+    ["Total,48,86,10", "Gesamt,48,86,10", ",48,86,10", '"Average:",12,21.5,2.5', "Subtotal,,,10\nE,1,2,3"],
+)
+@pytest.mark.parametrize("columns", [None, ["_", "x", "y", "z"]])
+def test_totals_are_no_point(read, rows, columns):
+    with pytest.raises(ValueError, match="row of totals"):
+        read(f"{SHEET}{rows}\n", columns=columns)
+
+
+def test_points_that_only_resemble_totals(read):
+    assert len(read(SHEET + "Total station,48,86,11\nsummit,1,2,3\n").xyz) == 6
+    assert len(read("1 0 0\n-1 0 0\n0 1 0\n0 -1 0\n0 0 0\n").xyz) == 5

@@ -19,7 +19,7 @@ from hypothesis.extra.numpy import arrays
 from points_kernels.io import read_points, write_points
 from support.toolkit import package
 
-TEXT = [".txt", ".csv", ".tsv", ".pts", ".xyz"]
+TEXT = [".txt", ".csv", ".tsv", ".xyz"]
 LAS = [".las", ".laz"]
 SUFFIXES = [".ply", ".pcd", *LAS, ".npy", *TEXT]
 XYZ = np.array([[1.5, -2.25, 0.5], [3, 4.5, -1]])
@@ -99,9 +99,7 @@ def plain_npy(path):
 def plain_text(path):
     with path.open(encoding="utf-8", newline="") as file:
         rows = list(csv.reader(file, delimiter={".csv": ",", ".tsv": "\t"}.get(path.suffix, " ")))
-    count = int(rows.pop(0)[0]) if path.suffix == ".pts" else None
     names = rows.pop(0) if rows[0][0] == "x" else "xyz"
-    assert count in (None, len(rows))
     numbers = [[int(cell) if cell.lstrip("-").isdigit() else float(cell) for cell in row] for row in rows]
     return dict(zip(names, map(np.array, zip(*numbers, strict=True)), strict=True))
 
@@ -168,6 +166,12 @@ def test_tensors_as_a_model_leaves_them(tmp_path, suffix):
     scan = read_points(path)
     assert scan.xyz.tolist() == XYZ.tolist()
     assert [scan.fields[name].tolist() for name in ("label", "score", "kept")] == [[1, 0], [0.5, 3], [0, 1]]
+
+
+@pytest.mark.parametrize("suffix", sorted(set(SUFFIXES) - {".npy"}))
+def test_a_column_is_one_value_a_point(tmp_path, suffix):
+    write_points(tmp_path / f"scan{suffix}", XYZ, {"score": torch.tensor([[0.5], [2]])})
+    assert PLAIN_READERS[suffix](tmp_path / f"scan{suffix}")["score"].tolist() == [0.5, 2]
 
 
 def test_text_keeps_float32_of_every_size_and_round_float64(tmp_path):
@@ -267,7 +271,8 @@ def test_odd_names_come_back_or_are_refused(tmp_path, suffix):
         (".ply", XYZ, {"time": np.array([0, 2**40])}, "field 'time'.*32 bits"),
         (".ply", XYZ, {"normal": XYZ}, "field 'normal'"),
         (".csv", XYZ, {"normal": XYZ}, "field 'normal'"),
-        (".pcd", XYZ, {"label": ONES[:, None]}, "field 'label'"),
+        (".pts", XYZ, {"label": ONES}, "field 'label'.*only intensity"),
+        (".pts", XYZ, {"red": ONES}, "field 'red'"),
         (".las", XYZ, {"logits": np.ones((2, 4))}, "field 'logits'"),
         (".las", XYZ, {"intensity": ONES / 2}, "field 'intensity'.*0 to 65535"),
         (".las", XYZ, {"red": ONES * np.nan}, "field 'red'"),
