@@ -49,9 +49,10 @@ def pdal_header(path: Path) -> dict[str, Any]:
 
 @pytest.mark.parametrize("suffix", [".las", ".laz"])
 def test_pdal_reads_a_new_survey(tmp_path: Path, suffix: str) -> None:
-    angles, times, path = RGB[:, 0] // 4 - 30, 3e8 + np.arange(COUNT) / 8, tmp_path / f"a{suffix}"
-    fields = {"classification": RGB[:, 1], "scan_angle_rank": angles, "gps_time": times, "score": XYZ[:, :1]}
-    write_points(path, MAP_XYZ, fields | named(COLOURS, RGB))
+    angles, times, path = RGB[:, 0] // 4 - 30, np.arange(COUNT) / 8 + 3e8, tmp_path / f"a{suffix}"
+    fields = named(COLOURS, RGB)
+    fields.update(classification=RGB[:, 1], scan_angle_rank=angles, gps_time=times, score=XYZ[:, :1])
+    write_points(path, MAP_XYZ, fields)
     found = by_pdal(path)
     assert_allclose(stacked(found, "XYZ"), MAP_XYZ, rtol=0, atol=1e-6)
     assert_array_equal(stacked(found, ["Red", "Green", "Blue"]), RGB * 257)

@@ -43,7 +43,7 @@ def load_cloud(path: Path | None, columns: list[str] | None = None) -> Cloud:
             raise UserError("--columns describes a SCAN; give one")
         return tidy("generated street", street_scene().xyz)
     try:
-        scan = read_points(path, columns=columns)
+        scan = read_points(path, columns=columns, fields=[])
     except OSError as error:
         raise UserError(f"{path}: {error.strerror or error}") from error
     except (ValueError, ImportError) as error:

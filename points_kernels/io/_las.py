@@ -28,6 +28,7 @@ def read_las(path: Path, wanted: Sequence[str] | None) -> Scan:
         point_format = laspy.PointFormat(header.point_format)
         extras = extra_fields(header, point_format)
         names = choose_fields([*standard_names(point_format), *extras], wanted)
+        batches: Iterator[bytes | bytearray]
         if entries["point_format"] & COMPRESSED:
             batches = read_compressed(file, header, count, names, extras)
         else:

@@ -117,6 +117,7 @@ def whole_numbers(values: np.ndarray, lines: list[str], index: int, delimiter: s
 
 def is_in_full(values: np.ndarray, lines: list[str], index: int, delimiter: str | None) -> bool:
     """Whether the first value that is no float32 has all of a float64's digits. The column stays float64."""
-    rows = np.flatnonzero(beyond_float32(values)) if values.dtype.kind == "f" else []
-    cells = split(lines[rows[0]], delimiter) if len(rows) else []
+    if values.dtype.kind != "f" or not (inexact := beyond_float32(values)).any():
+        return False
+    cells = split(lines[inexact.argmax()], delimiter)
     return index < len(cells) and FULL_DOUBLE.fullmatch(cells[index]) is not None

@@ -71,10 +71,10 @@ def use_plain_numbers(body: str, delimiter: str | None) -> str:
     if "," not in body or (delimiter == "," and '"' not in body):
         return body
     start, end = ('"', '"') if delimiter == "," else (CELL_START, CELL_END)
-    for mark, point in (",.", ".,") if "." in body else ():
+    for mark, decimal in (",.", ".,") if "." in body else ():
         grouped = rf"{start}[-+]?{GROUPED % re.escape(mark)}"
-        if re.search(rf"{grouped}[{point}]\d+{end}", body):  # one 1,200.5 shows what every 1,200 means
-            body = re.sub(rf"{grouped}([{point}]\d+)?{end}", partial(without, mark), body)
+        if re.search(rf"{grouped}[{decimal}]\d+{end}", body):  # one 1,200.5 shows what every 1,200 means
+            body = re.sub(rf"{grouped}([{decimal}]\d+)?{end}", partial(without, mark), body)
     # Between commas, only a quoted cell can hold one; the others become spaces so as not to count.
     cells = re.sub(rf"({QUOTED_COMMA})|,", r"\1 ", body) if delimiter == "," else body
     if "," not in cells or not (comma := re.search(rf"{CELL_START}[-+]?\d*,\d+", cells)):

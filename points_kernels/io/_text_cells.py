@@ -22,7 +22,7 @@ TIGHTLY_GROUPED = re.compile(rf"(?<![\w.])(?<!\d{TIGHT})\d{{1,3}}({TIGHT}\d{{3}}
 
 
 def plain_characters(text: str) -> str:
-    if "'" in text or not text.isascii():
+    if any(mark in text for mark in TIGHT.strip("[]")):  # the search is slow
         text = TIGHTLY_GROUPED.sub(lambda number: re.sub(TIGHT, "", number[0]), text)
     return text.replace("\r\n", "\n").replace("\r", "\n").replace("\N{MINUS SIGN}", "-")
 

@@ -112,7 +112,9 @@ def as_point(line: str) -> tuple[str, str | None] | None:
 
 
 def best_delimiter(row: str) -> str | None:
-    words = row.split()
+    words, tabbed = row.split(), split(row, "\t")
+    if count_numbers(tabbed) >= len(AXES) and any(map(LETTER.search, tabbed)):  # the name Tree 12 is one cell
+        return "\t"
     if "\t" not in row and len(words) > 1 and all(map(is_number, words)):  # 1,5 200,25 has no cell 5 200
         return None
     return max(DELIMITERS, key=lambda candidate: count_numbers(split(row, candidate)))

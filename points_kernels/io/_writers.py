@@ -89,7 +89,7 @@ def write_pcd(file: BinaryIO, xyz: np.ndarray, fields: Fields, like: Header | No
             f"POINTS {len(records)}",
         ]
     )
-    metadata.viewpoint = header.viewpoint
+    metadata = metadata.model_copy(update={"viewpoint": header.viewpoint})
     if header.width * header.height == len(records):
         metadata.width, metadata.height = header.width, header.height
     # Compressed, a vector field would be in pypcd4's order and not in PCL's.

@@ -42,6 +42,7 @@ def read(tmp_path):
         "Northing,Easting,Elevation\n-2.25,1.5,3\n5.5,4,6.75\n",
         'x,y,z,note\n1.5,-2.25,3,"pole #1"\n4,5.5,6.75,"pole #2"\n',
         "x,y,z\n1.5,-2.25,3,\n4,5.5,6.75,\n",
+        "name\tx\ty\tz\nTree 12\t1.5\t-2.25\t3\nash\t4\t5.5\t6.75\n",
         'name,x,y,z\n"oak, old",1.5,-2.25,3\nash,4,5.5,6.75\n',
     ],
 )
