@@ -74,12 +74,14 @@ def parse_columns(body: str, layout: Layout, left_out: set[int]) -> Columns:
     in_full = {index for index in range(len(arrays)) if is_in_full(arrays[index], lines, index, delimiter)}
     if in_full.isdisjoint(layout.axes):
         arrays = narrow_together(arrays, layout.axes)
+    rows = first_row, split(lines[0], delimiter)  # in the second, no digits are in groups
+    integers = {index for row in rows for index, cell in enumerate(row) if INTEGER.fullmatch(cell)}
     columns: Columns = []
     for index, (name, cell, values) in enumerate(zip(layout.names, first_row, arrays, strict=True)):
         if index in left_out or (not name and not cell and np.isnan(values).all()):  # a spare separator
             continue
         if index not in layout.axes:
-            if INTEGER.fullmatch(cell) and ((values % 1 == 0) & (np.abs(values) <= 2**63)).all():
+            if index in integers and ((values % 1 == 0) & (np.abs(values) <= 2**63)).all():
                 values = whole_numbers(values, lines, index, delimiter)
             elif index not in in_full and fits_float32(values):
                 values = values.astype(np.float32)

@@ -315,6 +315,11 @@ def test_one_number_with_both_marks_shows_which_groups(read, text):
     assert read(text).xyz.tolist() == GROUPED_POINTS
 
 
+def test_grouped_integers_stay_integers(read):
+    count = read("x;y;z;count\n1;2;3;1 200\n4;5;6;17\n").fields["count"]
+    assert (count.dtype, count.tolist()) == (torch.int64, [1200, 17])
+
+
 def test_cells_that_together_look_like_one_number(read):
     assert read("1,200,300.5\n4,500,600.5\n").xyz.tolist() == [[1, 200, 300.5], [4, 500, 600.5]]
 
