@@ -13,10 +13,19 @@ from .gather import take_rows
 from .search import ball_query
 
 
-@define("grow_clusters(Tensor neighbours, SymInt min_size) -> (Tensor, Tensor)")
-def _grow_clusters(neighbours: Tensor, min_size: int) -> tuple[Tensor, Tensor]:
-    """Walks a table on the CPU. Gives the members of one cluster after another, and each cluster's size."""
-    return neighbours.new_empty(dynamic_size()), neighbours.new_empty(dynamic_size())
+@define(
+    "grow_clusters(Tensor idx, Tensor spans, Tensor? labels, SymInt min_size, bool breadth_first)"
+    " -> (Tensor, Tensor)"
+)
+def grow_clusters(
+    idx: Tensor, spans: Tensor, labels: Tensor | None, min_size: int, breadth_first: bool
+) -> tuple[Tensor, Tensor]:
+    """Walks lists on the CPU. Gives the members of one cluster after another, and each cluster's size.
+
+    A row of `spans` is the start and the length of a point's neighbours in `idx`. With `labels`, a cluster
+    takes only the points that share its seed's.
+    """
+    return idx.new_empty(dynamic_size()), idx.new_empty(dynamic_size())
 
 
 def _cloud_ids(check: Checker, batch: Tensor | None, per_point: Tensor) -> tuple[Tensor, int]:
@@ -77,7 +86,9 @@ def region_grow(
     keys, points = torch.stack([labels, batch], dim=1)[rows], pos.detach()[rows]
     groups = (keys != keys.roll(1, 0)).any(1).cumsum(0)
     neighbours = ball_query(radius, nsample, points, points, batch_x=groups, batch_y=groups).idx
-    members, sizes = _grow_clusters(neighbours.cpu(), min_cluster_size)
+    starts = torch.arange(points.shape[0], device="cpu") * nsample
+    spans = torch.stack([starts, torch.full_like(starts, nsample)], dim=1)
+    members, sizes = grow_clusters(neighbours.flatten().cpu(), spans, None, min_cluster_size, False)
     return list(rows[members.to(pos.device)].split(check.constant("the number of clusters", sizes).tolist()))
 
 

@@ -82,8 +82,8 @@ def test_bad_arguments():
         pk.region_grow(pos, ids, ignore_labels=1)
     with pytest.raises(ValueError, match="instance_iou: idx must be -1 or one of 3 rows, got 3"):
         pk.instance_iou([torch.tensor([3])], ids)
-    with pytest.raises(ValueError, match="grow_clusters: neighbours must be -1 or one of 1 rows, got 1"):
-        torch.ops.points_kernels.grow_clusters(torch.tensor([[0, 1]]), 1)
+    with pytest.raises(ValueError, match="grow_clusters: idx must be -1 or one of 1 rows, got 1"):
+        torch.ops.points_kernels.grow_clusters(torch.tensor([0, 1]), torch.tensor([[0, 2]]), None, 1, False)
 
 
 def test_a_repeated_row_is_refused_rather_than_counted_twice():
