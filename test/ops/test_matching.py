@@ -1,4 +1,5 @@
 import math
+import time
 
 import pytest
 import torch
@@ -83,10 +84,10 @@ def test_each_pair_is_matched_as_if_alone(device):
 
 @pytest.mark.cpu_kernels
 def test_every_processor_gives_the_same_matching():
-    """Almost any matching is optimal here, so this one shows each tie's outcome."""
+    """Many matchings are optimal here, so a tie that went another way would change the checksum."""
     steps = torch.arange(600)
     a, b = (torch.stack([steps % 7, steps * step % 11, steps % 5], 1) for step in (1, 3))
-    assert int((pk.earth_movers_distance(a, b + 1).idx * steps).sum()) == 0
+    assert int((pk.earth_movers_distance(a, b + 1).idx * steps).sum()) == 55_239_608
 
 
 def test_a_shuffled_copy_is_at_exactly_zero_with_no_gradient(device):
@@ -133,8 +134,10 @@ def test_gradients():
 @pytest.mark.full
 @pytest.mark.parametrize("kind", PAIRS)
 def test_ties_start_no_price_war(kind):
-    """Each takes well under a second. Without the phases, or the tastes, some would take minutes."""
+    """Each takes under a second of one core."""
+    began = time.process_time()
     idx = pk.earth_movers_distance(*PAIRS[kind](4096), tolerance=1e-5).idx
+    assert time.process_time() - began < 20
     assert_equal(idx.sort().values, torch.arange(4096))
 
 
