@@ -44,11 +44,17 @@ nav:
       - Without a GPU: docs/migration/without-a-gpu.md
       - Libraries:
           - flash-attn: docs/migration/flash-attn.md
+          - chamfer: docs/migration/chamfer.md
+          - emd: docs/migration/emd.md
+          - KNN_CUDA: docs/migration/knn-cuda.md
+          - KPConv: docs/migration/kpconv.md
           - MinkowskiEngine: docs/migration/minkowski-engine.md
           - mmcv and mmdetection3d: docs/migration/mmcv.md
           - OpenPCDet: docs/migration/openpcdet.md
+          - PointGroup: docs/migration/pointgroup-ops.md
           - pointnet2_ops: docs/migration/pointnet2-ops.md
           - pointops: docs/migration/pointops.md
+          - PVCNN: docs/migration/pvcnn.md
           - PyG: docs/migration/pyg.md
           - PyTorch3D: docs/migration/pytorch3d.md
           - spconv: docs/migration/spconv.md

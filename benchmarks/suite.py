@@ -17,14 +17,15 @@ from . import (
     onnx_jobs,
     point_jobs,
     robustness,
+    shape_jobs,
     sparse_jobs,
 )
 from .harness import OURS, Job, Run, installed, one_line, peak_bytes, synchronize, take_turn
 from .scenes import Scenes
 
 # Networks come first, in case time runs out. Graphs come last, since a failed capture may spoil its process.
-JOB_MODULES = (model_jobs, sparse_jobs, point_jobs, box_jobs, graph_jobs)
-RATIO_MODULES = (model_jobs, robustness, layer_costs, minkowski_jobs, onnx_jobs)
+JOB_MODULES = (model_jobs, sparse_jobs, point_jobs, box_jobs, shape_jobs, graph_jobs)
+RATIO_MODULES = (model_jobs, robustness, shape_jobs, layer_costs, minkowski_jobs, onnx_jobs)
 
 
 def _allow_tf32(convolutions: bool = True, products: bool = False) -> None:

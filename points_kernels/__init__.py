@@ -16,6 +16,7 @@ from .ops.gather import gather_operation, grouping_operation
 from .ops.grid import cubic_feature_sampling, gridding
 from .ops.instances import instance_iou, region_grow
 from .ops.interpolate import knn_interpolate, three_interpolate
+from .ops.matching import Matching, earth_movers_distance
 from .ops.normals import estimate_normals
 from .ops.sampling import furthest_point_sample
 from .ops.scatter import scatter
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
 __version__ = "0.3.0"
 
 __all__ = [
+    "Matching",
     "NeighbourLists",
     "Neighbours",
     "ThreeNearest",
@@ -40,6 +42,7 @@ __all__ = [
     "chamfer_dist",
     "cubic_feature_sampling",
     "curve_codes",
+    "earth_movers_distance",
     "estimate_normals",
     "furthest_point_sample",
     "gather_operation",

@@ -296,6 +296,8 @@ def cases(dtype: torch.dtype, multiprocessors: int) -> Iterator[Case]:
     yield from _features(dtype)
     yield from _segments(dtype)
     yield from _composed(dtype)
+    clouds = torch.randint(6, (2, 2, min(20 * multiprocessors, 2100), 3)).to(dtype)  # with many ties
+    yield Case("earth_movers_distance", partial(pk.earth_movers_distance, tolerance=0.02), tuple(clouds))
     yield from _convolutions(dtype, multiprocessors)
     yield from _norms(dtype)
     yield from _set_abstraction(dtype)

@@ -14,9 +14,9 @@ def install(*layers: str) -> None:
     Call it before the model's files are imported. Installing a layer again does nothing.
 
     Args:
-        layers: Any of `"MinkowskiEngine"`, `"flash_attn"`,
-            `"mmcv"`, `"pcdet_ops"`, `"pointnet2_ops"`, `"pointnet2._ext"`,
-            `"pointops"`, `"pyg_lib"`, `"pytorch3d"`, `"torch_cluster"`, `"torch_points_kernels"` and
+        layers: Any of `"MinkowskiEngine"`, `"chamfer"`, `"emd"`, `"flash_attn"`, `"knn_cuda"`, `"kpconv"`,
+            `"mmcv"`, `"pcdet_ops"`, `"pointgroup_ops"`, `"pointnet2_ops"`, `"pointnet2._ext"`, `"pointops"`,
+            `"pvcnn"`, `"pyg_lib"`, `"pytorch3d"`, `"torch_cluster"`, `"torch_points_kernels"` and
             `"torch_scatter"`; either `"spconv"` (2) or `"spconv_legacy"` (1.x);
             and either `"torchsparse"` (2.1) or `"torchsparse_legacy"` (1.4 and 2.0).
 

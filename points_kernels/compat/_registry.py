@@ -141,12 +141,25 @@ _SCORING = _MMDET3D_SCORING | {
     "pcdet.datasets.kitti.kitti_object_eval_python.rotate_iou": "_common.rotate_iou",
     "pcdet.datasets.once.once_eval.iou_utils": "_common.rotate_iou",
 }
+_CHAMFER = {f"chamfer_{dims}D": "chamfer.in_place" for dims in (2, 3, 5, 6)}
+_GRNET = dict.fromkeys(("cubic_feature_sampling", "gridding", "gridding_distance"), "chamfer.grnet")
+_SOFT_MATCHING = dict.fromkeys(("emd_cuda", "emd_ext"), "emd.soft")
+_KPCONV = {
+    "cpp_wrappers.cpp_neighbors.radius_neighbors": "kpconv",
+    "cpp_wrappers.cpp_subsampling.grid_subsampling": "kpconv",
+    "geotransformer.ext": "kpconv.geotransformer",
+}
+_POINTGROUP = dict.fromkeys(("PG_OP", "softgroup.ops.ops"), "pointgroup_ops.compiled")
 
 LAYERS = {
     layer.name: layer
     for layer in (
         Layer("MinkowskiEngine", replaces="MinkowskiEngine", aliases=_MINKOWSKI_ENGINE),
+        Layer("chamfer", replaces="chamfer", also=_CHAMFER, companions=_GRNET, extensions=_CHAMFER),
+        Layer("emd", replaces="emd", also=_SOFT_MATCHING, extensions=_SOFT_MATCHING),
         Layer("flash_attn", replaces="flash_attn", aliases={"": ("flash_attn_interface",)}, by_name=True),
+        Layer("knn_cuda", replaces="knn_cuda"),
+        Layer("kpconv", replaces=None, also=_KPCONV),
         Layer("mmcv", replaces="mmcv._ext", gpu_only=_MMDET3D_SCORING),
         Layer(
             "pcdet_ops",
@@ -155,13 +168,20 @@ LAYERS = {
             generated={"pcdet.version": "pcdet_ops.version"},
             gpu_only=_SCORING,
         ),
+        Layer("pointgroup_ops", replaces="pointgroup_ops", also=_POINTGROUP),
         Layer(
             "pointnet2_ops",
             replaces="pointnet2_ops",
             aliases={"": ("_version",)},
             also={"pointnet2_batch_cuda": "_common.pointnet2_batch"},
         ),
-        Layer("pointops", replaces="pointops", aliases={"": _POINTOPS}),
+        Layer(
+            "pointops",
+            replaces="pointops",
+            aliases={"": _POINTOPS},
+            also={"pointops_cuda": "pointops.compiled"},
+        ),
+        Layer("pvcnn", replaces=None, extensions={"_pvcnn_backend": "pvcnn"}),
         Layer("pyg_lib", replaces="pyg_lib", pyg_flag="WITH_KNN"),
         Layer("pytorch3d", replaces="pytorch3d._C"),
         Layer(

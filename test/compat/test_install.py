@@ -42,6 +42,33 @@ import flash_attn
 from flash_attn.flash_attn_interface import flash_attn_varlen_qkvpacked_func
 assert flash_attn.flash_attn_varlen_qkvpacked_func is flash_attn_varlen_qkvpacked_func
 """,
+    "chamfer": """
+import chamfer, chamfer_3D, cubic_feature_sampling, gridding, gridding_distance
+from torch.utils.cpp_extension import load
+assert load(name="chamfer_3D", sources=["absent.cu"]) is chamfer_3D and chamfer.forward != chamfer_3D.forward
+""",
+    "emd": """
+import emd, emd_cuda
+from torch.utils.cpp_extension import load
+assert load(name="emd_ext", sources=["absent.cu"]).approxmatch_forward is emd_cuda.approxmatch_forward
+""",
+    "knn_cuda": "from knn_cuda import KNN, knn",
+    "kpconv": """
+import cpp_wrappers.cpp_neighbors.radius_neighbors as cpp_neighbors
+import cpp_wrappers.cpp_subsampling.grid_subsampling as cpp_subsampling
+from geotransformer.ext import grid_subsampling, radius_neighbors
+cpp_neighbors.batch_query, cpp_subsampling.subsample, cpp_subsampling.subsample_batch
+""",
+    "pointgroup_ops": """
+import PG_OP
+from pointgroup_ops import ballquery_batch_p, bfs_cluster, voxelization, voxelization_idx
+from softgroup.ops import ops
+PG_OP.roipool_fp, ops.get_mask_label
+""",
+    "pvcnn": """
+from torch.utils.cpp_extension import load
+load(name="_pvcnn_backend", extra_cflags=["-O3"], sources=["absent.cu"]).trilinear_devoxelize_forward
+""",
     "pcdet_ops": """
 from det3d.ops.iou3d_nms.iou3d_nms_cuda import boxes_iou_bev_cpu
 from mmdet3d.evaluation.functional.kitti_utils.rotate_iou import rotate_iou_gpu_eval
@@ -68,7 +95,7 @@ from pointnet2_ops.pointnet2_modules import PointnetFPModule, PointnetSAModuleMS
 pointnet2_batch_cuda.furthest_point_sampling_wrapper, _ext.group_points_grad, pointnet2_utils.BallQuery.apply
 """,
     "pointops": """
-import pointops
+import pointops, pointops_cuda
 from pointops.functions.query import knn_query
 assert pointops.knn_query is knn_query and callable(pointops.grouping) and callable(pointops.interpolation)
 """,

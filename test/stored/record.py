@@ -34,6 +34,7 @@ FORWARD_ROWS = [
     "voxel_query",
     "knn_interpolate",
     "chamfer dense",
+    "earth_movers_distance",
     "gridding",
     "generative conv",
     "pool over 32 taps",

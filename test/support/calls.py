@@ -25,7 +25,7 @@ from points_kernels.ops.segments import gather_csr, segment_csr
 from points_kernels.ops.spaced_neighbours import spaced_neighbours
 from points_kernels.sparse import SparseTensor, conv3d, conv_transpose3d
 from points_kernels.sparse._fusion import NATIVE
-from support import box_calls
+from support import box_calls, shape_calls
 from support.call_parts import floats, indices, untracked, with_parameters
 from support.clouds import batch_of, voxel_coords
 from support.model_calls import abstraction, fused_block, on_fixed_points, pointnet2, there_and_back
@@ -338,6 +338,7 @@ TABLE = {
     ),
     # Losses and grids
     "chamfer dense": composed(lambda: (pk.chamfer_dist, floats(2, 5, 3), floats(2, 4, 3))),
+    "earth_movers_distance": composed(lambda: (pk.earth_movers_distance, *floats(2, 2, 4, 3))),
     "chamfer packed": composed(
         lambda: (
             lambda x, y, b: pk.chamfer_dist(x, y, batch1=b, batch2=b),
@@ -483,7 +484,7 @@ TABLE = {
             indices(3, 8),
         )
     ),
-    **{name: layer_call(sample) for name, sample in POINT_LAYER_SAMPLES.items()},
+    **{name: layer_call(sample) for name, sample in (POINT_LAYER_SAMPLES | shape_calls.SAMPLES).items()},
     "tpk grouping": layer_call(
         lambda: (tpk.grouping_operation, floats(2, 2, 6), indices(2, 3, 2) + 1), vmap_all=True
     ),
