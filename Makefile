@@ -11,7 +11,10 @@ unexport PYTHONDONTWRITEBYTECODE
 HAS_GPU = $(shell $(BIN)/python -c 'import torch; print("yes" if torch.cuda.is_available() else "")')
 # An empty list means the GPUs present. With none, the oldest GPU and a recent one compile every path.
 FOR_GPUS = TORCH_CUDA_ARCH_LIST='$(or $(TORCH_CUDA_ARCH_LIST),$(if $(HAS_GPU),,7.5;9.0+PTX))'
-BUILD := $(BIN)/python setup.py --quiet build_ext --inplace
+# The tests need every instruction set.
+ISA = all
+FOR_CPUS = POINTS_KERNELS_BUILD_ISA=$(ISA)
+BUILD = $(FOR_CPUS) $(BIN)/python setup.py --quiet build_ext --inplace
 
 # Two test processes share the cores, so an idle thread must sleep rather than spin.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -q
@@ -23,7 +26,8 @@ NARROW_TESTS := test-baseline test-avx2
 NARROW_FULL_TESTS := test-full-baseline test-full-avx2
 
 .PHONY: build build-cuda emulator demo test test-full test-cuda-build test-slow $(NARROW_TESTS) $(NARROW_FULL_TESTS)
-.PHONY: sanitize lint format api docs interop wheel matrix benchmark gpu-report clean
+.PHONY: sanitize lint format api docs interop matrix benchmark gpu-report clean
+.PHONY: wheel wheel-windows wheel-macos test-windows
 
 # nvcc takes minutes, so this runs it only for a GPU that is present, or under FORCE_CUDA=1.
 build: $(INSTALLED)
@@ -37,6 +41,8 @@ build-cuda: $(INSTALLED)
 emulator: $(INSTALLED)
 	PYTHONPATH=test $(BIN)/python test/emulator/_build.py
 
+# This machine's instruction set is enough here, and is built sooner.
+demo: ISA =
 demo: build
 	$(BIN)/python -m points_kernels demo $(SCAN)
 
@@ -89,13 +95,24 @@ docs: $(INSTALLED)
 interop: build
 	PYTHON=$(PYTHON) interop/run
 
-wheel: build
-	rm -rf dist
-	$(FOR_GPUS) $(BIN)/pip wheel --quiet --no-deps --no-build-isolation --wheel-dir dist .
+# These fetch their compilers into TOOLCHAINS; see tools/toolchains.sh.
+wheel: $(INSTALLED)
+	tools/build_wheel linux
 
+wheel-windows wheel-macos: wheel-%: $(INSTALLED)
+	tools/build_wheel $*
+
+test-windows: wheel-windows build
+	test/windows $(ARGS)
+
+# WHEEL names a wheel to test. Without it, this machine's compiler makes one from the objects of `build`.
 TORCH_VERSIONS ?= 2.10.0 2.13.0 2.16.0
-matrix: wheel
-	PYTHON=$(PYTHON) test/matrix dist/*.whl $(TORCH_VERSIONS)
+matrix: $(if $(WHEEL),$(INSTALLED),build)
+ifndef WHEEL
+	rm -rf build/matrix/dist build/lib.linux*
+	$(FOR_GPUS) $(FOR_CPUS) $(BIN)/pip wheel --quiet --no-deps --no-build-isolation --wheel-dir build/matrix/dist .
+endif
+	PYTHON=$(PYTHON) test/matrix $(or $(WHEEL),build/matrix/dist/*.whl) $(TORCH_VERSIONS)
 
 benchmark: build
 	$(BIN)/pip install --quiet --no-deps -r benchmarks/requirements.txt

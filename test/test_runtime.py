@@ -1,9 +1,11 @@
-"""Instruction sets and threads."""
+"""Instruction sets, threads, and a GPU that the build cannot use."""
 
 import pytest
 import torch
 
 import points_kernels as pk
+from points_kernels import _C
+from points_kernels.cli import _device, main
 from points_kernels.sparse import Conv3d, SparseTensor
 from support.clouds import KINDS
 from support.scripts import run_script
@@ -51,3 +53,31 @@ def test_results_do_not_depend_on_the_thread_count():
         torch.testing.assert_close(run(1), run(3), rtol=0, atol=0)
     finally:
         torch.set_num_threads(before)
+
+
+@pytest.fixture
+def gpu_that_fails(monkeypatch):
+    """torch finds a GPU, and our first kernel raises the given error of CUDA's."""
+
+    def arrange(error):
+        def launch(index):
+            raise RuntimeError(f"furthest_point_sample: CUDA error: {error}")
+
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+        monkeypatch.setattr(_C, "build_info", lambda: {"cuda_architectures": ["sm_90"]})
+        monkeypatch.setattr(_device, "_launch_a_kernel", launch)
+
+    return arrange
+
+
+@pytest.mark.parametrize("error", ["CUDA driver version is insufficient", "no kernel image is available"])
+def test_commands_use_the_cpu_and_say_why_if_the_build_does_not_suit_the_gpu(error, gpu_that_fails, capsys):
+    gpu_that_fails(error)
+    assert _device.choose_device(None) == torch.device("cpu") and error in capsys.readouterr().err
+    assert main(["check", "--device", "cuda"]) == 2 and error in capsys.readouterr().err
+
+
+def test_any_other_fault_of_the_gpu_is_not_hidden(gpu_that_fails):
+    gpu_that_fails("an illegal memory access was encountered")
+    assert _device.choose_device(None) == torch.device("cuda")

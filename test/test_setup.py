@@ -1,17 +1,31 @@
-"""Which GPUs a build is for, and the driver that runs it."""
+"""Which processors and GPUs a build is for, and the driver that runs it."""
 
 import os
+import platform
+import re
 import runpy
+import subprocess
 import sys
+import sysconfig
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+from points_kernels import _C
 from support.native_build import ROOT, driver
 from support.toolkit import package
 
+pytestmark = pytest.mark.linux
+
 KNOWN = ["sm_70", "sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120"]
 ALL = ["sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "compute_90", "sm_100", "sm_120"]
+
+
+def load_setup():
+    package("setuptools")
+    return SimpleNamespace(**runpy.run_path(str(ROOT / "setup.py")))
 
 
 @pytest.mark.parametrize(
@@ -28,15 +42,72 @@ ALL = ["sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "compute_90", "sm_100", "sm_
     ],
 )
 def test_a_build_serves_the_gpus_in_sight_unless_told_otherwise(monkeypatch, gpus, setting, expected):
-    package("setuptools")
-    choose_architectures = runpy.run_path(str(ROOT / "setup.py"))["choose_architectures"]
     monkeypatch.setattr(torch.cuda, "is_available", lambda: bool(gpus))
     monkeypatch.setattr(torch.cuda, "device_count", lambda: len(gpus))
     monkeypatch.setattr(torch.cuda, "get_device_capability", gpus.__getitem__)
     monkeypatch.delenv("TORCH_CUDA_ARCH_LIST", raising=False)
     if setting is not None:
         monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", setting)
-    assert choose_architectures(KNOWN) == expected
+    assert load_setup().choose_architectures(KNOWN) == expected
+
+
+@pytest.mark.skipif("POINTS_KERNELS_CPU_ISA" in os.environ, reason="the kernels' own choice is capped")
+def test_a_build_is_for_the_instruction_set_that_the_kernels_choose_here(monkeypatch):
+    monkeypatch.delenv("POINTS_KERNELS_BUILD_ISA", raising=False)
+    assert load_setup().choose_isa(["g++"]) == _C.build_info()["cpu_isa"]
+
+
+def test_a_misspelt_instruction_set_stops_the_build(monkeypatch):
+    monkeypatch.setenv("POINTS_KERNELS_BUILD_ISA", "avx")
+    with pytest.raises(SystemExit, match="must be all, baseline, avx2 or avx512; got avx"):
+        load_setup().choose_isa(["g++"])
+
+
+ISA_PROBE = """
+#include <iostream>
+#include "isa.h"
+int main() { std::cout << pk::active_isa_name() << " " << pk::best_isa_name(); }
+"""
+
+
+@pytest.mark.full
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="there is one instruction set")
+@pytest.mark.parametrize("isa", ["all", "avx512", "avx2", "baseline"])
+def test_a_build_chooses_only_kernels_that_it_has_and_the_processor_runs(isa, tmp_path):
+    """The cap stands in for a lesser processor."""
+    steps = load_setup().cpu_steps(["g++", "-std=c++20", "-Iinclude", "-Icpu/runtime"], isa)
+    built = {Path(step.inputs[0]).stem.rpartition("_")[0] for step in steps}
+    (chooser,) = (step for step in steps if step.inputs == ["cpu/runtime/isa.cpp"])
+    (tmp_path / "probe.cpp").write_text(ISA_PROBE)
+    compiler = chooser.command[: chooser.command.index("-MD")]
+    subprocess.run(
+        [*compiler, *chooser.inputs, tmp_path / "probe.cpp", "-o", tmp_path / "probe"], cwd=ROOT, check=True
+    )
+    sets = ["baseline", "avx2", "avx512"]
+    for cap in sets:
+        output = subprocess.check_output(tmp_path / "probe", env={"POINTS_KERNELS_CPU_ISA": cap}, text=True)
+        active, best = output.split()
+        assert active == [each for each in sets[: sets.index(best) + 1] if each in built][-1]
+
+
+@pytest.mark.parametrize(("version", "is_used"), [("2.10.0+cpu", True), ("3.0.0a0", True), ("2.9.1", False)])
+def test_an_isolated_build_uses_the_installed_torch_if_that_is_new_enough(
+    version, is_used, tmp_path, monkeypatch
+):
+    setup = load_setup()
+    (tmp_path / f"torch-{version}.dist-info").mkdir()
+    (tmp_path / f"torch-{version}.dist-info/METADATA").write_text(f"Name: torch\nVersion: {version}\n")
+    with monkeypatch.context() as isolated:
+        isolated.setattr(sys, "path", [])
+        isolated.setattr(sysconfig, "get_paths", lambda: {"platlib": str(tmp_path)})
+        assert setup.find_torch() == (tmp_path / "torch" if is_used else None)
+
+
+def test_every_python_that_gets_a_wheel_is_tested_and_in_the_manual():
+    (pythons,) = re.findall(r"python: \[(.*)\]", (ROOT / ".github/workflows/release.yml").read_text())
+    assert f"python: [{pythons}]" in (ROOT / ".github/workflows/test.yml").read_text()
+    oldest, *_, newest = re.findall(r"[\d.]+", pythons)
+    assert f"Python {oldest} to {newest}" in " ".join((ROOT / "docs/install.md").read_text().split())
 
 
 @pytest.fixture

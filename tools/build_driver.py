@@ -3,7 +3,6 @@
 It is in the source distribution, and is not installed.
 """
 
-import fcntl
 import os
 import shlex
 import shutil
@@ -130,6 +129,8 @@ def build(folder: str, steps: Iterable[Step], *, quiet: bool = False) -> None:
         folder: Where ninja keeps its script and its records.
         quiet: Prints nothing, and puts the compilers' output in the error if there is one.
     """
+    import fcntl  # not at the top, since the tests import this module on Windows too
+
     ninja, jobs = _find_ninja(), int(os.environ.get("MAX_JOBS") or os.cpu_count() or 1)
     (ROOT / folder).mkdir(parents=True, exist_ok=True)
     with open(ROOT / folder / "lock", "w") as lock:

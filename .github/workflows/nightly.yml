@@ -13,8 +13,8 @@ jobs:
   torch-nightly:
     runs-on: ubuntu-24.04
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v7
+      - uses: actions/setup-python@v7
         with:
           python-version: "3.13"
       - run: env -u CI make matrix TORCH_VERSIONS=nightly
