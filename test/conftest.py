@@ -9,6 +9,7 @@ from emulator import ORDERS, emulated
 from support.gpu_guard import pytest_runtest_protocol, wait_for_the_gpu  # noqa: F401
 from support.hardware import REAL_GPU, real_gpu
 from support.precision import allow_tf32
+from support.systems import pytest_make_collect_report, pytest_runtest_makereport, pytest_runtest_setup  # noqa: F401
 
 GPUS = ["emulated", *REAL_GPU]
 
