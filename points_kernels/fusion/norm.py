@@ -15,7 +15,14 @@ from torch.overrides import TorchFunctionMode
 
 from .._core.checks import Checker
 from .._core.dtypes import FLOATS, acc_dtype
-from .._core.torch_internals import AnyBatchNorm, can_bypass, in_forward_mode, is_eager, is_transformed
+from .._core.torch_internals import (
+    AnyBatchNorm,
+    assume,
+    can_bypass,
+    in_forward_mode,
+    is_eager,
+    is_transformed,
+)
 from ..ops.norm import NOT_TRACKED, Epilogue, Recipe, Running, batch_norm, composed_norm, normalise
 
 _Norm = TypeVar("_Norm", bound=nn.Module)
@@ -25,15 +32,9 @@ _MAX_STOCK_ROWS = 2**12
 
 
 def apply_norm(
-    norm: Any,
-    x: Tensor,
-    *,
-    residual: Tensor | None = None,
-    relu: bool = False,
-    caller: str = "BatchNorm",
-    stock: Callable[[Tensor], Tensor] | None = None,
+    norm: Any, x: Tensor, *, caller: str = "BatchNorm", stock: Callable[[Tensor], Tensor] | None = None
 ) -> tuple[Tensor, Recipe | None]:
-    """`relu(norm(x) + residual)` by the fastest way that is safe, and how to make it again if that is cheap.
+    """`norm(x)` by the fastest way that is safe, and how to make it again if that is cheap.
 
     A norm that calls this from its own `forward` passes torch's as `stock`. Any other is bypassed only if it
     is a `BatchNorm1d` with no hooks. Errors name the `caller`.
@@ -43,11 +44,10 @@ def apply_norm(
     else:
         fusable = not isinstance(norm, (Synchronised, nn.SyncBatchNorm))
     if fusable and can_fuse(norm, x):
-        return fused_norm(norm, x, residual, relu)
-    # A model may have put any layer in its norm's place.
-    x = plain_norm(Checker(caller), norm, x, stock or norm) if isinstance(norm, AnyBatchNorm) else norm(x)
-    x = x if residual is None else x + residual
-    return x.relu() if relu else x, None
+        return fused_norm(norm, x, None, False)
+    if not isinstance(norm, AnyBatchNorm):  # a model may have put any layer in its norm's place
+        return norm(x), None
+    return plain_norm(Checker(caller), norm, x, stock or norm), None
 
 
 def uses_running_statistics(norm: Any) -> bool:
@@ -91,7 +91,7 @@ def running_of(norm: Any) -> Running:
 
 
 def fused_norm(norm: Any, x: Tensor, residual: Tensor | None, relu: bool) -> tuple[Tensor, Recipe | None]:
-    """`apply_norm`, for a caller that has asked `can_fuse`."""
+    """`relu(norm(x) + residual)` and its recipe, for a caller that has asked `can_fuse`."""
     if uses_running_statistics(norm):
         return normalise.kernel(x, *frozen_epilogue(norm, x.dtype, residual, relu)), None
     return batch_norm(x, running_of(norm), norm.weight, norm.bias, norm.eps, residual, relu)
@@ -307,6 +307,17 @@ class _SoundNorms(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
+def _promise_rows(norm: Any, *arguments: Any) -> None:
+    """torch's batch norm asks whether there are enough rows, which export cannot tell after a strided layer.
+
+    The promise also serves any later norm on the same sites, and the program checks it as it runs.
+    """
+    norms = norm.modules() if isinstance(norm, nn.Module) else ()
+    for part in norms:
+        if isinstance(part, AnyBatchNorm):
+            assume(arguments[0].shape[0] > (0 if uses_running_statistics(part) else 1))
+
+
 def call_norm(norm: Callable[..., Tensor], *arguments: Any) -> Tensor:
     """`norm(*arguments)`, for a layer or function that is built on one of torch's norms.
 
@@ -314,6 +325,8 @@ def call_norm(norm: Callable[..., Tensor], *arguments: Any) -> Tensor:
     constants, so their second derivatives are silently wrong. There, composed norms stand in for them. Ours
     also stands in for a batch norm of many rows on the CPU, whose sums would drift.
     """
+    if torch.compiler.is_exporting() and not torch.onnx.is_in_onnx_export():
+        _promise_rows(norm, *arguments)
     if not (in_forward_mode() or is_transformed() or (arguments and _would_drift(norm, arguments[0]))):
         return norm(*arguments)
     with _SoundNorms():

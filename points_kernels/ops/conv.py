@@ -148,8 +148,9 @@ def _forward(
 def _input_grad(grad: Tensor, weight: Tensor, wiring: _Wiring, packed: Tensor | None = None) -> Tensor:
     """`weight` is `[taps, Cin / groups, Cout]`, and `packed` is what the forward call made of it."""
     pairs, groups, tf32, rounded = wiring
-    batched = is_batched_gradient(grad) or is_batched_gradient(weight)
-    if is_eager() and not (torch.is_grad_enabled() or batched):  # the kernel reads the weight transposed
+    is_final = is_eager() and not torch.is_grad_enabled()  # nothing will differentiate this gradient
+    if is_final and not (is_batched_gradient(grad) or is_batched_gradient(weight)):
+        # The kernel reads the weight transposed.
         transposed, mirrored = True, pairs.symmetric
         backwards = pairs if mirrored else pairs.reversed()
         options = backwards.plan, groups, tf32, transposed, mirrored, rounded, packed, False

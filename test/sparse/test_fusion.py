@@ -293,16 +293,15 @@ def test_a_norms_replaced_child_is_called():
 
 
 @pytest.mark.parametrize("hooked", [False, True])
-@pytest.mark.parametrize("residual", [False, True])
-def test_apply_norm_gives_a_recipe_only_where_it_fused_and_added_nothing(hooked, residual):
-    norm, (x, other) = randomised(nn.BatchNorm1d(3)), torch.randn(2, 9, 3)
-    expected = (copy.deepcopy(norm)(x) + residual * other).relu()
+def test_apply_norm_gives_a_recipe_only_where_it_fused(hooked):
+    norm, x = randomised(nn.BatchNorm1d(3)), torch.randn(9, 3)
+    expected = copy.deepcopy(norm)(x)
     if hooked:
         norm.register_forward_hook(lambda *_: None)
     with Calls() as calls:
-        out, recipe = apply_norm(norm, x, residual=other if residual else None, relu=True)
+        out, recipe = apply_norm(norm, x)
     torch.testing.assert_close(out, expected)
-    assert calls.ran_torchs_norm() == hooked and (recipe is None) == (hooked or residual)
+    assert calls.ran_torchs_norm() == hooked and (recipe is None) == hooked
     assert recipe is None or torch.equal(recipe.make(), out)
 
 
