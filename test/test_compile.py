@@ -1,4 +1,4 @@
-"""torch.compile and torch.export of whole models. `test_contract.py` compiles each op."""
+"""torch.compile and torch.export of whole models. `test_agreement.py` compiles each op."""
 
 import copy
 import io
@@ -9,8 +9,10 @@ import torch
 from torch.export import Dim
 
 from points_kernels import sparse
+from points_kernels.compat.spconv import pytorch as spconv
 from points_kernels.models import PointNet2Segmenter, SparseUNet
 from points_kernels.sparse import SparseTensor
+from support.agreement import Calling
 from support.clouds import voxel_coords
 
 
@@ -97,3 +99,42 @@ def test_models_export(name, strict):
     torch.export.save(torch.export.export(model, inputs_of(70), dynamic_shapes=shapes, strict=strict), file)
     exported, inputs = torch.export.load(file).module(), inputs_of(123 if shapes else 70)
     torch.testing.assert_close(step(exported, exported, inputs)[:2], step(model, model, inputs)[:2])
+
+
+class SpconvBlock(torch.nn.Module):
+    """As in detectors, it has one norm in a container, and calls another itself."""
+
+    def __init__(self):
+        super().__init__()
+        self.down = spconv.SparseSequential(spconv.SparseConv3d(2, 3, 2, 2), torch.nn.BatchNorm1d(3))
+        self.conv, self.norm = spconv.SubMConv3d(3, 3, 3), torch.nn.BatchNorm1d(3)
+
+    def forward(self, feats, coords):
+        x = spconv.SparseConvTensor(feats, coords + coords.new_tensor([0, 3, 2, 4]), [8, 8, 8], 2)
+        return self.norm(self.conv(self.down(x)).features)
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_torchs_norms_export_after_a_strided_spconv_layer(training):
+    model, (example, inputs) = (
+        SpconvBlock().train(training),
+        ((torch.randn(count, 2), voxel_coords(count)) for count in (30, 70)),
+    )
+    exported = torch.export.export(model, example, dynamic_shapes=({0: POINTS}, {0: POINTS})).module()
+    torch.testing.assert_close(exported(*inputs), model(*inputs))
+
+
+def test_export_leaves_no_fakes_in_a_tensor_that_the_model_holds():
+    x = SparseTensor(torch.randn(30, 2), voxel_coords(30))
+    net = torch.nn.Sequential(
+        sparse.Conv3d(2, 2), sparse.Conv3d(2, 2, 2, 2), sparse.ConvTranspose3d(2, 2, 2, 2)
+    )
+    model, expected = Calling(lambda feats: net(x.with_feats(feats)).feats), net(copy.deepcopy(x)).feats
+    exported = torch.export.export(model, (x.feats,)).module()
+    torch.testing.assert_close([exported(x.feats), model(x.feats)], [expected] * 2)
+
+
+def test_an_exported_program_builds_each_map_once():
+    net = torch.nn.Sequential(sparse.Conv3d(2, 2), sparse.Conv3d(2, 2))
+    program = torch.export.export(net, (SparseTensor(torch.randn(30, 2), voxel_coords(30)),))
+    assert sum("window_map" in str(node.target) for node in program.graph.nodes) == 1

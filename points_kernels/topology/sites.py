@@ -99,10 +99,12 @@ class Sites:
         transposed = transposed and not reverse
         maps = start._maps_onto(end)
         key = key_in(maps, (kernel, transposed, planned))
-        pairs = maps.get(key) or start._build_map(end, kernel, transposed, planned)
+        known = maps.get(key)
+        pairs = known or start._build_map(end, kernel, transposed, planned)
         if planned:
             pairs = with_plans(pairs.reversed()).reversed() if reverse else with_plans(pairs)
-        maps[key] = pairs
+        if pairs is not known and not start._is_captured():
+            maps[key] = pairs
         return pairs.reversed() if reverse else pairs
 
     def rows_under(self, target: "Sites", kernel: Kernel) -> Tensor:
@@ -156,15 +158,23 @@ class Sites:
             elif isinstance(part, Tensor):
                 yield part
 
+    def _is_captured(self) -> bool:
+        """Whether export is tracing a model that holds this set, which must not keep the trace's fakes."""
+        exporting = torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling()
+        return exporting and type(self.coords) is Tensor
+
     def _cached(self, key: Key, build: Callable[[], _T]) -> _T:
         key = key_in(self._cache, key)
         if key not in self._cache:
+            if self._is_captured():
+                return build()
             self._cache[key] = build()
         return self._cache[key]
 
     def _derive(self, coords: Tensor, bounds: Bounds = ()) -> "Sites":
         derived = Sites(coords, sorted_and_distinct=True, bounds=bounds)
-        self._derived.append((derived, {}))
+        if not self._is_captured():
+            self._derived.append((derived, {}))
         return derived
 
     def _maps_onto(self, target: "Sites") -> Maps:
@@ -199,7 +209,9 @@ class Sites:
         with reusable():
             if self._sorted_and_distinct:
                 return Order(self.coords, self._row_numbers())
-            sites, rows, self._unreported_duplicates = sort_sites(self.coords, self._known_bounds() or None)
+            sites, rows, duplicates = sort_sites(self.coords, self._known_bounds() or None)
+        if not self._is_captured():
+            self._unreported_duplicates = duplicates
         return Order(sites, rows)
 
     def _run_starts(self) -> Tensor:

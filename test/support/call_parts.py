@@ -23,6 +23,7 @@ def with_parameters(layer, *inputs, wrap=lambda *inputs: inputs, unwrap=lambda o
         state = {name: part.view(shape) for (name, shape), part in parts}
         return unwrap(functional_call(layer, state, wrap(*tensors[:-1])))
 
+    run.takes_parameters = True
     return run, *inputs, torch.randn(sum(sizes), dtype=torch.float64)
 
 

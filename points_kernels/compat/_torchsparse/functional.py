@@ -42,7 +42,7 @@ def spcrop(
     check_rows(check, input)
     dialect = dialect_of(input)
     xyz = input.coords[:, 1:] if dialect.batch_first else input.coords[:, :3]
-    keep = xyz.new_ones(len(xyz), dtype=torch.bool)
+    keep = xyz.new_ones(xyz.shape[0], dtype=torch.bool)
     for name, corner, compare in (("coords_min", coords_min, torch.ge), ("coords_max", coords_max, torch.lt)):
         if corner is not None:
             keep &= compare(xyz, xyz.new_tensor(check.reals(name, corner), dtype=torch.float64)).all(1)

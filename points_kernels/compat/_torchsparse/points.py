@@ -51,7 +51,7 @@ def spvoxelize(feats: Tensor, idx: Tensor, counts: Tensor) -> Tensor:
     check.tensor("feats", feats, FLOATS, ("N", "C"))
     idx = check.tensor("idx", idx, POSITIONS, feats.shape[:1]).long().clamp(min=-1)
     counts = check.tensor("counts", counts, INDICES, ("V",))[:, None]
-    sums = scatter(feats.to(acc_dtype(feats.dtype)), idx, len(counts), "sum")  # a half sum could overflow
+    sums = scatter(feats.to(acc_dtype(feats.dtype)), idx, counts.shape[0], "sum")  # a half sum could overflow
     return (sums / counts.clamp(min=1)).masked_fill(counts == 0, 0).to(feats.dtype)
 
 
@@ -65,7 +65,8 @@ def corner_weights(coords: Tensor, idx_query: Tensor, scale: float, *, corner_di
     """The weights of each point's 8 corners, z fastest, renormalised over those present."""
     check = Checker("calc_ti_weights")
     points = check.tensor("coords", coords, POSITIONS, ("N", 3), ("N", 4))[:, :3].detach()
-    idx_query = check.indices("idx_query", idx_query, (len(points), 8) if corner_dim else (8, len(points)))
+    rows = points.shape[0]
+    idx_query = check.indices("idx_query", idx_query, (rows, 8) if corner_dim else (8, rows))
     weights = trilinear_weights(points.to(acc_dtype(points.dtype)) / check.lengths("scale", scale)[0])
     weights = weights.movedim(1, corner_dim).masked_fill(idx_query == -1, 0)
     return (weights / (weights.sum(corner_dim, keepdim=True) + 1e-8)).contiguous()

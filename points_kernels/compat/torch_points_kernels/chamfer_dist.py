@@ -12,7 +12,7 @@ __all__ = ["ChamferFunction", "chamfer_dist"]
 def _check_dense(xyz1: Tensor, xyz2: Tensor) -> Checker:
     check = Checker("chamfer_dist")
     check.tensor("xyz1", xyz1, POSITIONS, ("B", "n1", 3))
-    check.tensor("xyz2", xyz2, POSITIONS, (len(xyz1), "n2", 3))
+    check.tensor("xyz2", xyz2, POSITIONS, (xyz1.shape[0], "n2", 3))
     return check
 
 

@@ -100,7 +100,7 @@ def gather_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> Tensor
     if out is not None:
         length = length_of_out(check, out, src, dim)
     else:
-        length = max(int(indptr.max()), 0) if indptr.numel() else 0
+        length = torch.sym_max(indptr.max().item(), 0) if indptr.numel() else 0
     if max(indptr.shape[dim] - 1, 0) != src.shape[dim]:
         raise check.error(f"indptr must bound the {src.shape[dim]} entries of src, got {list(indptr.shape)}")
     if out is None and _is_native(src, indptr):
