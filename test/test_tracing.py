@@ -96,6 +96,15 @@ def test_a_grid_given_as_data_compiles_whole(make):
         compiled(points, make([-0.1, 0.2, 0.3]), make(origin))
 
 
+@pytest.mark.parametrize("shape", [(), (1,)])
+def test_an_array_of_one_number_serves_as_that_number(shape):
+    points, (radius, slots) = torch.rand(50, 3), (np.full(shape, value) for value in (0.3, 4))
+    assert_equal(pk.ball_query(radius, slots, points, points).idx, pk.ball_query(0.3, 4, points, points).idx)
+    assert_equal(pk.voxelize(points, [radius] * 3).coords, pk.voxelize(points, 0.3).coords)
+    with pytest.raises(TypeError, match="k must be an int"):
+        pk.knn(points, points, radius)
+
+
 def test_layers_that_keep_their_sites_run_on_meta_tensors():
     with torch.device("meta"):
         layers = [sparse.Conv3d(3, 4), sparse.BatchNorm(4), sparse.ReLU(), sparse.MaxPool3d(3, 1)]

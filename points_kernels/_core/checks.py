@@ -41,8 +41,8 @@ def _fits(sizes: torch.Size, shapes: tuple[Shape, ...]) -> bool:
     return False
 
 
-def _is_one_number(tensor: Tensor) -> bool:
-    return tensor.dim() == 0 or tensor.shape == (1,)
+def _is_one_number(array: Tensor | np.ndarray) -> bool:
+    return array.ndim == 0 or array.shape == (1,)
 
 
 def _show(shape: Shape) -> str:
@@ -110,6 +110,8 @@ class Checker:
         return value
 
     def integer(self, name: str, value: Any, least: int) -> int:
+        if isinstance(value, np.ndarray) and _is_one_number(value):
+            value = value.item()
         if isinstance(value, np.integer) or (
             isinstance(value, Tensor) and value.dtype in INTEGERS and _is_one_number(value)
         ):
@@ -131,6 +133,8 @@ class Checker:
             raise self.error(f"{cause} must give a result of at most 2^40 elements, got {_show(shape)}")
 
     def real(self, name: str, value: Any) -> float:
+        if isinstance(value, np.ndarray) and _is_one_number(value):
+            value = value.item()
         scalar = isinstance(value, Tensor) and _is_one_number(value) and value.dtype in POSITIONS
         if isinstance(value, bool) or not (scalar or isinstance(value, numbers.Real)):
             raise self.type_error(name, "a number", value)

@@ -232,6 +232,12 @@ def assert_all(valid: Tensor, message: str) -> None:
     ASSERTS[0](verdict, message)
 
 
+def assume(condition: bool) -> None:
+    """Tells export something about a size that depends on the data. The program asserts it."""
+    with needed_for("torch.export of a batch norm after a strided layer"):
+        torch._check(condition)
+
+
 def needs_values(error: BaseException) -> bool:
     """Whether tracing stopped because the code went by what a tensor holds."""
     return type(error).__name__ in ("GuardOnDataDependentSymNode", "DataDependentOutputException")

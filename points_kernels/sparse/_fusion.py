@@ -1,5 +1,6 @@
 """The containers that fuse their layers, and what the sequence runner must know of ours."""
 
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -71,11 +72,29 @@ def _check_rowwise(layer: nn.Module) -> None:
         )
 
 
+def _needs_our_loop(layer: Any) -> bool:
+    """Whether torch's container would give a sparse tensor to a layer that takes plain ones."""
+    if type(layer) is not nn.Sequential or "forward" in vars(layer):
+        return False
+    return any(_takes_plain_tensors(child) or _needs_our_loop(child) for child in layer)
+
+
+def _call_with_our_loop(container: nn.Sequential, x: SparseTensor) -> Any:
+    """Only a call of the container itself runs its hooks, so it borrows our `forward` for that call."""
+    vars(container)["forward"] = partial(run_layers, NATIVE, container)
+    try:
+        return container(x)
+    finally:
+        vars(container).pop("forward", None)
+
+
 def _call(layer: Any, x: Any) -> Any:
     if type(layer) is nn.Sequential and can_bypass(layer):
         return run_layers(NATIVE, layer, x)
-    if not (isinstance(x, SparseTensor) and _takes_plain_tensors(layer)):
+    if not isinstance(x, SparseTensor):
         return layer(x)
+    if not _takes_plain_tensors(layer):
+        return _call_with_our_loop(layer, x) if _needs_our_loop(layer) else layer(x)
     _check_rowwise(layer)
     if isinstance(layer, AnyBatchNorm):
         return x.with_feats(apply_norm(layer, x.feats)[0])

@@ -77,6 +77,14 @@ def test_sequential_applies_torchs_layers_to_the_features(route):
         torch.testing.assert_close(convert_sync_batchnorm(net)(x).feats, expected)
 
 
+def test_a_hooked_container_may_mix_our_layers_with_torchs():
+    x, linear, seen = sparse(torch.randn(9, 3)), nn.Linear(3, 4), []
+    mixed = nn.Sequential(ReLU(), nn.Sequential(linear, ReLU()), nn.Tanh())
+    mixed.register_forward_hook(lambda module, inputs, out: seen.append((module, *inputs)) or out * 2)
+    torch.testing.assert_close(Sequential(mixed)(x).feats, 2 * linear(x.feats.relu()).relu().tanh())
+    assert seen == [(mixed, x)] and "forward" not in vars(mixed)
+
+
 def test_sequential_gives_a_compiled_layer_the_sparse_tensor():
     x = sparse(torch.randn(9, 3))
     assert_equal(Sequential(torch.compile(Sequential(nn.ReLU()), backend="eager"))(x).feats, x.feats.relu())
