@@ -81,7 +81,8 @@ def _kpconv(scenes: Scenes) -> Job:
         return prepare(*(import_module(f"cpp_wrappers.{name}") for name in names))
 
     def agree(*tables: Any) -> None:  # their rows are in different orders
-        np.testing.assert_array_equal(*(np.sort((table < len(table)).sum(1)) for table in tables))
+        ours, theirs = (np.sort((table < len(table)).sum(1)) for table in tables)
+        np.testing.assert_array_equal(ours, theirs)
 
     return Job(prepare(kpconv, kpconv), {"KPConv's C++": Peer("cpp_wrappers", original)}, agree)
 

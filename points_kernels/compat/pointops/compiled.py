@@ -3,6 +3,8 @@
 The leading sizes repeat the tensors' shapes. Sums add to what is there.
 """
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -84,5 +86,5 @@ def aggregation_forward_cuda(
 def aggregation_backward_cuda(n: int, k: int, c: int, w: int, *tensors: Tensor) -> None:
     """`tensors` are the forward call's four inputs, the result's gradient, and three to fill."""
     input, position, weight, idx, grad, *outs = tensors
-    pull_back = torch.func.vjp(lambda *inputs: aggregation(*inputs, idx=idx), input, position, weight)[1]
+    pull_back = torch.func.vjp(partial(aggregation, idx=idx), input, position, weight)[1]
     write("aggregation_backward_cuda", *zip(outs, pull_back(grad), strict=True), add=True)
