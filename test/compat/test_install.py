@@ -280,6 +280,8 @@ for layer in points_kernels.compat._LAYERS.values():
         points_kernels.compat.install(layer.name)
         for path in layer.paths():
             importlib.import_module(path)
+        for name in layer.extensions:
+            importlib.import_module("torch.utils.cpp_extension").load(name, [])
         assert loaded() == [layer.name], loaded()
         os._exit(0)
     assert os.wait()[1] == 0, layer.name
