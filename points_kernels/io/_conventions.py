@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from ._names import AXES
-from ._scan import Columns, Fields, fits
+from ._scan import Columns, Fields, fits, torch_holds
 
 COLOURS = ("red", "green", "blue")
 NORMALS = ("nx", "ny", "nz")
@@ -60,11 +60,18 @@ def as_stored(fields: Fields, types: dict[str, str]) -> tuple[Fields, set[str]]:
     restored, settled = {}, set()
     for name, values in fields.items():
         stored = stored_names.get(name)
-        if stored and (stored == name or stored not in fields) and fits(values, types[stored]):
+        if stored and (stored == name or stored not in fields) and suits(name, values, types[stored]):
             name, values = stored, values.astype(types[stored], copy=False)
             settled.add(name)
         restored[name] = values
     return restored, settled
+
+
+def suits(name: str, values: np.ndarray, dtype: str) -> bool:
+    """A colour's dtype tells its range: pure red as a float fits in a byte, but would be black there."""
+    is_colour = any(name.lower() in spelling for spelling in COLOUR_SPELLINGS)
+    is_as_read = values.dtype.name in (dtype, torch_holds(np.dtype(dtype)))
+    return fits(values, dtype) and (is_as_read or not is_colour)
 
 
 def in_text_order(fields: Fields, suffix: str) -> Fields:

@@ -94,7 +94,8 @@ def check_points(xyz: np.ndarray, labelled_rows: str, layout: Layout) -> None:
     if (declared := layout.point_count) not in (None, found := xyz.shape[1]):
         raise ValueError(f"truncated or miscounted: {found:,} points, but the count line says {declared:,}")
     label, above, last = TOTALS.search(labelled_rows), xyz[:, :-1], xyz[:, -1:]
-    is_sum = found > 4 and np.allclose(np.nansum(above, 1, keepdims=True), last, rtol=1e-3, atol=0)
+    is_long = found > (2 if labelled_rows else 4)  # a few bare points may add up by design
+    is_sum = is_long and np.allclose(np.nansum(above, 1, keepdims=True), last, rtol=1e-3, atol=0)
     if label or (is_sum and (np.abs(last) > 1.5 * np.abs(above)).all(1).any()):
         row = repr(label[0][1:80]) if label else "the last row"
         raise ValueError(f"{row} is a row of totals, and no point; delete it")

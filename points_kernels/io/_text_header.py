@@ -68,9 +68,19 @@ def check_no_header(preamble: list[str], rows: list[list[str]], delimiter: str |
         is_as_wide = filled_width(cells) == width or len(cells) == width == sum(map(bool, cells)) + 1
         if (is_as_wide and not may_be_prose and not is_point(cells)) or displaces_x(text, rows):
             raise ask_for_columns(f"the header {line[:80]!r} does not say which columns are x, y and z")
-    is_grid = any(2 * len({tuple(row[at : at + 1]) for row in rows}) <= max(len(rows), 2) for at in (0, 1))
-    if starts_with_ids(rows) and not is_grid:  # where x may be whole numbers, but x or y repeats
+
+
+def check_no_ids(rows: list[list[str]], lines: list[str]) -> None:
+    """A grid's x may be whole numbers too. Then x or y repeats in the first `rows`, and x in all `lines`."""
+    if not starts_with_ids(rows):
+        return
+    is_grid = any(repeats([row[axis] for row in rows if len(row) > axis]) for axis in (0, 1))
+    if not (is_grid and repeats([number[0] for number in map(INTEGER.search, lines) if number])):
         raise ask_for_columns("ambiguous: the first column may be x, or the points' numbers")
+
+
+def repeats(cells: list[str]) -> bool:
+    return len(set(cells)) <= max(len(cells) / 2, 1)
 
 
 def displaces_x(text: str, rows: list[list[str]]) -> bool:

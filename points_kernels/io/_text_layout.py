@@ -20,11 +20,12 @@ from ._text_cells import (
     is_word,
     without_comment,
 )
-from ._text_header import check_no_header, counts_columns, find_names, is_unlike_rows
+from ._text_header import check_no_header, check_no_ids, counts_columns, find_names, is_unlike_rows
 
 SAMPLE_ROWS = 100
 MOST_TITLE_LINES = 10_000  # each is tried with every separator, which is slow
 LETTER = re.compile(r"(?!nan|inf)\b[^\W\d]")  # at the start of a word, so not an exponent's
+SPLIT_NUMBER = re.compile(r"(?<!\S)[-+]?[1-9]\d{0,2}( \d{3})+[.,]\d")  # as in 4 100 002,5
 
 
 class Layout(NamedTuple):
@@ -68,7 +69,12 @@ def find_layout(lines: list[str], given_names: Sequence[str] | None) -> Layout:
         raise ValueError(f"columns= has {len(given_names)} names, but line {start + 1} has {found} values")
     named = given_names or header
     if not named:
-        check_no_header(preamble, [first_row, *sample_rows(lines, start + 1, delimiter)], delimiter)
+        rows = [first_row, *sample_rows(lines, start + 1, delimiter)]
+        check_no_header(preamble, rows, delimiter)
+        if delimiter is None and all(len(SPLIT_NUMBER.findall(" ".join(cells))) > 1 for cells in rows):
+            doubt = f"ambiguous: the spaces in {row[:80]!r} may group digits"
+            raise ask_for_columns(doubt, "put semicolons between the cells if they do; if not")
+        check_no_ids(rows, lines[start:])
         if word := next(filter(is_word, first_row), None):
             doubt = f"line {start + 1} holds {word[:40]!r}, which is not a plain number"
             raise ask_for_columns(doubt, "if that column is one of words")

@@ -141,6 +141,23 @@ def test_like_keeps_a_ply_header(tmp_path):
     assert vertices(tmp_path / "b.ply")["scalar_ring"].tolist() == [-1, 0, 1]
 
 
+@pytest.mark.parametrize(("stored", "white"), [("u1", 255), ("u2", 65535), ("f4", 1)])
+@pytest.mark.parametrize("given", [np.eye(3), np.eye(3) * [1, 0.2, 1], np.eye(3, dtype="u1") * 255])
+def test_new_colours_show_under_an_old_ply_header(tmp_path, stored, white, given):
+    layout = [(name, "f4") for name in "xyz"] + [(name, stored) for name in COLOURS]
+    rows = np.full(3, white, layout)
+    plyfile.PlyData([plyfile.PlyElement.describe(rows, "vertex")]).write(tmp_path / "a.ply")
+    write_points(tmp_path / "b.ply", XYZ, named(COLOURS, given), like=read_points(tmp_path / "a.ply"))
+    expected = np.rint(given / given.max() * 255).astype("u1")
+    np.testing.assert_array_equal(stacked(vertices(tmp_path / "b.ply"), COLOURS), expected, strict=True)
+
+
+def test_pure_colours_show_under_an_old_pcd_header(tmp_path):
+    write_points(tmp_path / "a.pcd", XYZ, named(COLOURS, RGB))
+    write_points(tmp_path / "b.pcd", XYZ, named(COLOURS, np.eye(3)), like=read_points(tmp_path / "a.pcd"))
+    assert pcd_points(tmp_path / "b.pcd")["rgb"].tolist() == [0xFF0000, 0x00FF00, 0x0000FF]
+
+
 @pytest.mark.parametrize(("count", "grid"), [(6, "WIDTH 3\nHEIGHT 2"), (5, "WIDTH 5\nHEIGHT 1")])
 def test_like_keeps_a_pcd_header(tmp_path, count, grid):
     pose = "VIEWPOINT 612345.125 -6.0 1e-05 0.0 1.0 0.0 0.0"

@@ -340,9 +340,24 @@ def test_spaces_that_may_group_digits_or_part_cells(read):
     assert read("1\xa0200,5  3  4").xyz.tolist() == [[1200.5, 3, 4]]
 
 
+@pytest.mark.parametrize("gap", [" ", "   "])
+def test_spaces_that_do_both(read, gap):
+    text = "512 345,25;4 100 002,5;30,5\n512 346,25;4 100 003,5;31,5\n".replace(";", gap)
+    with pytest.raises(ValueError, match="may group digits; put semicolons"):
+        read(text)
+    assert read(text, columns=list("xyzabc")).xyz[0].tolist() == [512, 345.25, 4]
+
+
 def test_ids_before_whole_millimetres(read):
     with pytest.raises(ValueError, match=r"points' numbers.*columns="):
         read("".join(f"{i + 1},{i * i},{7 * i},5\n" for i in range(20)))
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("row", ["{},{}.5,{}.5,30.1\n", '"{}";{};{};30\n', "  {} {}.25 {} 7 1\n"])
+def test_ids_before_a_grid(read, row, order):
+    with pytest.raises(ValueError, match=r"points' numbers.*columns="):
+        read("".join(row.format(i + 1, *divmod(i, 15)[::order]) for i in range(300)))
 
 
 @pytest.mark.parametrize("order", [1, -1])
@@ -362,6 +377,12 @@ SHEET = "name,x,y,z\nA,10.5,20,1\nB,11.5,21,2\nC,12.5,22,3\nD,13.5,23,4\n"
 def test_totals_are_no_point(read, rows, columns):
     with pytest.raises(ValueError, match="row of totals"):
         read(f"{SHEET}{rows}\n", columns=columns)
+
+
+@pytest.mark.parametrize("label", ["Total général", "TOTAL (2 points)", "Gesamt"])
+def test_the_total_of_two_named_points(read, label):
+    with pytest.raises(ValueError, match="row of totals"):
+        read(f"x,y,z,name\n10.5,20,1,A\n11.5,21,2,B\n22,41,3,{label}\n")
 
 
 def test_points_that_only_resemble_totals(read):
