@@ -37,21 +37,31 @@ _ZERO = """
     current_device max_memory_allocated max_memory_cached max_memory_reserved memory_allocated memory_cached
     memory_reserved
 """
+# Autocast widens the inputs of these only on CUDA. Programs rely on that, as when they mix dtypes in `dot`.
+_WIDENED = """
+    acos addcdiv addcmul asin atan2 bilinear cosh cosine_similarity cross cumprod cumsum dist dot erfinv exp
+    expm1 group_norm index_put layer_norm linalg_vector_norm log log10 log1p log2 log_softmax.int logsumexp
+    pow.Scalar pow.Tensor_Scalar pow.Tensor_Tensor reciprocal rms_norm rsqrt scatter_add sinh softmax.int
+    softplus sum sum.dim_IntList tan tensordot vdot
+"""
+_ATEN = torch.library.Library("aten", "IMPL")
 _GPU = SimpleNamespace(name="CPU", major=8, minor=0, total_memory=2**34, multi_processor_count=1)
 
 
 def apply() -> None:
-    factories = _place_tensors()
+    _place_tensors()
     _fill_gaps_in_ops()
     _stand_in_for_the_gpu()
     _mix_precision()
     if dist.is_available():
         _distribute()
-    _tell_torch(factories)
+    _tell_torch()
 
 
 def _wrap(owner: Any, name: str, wrapper_of: Callable[[Function], Function]) -> None:
-    original = getattr(owner, name)
+    original = getattr(owner, name, None)
+    if original is None:  # this release of torch lacks it, so the program cannot call it
+        return
     wrapper = functools.wraps(original)(wrapper_of(original))
     if owner is torch:  # where pickle and torch.fx look for it
         wrapper.__module__, wrapper.__qualname__ = "torch", name
@@ -120,10 +130,8 @@ def _cuda(
     return self.to("cpu", memory_format=memory_format)
 
 
-def _place_tensors() -> list[str]:
-    """Returns the names of torch's functions that it wrapped."""
-    factories = [name for name in _FACTORIES.split() if hasattr(torch, name)]
-    for name in factories:
+def _place_tensors() -> None:
+    for name in _FACTORIES.split():
         _wrap(torch, name, _with_device_keyword)
     for name in ("new_empty", "new_full", "new_ones", "new_tensor", "new_zeros"):
         _wrap(Tensor, name, _with_device_keyword)
@@ -135,8 +143,8 @@ def _place_tensors() -> list[str]:
     _wrap(Tensor, "type", lambda to: lambda self, dtype=None, *a, **kw: to(self, _cpu_type(dtype), *a, **kw))
     _wrap(torch, "set_default_tensor_type", _rewrites(t=_cpu_type))
     _wrap(Tensor, "record_stream", _returns(None))
-    for place in ((Tensor, "pin_memory"), (torch.UntypedStorage, "cuda"), (torch.TypedStorage, "cuda")):
-        _wrap(*place, lambda original: lambda self, *args, **kwargs: self)
+    for kept, name in ((Tensor, "pin_memory"), (torch.UntypedStorage, "cuda"), (torch.TypedStorage, "cuda")):
+        _wrap(kept, name, lambda original: lambda self, *args, **kwargs: self)
     warnings.filterwarnings("ignore", "'pin_memory' argument is set as true")  # by a DataLoader
     for kind in _TYPED.split():
         setattr(torch.cuda, f"{kind}Tensor", getattr(torch, f"{kind}Tensor"))
@@ -157,7 +165,6 @@ def _place_tensors() -> list[str]:
             return isinstance(instance, generator)
 
     torch.Generator = MakesGenerators("Generator", (), {"__module__": "torch"})  # type: ignore[misc,assignment]
-    return factories
 
 
 def _fill_gaps_in_ops() -> None:
@@ -178,6 +185,10 @@ def _caller_in_program() -> FrameType | None:
     frame = sys._getframe(2)  # noqa: SLF001
     package = frame.f_globals.get("__name__", "").partition(".")[0]
     return None if package in ("torch", "points_kernels") else frame
+
+
+def _tells_the_program(value: Any) -> Callable[[Function], Function]:
+    return lambda ask: lambda *args, **kwargs: value if _caller_in_program() else ask(*args, **kwargs)
 
 
 def _count_gpus() -> int:
@@ -246,19 +257,18 @@ def _stand_in_for_the_gpu() -> None:
         **dict.fromkeys(_ZERO.split(), 0),
         "current_stream": _Stream(),
         "default_stream": _Stream(),
-        "get_device_capability": (_GPU.major, _GPU.minor),
-        "get_device_name": _GPU.name,
-        "get_device_properties": _GPU,
         "is_bf16_supported": True,
         "is_current_stream_capturing": False,
         "mem_get_info": (_GPU.total_memory, _GPU.total_memory),
         "stream": nullcontext(),
     }
     for name, answer in answers.items():
-        if hasattr(cuda, name):
-            _wrap(cuda, name, _returns(answer))
+        _wrap(cuda, name, _returns(answer))
     for name in ("mark", "range_pop", "range_push"):
         _wrap(cuda.nvtx, name, _returns(None))
+    _wrap(cuda, "get_device_capability", _tells_the_program((_GPU.major, _GPU.minor)))
+    _wrap(cuda, "get_device_name", _tells_the_program(_GPU.name))
+    _wrap(cuda, "get_device_properties", _tells_the_program(_GPU))
     _wrap(cuda, "is_available", lambda original: lambda: _caller_in_program() is not None)
     _wrap(cuda, "device_count", lambda original: lambda: _count_gpus() if _caller_in_program() else 0)
     _wrap(cuda, "get_rng_state", lambda original: lambda device=None: torch.get_rng_state())
@@ -267,6 +277,12 @@ def _stand_in_for_the_gpu() -> None:
     _wrap(cuda, "set_rng_state_all", lambda original: lambda states: _set_rng_state(states[0]))
     vars(cuda).update(Event=_Event, Stream=_Stream, device=_OnDevice, device_of=_OnDevice)
     Tensor.is_cuda = property(_is_cuda)  # type: ignore[assignment]
+
+
+def _in_float32(op: Function, *args: Any, **kwargs: Any) -> Any:
+    narrow = torch.float16, torch.bfloat16
+    with torch.autocast("cpu", enabled=False):
+        return op(*(x.float() if isinstance(x, Tensor) and x.dtype in narrow else x for x in args), **kwargs)
 
 
 def _mix_precision() -> None:
@@ -284,10 +300,15 @@ def _mix_precision() -> None:
         return lambda device_type="cuda": ask(_on_cpu(device_type) if _caller_in_program() else device_type)
 
     _wrap(torch.autocast, "__init__", autocast_on_cpu)
-    _wrap(torch.amp.GradScaler, "__init__", _rewrites(device=_on_cpu))
+    _wrap(torch.amp.GradScaler, "__init__", _rewrites(device=lambda device: _on_cpu(device or "cuda")))
     _wrap(torch, "is_autocast_enabled", asks_the_cpu)
     for name in ("custom_fwd", "custom_bwd"):
         _wrap(torch.amp, name, _rewrites(device_type=_on_cpu))
+    for name in _WIDENED.split():
+        packet, _, overload = name.partition(".")
+        op = getattr(getattr(torch.ops.aten, packet), overload or "default")
+        if not op.has_kernel_for_dispatch_key(torch.DispatchKey.AutocastCPU):
+            _ATEN.impl(op, functools.partial(_in_float32, op), "AutocastCPU")
 
 
 def _distribute() -> None:
@@ -307,7 +328,7 @@ def _refuse() -> NoReturn:
     raise RuntimeError("points_kernels: `run --cpu` has no stand-in for this use of CUDA")
 
 
-def _tell_torch(factories: list[str]) -> None:
+def _tell_torch() -> None:
     """All that needs torch's private names. If one is missing, only the corner that it serves is lost."""
     # ruff: disable[SLF001]
     torch.cuda._lazy_init = _refuse  # whatever else would start CUDA comes through here
@@ -315,7 +336,7 @@ def _tell_torch(factories: list[str]) -> None:
     with suppress(ImportError):
         from torch.jit._builtins import _register_builtin
 
-        for name in (*factories, "histc", "is_autocast_enabled"):
+        for name in vars(torch).keys() & {*_FACTORIES.split(), "histc", "is_autocast_enabled"}:
             _register_builtin(getattr(torch, name), f"aten::{name}")
     with suppress(AttributeError):
         nn.parameter.UninitializedTensorMixin._allowed_methods += [Tensor.to, Tensor.cuda]  # type: ignore[attr-defined]

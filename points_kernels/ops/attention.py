@@ -23,7 +23,7 @@ from .batch import Batch
 _ALIGNMENT = 8  # the CUDA kernels need heads of a multiple of this width
 _MAX_RUNS = 65535  # they have a run at each index of one axis of their grid
 _STACK_ROWS = 2**15  # in one stack of runs, so that its float32 copies stay small
-_BLOCK_SCORES = 2**22  # that are held at once, where no fused kernel serves
+_BLOCK_ROWS = 64  # the queries of a run whose scores are held at once, where no fused kernel serves
 
 Result = tuple[Tensor, Tensor | None]  # the output, and the log-sum-exp if it was asked for
 
@@ -122,7 +122,7 @@ def check_runs(check: Checker, offsets: Tensor, name: str, longest: int | None) 
 def attend_runs(q: Tensor, k: Tensor, v: Tensor, queries: Runs, keys: Runs, options: Options) -> Result:
     """For checked `[N, H, D]`. The log-sum-exp is `[H, N]`. Self-attention has one `Runs` for both."""
     if _is_on_gpu(q) and q.numel() and k.numel() and 1 < queries.offsets.shape[0] <= _MAX_RUNS + 1:
-        wide = [_aligned(x) for x in (q, k, v)]
+        wide = _aligned(q), _aligned(k), _aligned(v)
         if _flash_serves(*wide, options):
             out, lse = _flash(*wide, queries, keys, options)
             return out[..., : q.shape[2]], lse if options.with_lse else None
@@ -130,7 +130,8 @@ def attend_runs(q: Tensor, k: Tensor, v: Tensor, queries: Runs, keys: Runs, opti
         plain = queries is keys and not options.dropout_p and not options.with_lse
         if plain and queries.longest is not None and q.dtype != torch.float64:
             return _efficient(*wide, queries.offsets, queries.longest, options)[..., : q.shape[2]], None
-    return _attend_by_length(q, k, v, queries.offsets, keys.offsets, options)
+    with torch.autocast(q.device.type, enabled=False):  # the CPU's would refuse to join the other half dtype
+        return _attend_by_length(q, k, v, queries.offsets, keys.offsets, options)
 
 
 def _is_on_gpu(q: Tensor) -> bool:
@@ -161,7 +162,7 @@ def _flash(q: Tensor, k: Tensor, v: Tensor, queries: Runs, keys: Runs, options: 
 @never_compiled  # torch's fake of its backward pass fails if there is a scale
 def _efficient(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, longest: int, options: Options) -> Tensor:
     dtype = torch.float32 if q.dtype == torch.bfloat16 else q.dtype  # older GPUs have no bfloat16
-    inputs = (_for_each_head(x, q).to(dtype) for x in (q, k, v))
+    inputs = q.to(dtype), _for_each_head(k, q).to(dtype), _for_each_head(v, q).to(dtype)
     runs = offsets.int().contiguous(), min(longest, q.shape[0])
     return efficient_attention(*inputs, *runs, options.scale, options.causal).to(q.dtype)
 
@@ -215,8 +216,7 @@ def attend_stack(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Result:
     inputs = (x.to(acc_dtype(dtype)) if x.is_cpu else _aligned(x) for x in (q, k, v))
     q, k, v = (_for_each_head(x if x.stride(3) == 1 else x.contiguous(), q).transpose(1, 2) for x in inputs)
     rows, keys = q.shape[2], k.shape[2]
-    step = max(_BLOCK_SCORES // max(math.prod(k.shape[:3]), 1), 1)
-    blocks = [(block, at * step + keys - rows) for at, block in enumerate(q.split(step, 2))]
+    blocks = [(block, at * _BLOCK_ROWS + keys - rows) for at, block in enumerate(q.split(_BLOCK_ROWS, 2))]
     holds_scores = options.dropout_p > 0 if q.is_cpu else dtype == torch.float64
     with torch.autocast(q.device.type, enabled=False):
         if not (q.numel() and keys):

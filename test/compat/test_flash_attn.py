@@ -52,8 +52,16 @@ def test_the_varlen_calls_by_the_cuda_route(packing, causal):
     assert called == ["flash"]
 
 
+def test_autocast_to_another_dtype_changes_nothing():
+    """Pointcept passes bfloat16, under autocast to float16."""
+    qkv, offsets = heads([9, 3], 2, torch.bfloat16), offsets_of([4, 5])
+    with torch.autocast("cpu", torch.float16):
+        out = flash_attn.flash_attn_varlen_qkvpacked_func(qkv, offsets, 5)
+    assert_same(out, attention(*qkv.unbind(1), offsets, offsets)[0], [qkv])
+
+
 def test_masks_and_the_log_sum_exp_in_blocks(monkeypatch):
-    monkeypatch.setattr(attention_ops, "_BLOCK_SCORES", 20)
+    monkeypatch.setattr(attention_ops, "_BLOCK_ROWS", 2)
     check_varlen("", True, dtype=torch.float32)
 
 

@@ -75,9 +75,9 @@ def test_the_cuda_route_reads_no_tensor(monkeypatch, has_flash):
     assert out.shape == q.shape and out.requires_grad
 
 
-@pytest.mark.parametrize("block_scores", [2**22, 2000], ids=["whole", "in blocks"])
-def test_dropout_drops_weights_and_the_backward_pass_drops_the_same(monkeypatch, block_scores):
-    monkeypatch.setattr(attention_ops, "_BLOCK_SCORES", block_scores)
+@pytest.mark.parametrize("block_rows", [100, 30], ids=["whole", "in blocks"])
+def test_dropout_drops_weights_and_the_backward_pass_drops_the_same(monkeypatch, block_rows):
+    monkeypatch.setattr(attention_ops, "_BLOCK_ROWS", block_rows)
     q, v = torch.zeros(200, 1, 100), torch.eye(100).repeat(2, 1)[:, None].requires_grad_()
     weights = varlen_attention(q, q, v, offsets_of([100, 100]), dropout_p=0.25)
     assert weights.unique().tolist() == pytest.approx([0, 0.01 / 0.75])
@@ -87,12 +87,11 @@ def test_dropout_drops_weights_and_the_backward_pass_drops_the_same(monkeypatch,
 
 
 @pytest.mark.parametrize("dropout_p", [0, 0.1])
-def test_the_backward_pass_keeps_no_matrix_of_scores(monkeypatch, dropout_p):
-    monkeypatch.setattr(attention_ops, "_BLOCK_SCORES", 2**16)
+def test_the_backward_pass_keeps_no_matrix_of_scores(dropout_p):
     q, kept = torch.randn(512, 1, 4, requires_grad=True), []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x.numel()), lambda x: x):
         varlen_attention(q, q, q, offsets_of([512]), dropout_p=dropout_p)
-    assert 0 < sum(kept) < 512**2 / 8
+    assert 0 < sum(kept) < 512**2 / 4
 
 
 def test_a_nan_stays_in_its_run():

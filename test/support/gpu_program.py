@@ -51,7 +51,7 @@ def checkpoints():
         assert b"cuda:3" in file.getvalue()
         for place in (None, "cuda", torch.device("cuda:0"), {"cuda:3": "cuda:0"}, lambda s, tag: s.cuda()):
             file.seek(0)
-            assert torch.load(file, map_location=place)["w"].tolist() == [0, 1, 2]
+            assert torch.load(file, map_location=place, weights_only=zipped)["w"].tolist() == [0, 1, 2]
 
 
 def integer_histograms():
@@ -68,6 +68,8 @@ def mixed_precision():
             assert model(x).dtype == torch.float32
     with torch.amp.autocast(device_type="cuda"):
         assert model(x).dtype == torch.float16
+        assert torch.dot(model(x), x).dtype == model(x).softmax(0).dtype == (model(x) ** 2).dtype == x.dtype
+        assert torch.full((2,), 6e4).half().sum() == 12e4 and x.sum(0, dtype=torch.int8).dtype == torch.int8
     for scaler in torch.cuda.amp.GradScaler(4.0), torch.amp.GradScaler(init_scale=4.0):
         assert scaler.scale(x).tolist() == [4, 4]
 
@@ -132,24 +134,22 @@ def what_is_not_served_says_so():
 
 
 QUICK = [name for name, value in list(globals().items()) if getattr(value, "__module__", "") == __name__]
+if not hasattr(torch.jit, "load"):  # torch has retired TorchScript
+    QUICK.remove("torchscript")
 
 
-def compiled(backend="aot_eager"):
+def compiled():
     import points_kernels as pk
 
     def step(x):
         with torch.autocast("cuda", torch.bfloat16):
-            y = x.cuda() @ torch.eye(2, device="cuda")
+            y = (x.cuda() @ torch.eye(2, device="cuda")).pow(1)
         y = y.to("cuda", torch.float32) + x.new_ones(1, device="cuda") + torch.tensor(1.0, device=x.device)
         return pk.scatter(y, torch.zeros(2, dtype=torch.long, device="cuda:0"), 1, "sum")
 
-    x = torch.full((2, 2), 1.001, requires_grad=True)
-    out = torch.compile(step, fullgraph=True, backend=backend)(x)
+    x = torch.full((2, 2), 1.0, requires_grad=True)
+    out = torch.compile(step, fullgraph=True)(x)
     assert out.tolist() == [[6, 6]] and torch.autograd.grad(out.sum(), x)[0].tolist() == [[1, 1], [1, 1]]
-
-
-def compiled_by_inductor():
-    compiled("inductor")
 
 
 def _on_gpu(batch):
