@@ -17,8 +17,10 @@ class MlpGradient {
  public:
   using Acc = acc_t<T>;
 
-  MlpGradient(const MlpArgs<T>& args, const Tensor& grad, const Tensor& kept, const Tensor& winners)
+  MlpGradient(const MlpArgs<T>& args, const Tensor& grad, const Tensor& kept, const Tensor& winners,
+              bool wants_rows)
       : args_(args),
+        wants_rows_(wants_rows),
         last_(args.layers.size() - 1),
         layers_(args, args.idx ? 1 : 0),
         input_(args, 0, args.results),
@@ -28,8 +30,7 @@ class MlpGradient {
         winners_(args.template input<Acc>("winners", winners, {args.idx ? args.results : 0, grad_.size(1)})) {
   }
 
-  // The gradient of `x`, or with balls that of each row's first product; those rows' points; the weights'
-  // gradients, transposed and joined; and those of all the norms' weights, and then of their biases.
+  // points_kernels/ops/mlp.py describes the results.
   MlpGrads run() {
     int64_t weights = 0;
     for (const LayerArgs<T>& layer : args_.layers) {
@@ -44,7 +45,7 @@ class MlpGradient {
       const Means means = through_norm(layer, totals, norm_grads.cpu_data() + own.first_channel);
       totals = through_layer(layer, means, weight_grads.cpu_data() + weights);
     }
-    const auto points = args_.template output<int64_t>({args_.idx ? input_.count() : 0, 1});
+    const auto points = args_.template output<int64_t>({args_.idx && wants_rows_ ? input_.count() : 0, 1});
     for (int64_t row = 0, rows = points.size(0); row < rows; ++row) {
       points.cpu_data()[row] = input_.point_of(row);
     }
@@ -162,9 +163,10 @@ class MlpGradient {
     const int64_t size = own.in * own.out;
     const bool stops_at_product = layer == 0 && args_.idx;  // the offsets have no gradient
     const int64_t channels = stops_at_product ? own.out : own.in;
+    const int64_t rows = layer > 0 || wants_rows_ ? input_.count() : 0;
     // A tile is read before it is written, so rows of the same width are replaced where they lie.
-    const bool in_place = flowing_ && channels == own.out;
-    const View<T> next = in_place ? flowing_ : args_.template output<T>({input_.count(), channels});
+    const bool in_place = flowing_ && rows > 0 && channels == own.out;
+    const View<T> next = in_place ? flowing_ : args_.template output<T>({rows, channels});
     T* out = writable(next);
     const auto weights = layers_.packed({own.weight.cpu_data(), own.in, 1}, own.out, own.in);
     // The slabs' partial sums take at most half of the operands' memory.
@@ -185,6 +187,9 @@ class MlpGradient {
           read_products(layer - 1, span, products);
           outer.add(span.count, layers_.activations(layer - 1, products), grads.values(), partial);
         }
+        if (rows == 0) {
+          return;
+        }
         if (!stops_at_product) {
           grads.multiply(span.count, weights, grads.values());
         }
@@ -201,6 +206,7 @@ class MlpGradient {
   }
 
   const MlpArgs<T>& args_;
+  bool wants_rows_;
   int last_;
   MlpLayers<T, Product> layers_;
   InputRows<T> input_;
@@ -211,9 +217,9 @@ class MlpGradient {
   View<T> flowing_;  // what the last pass wrote
 };
 
-MlpGrads mlp_grad(Tensor grad, Tensor kept, Tensor winners, OptionalTensor x, OptionalTensor xyz,
-                  OptionalTensor centres, OptionalTensor idx, double unit, std::vector<Tensor> weights,
-                  std::vector<OptionalTensor> norms, std::vector<double> eps) {
+MlpGrads mlp_grad(Tensor grad, Tensor kept, Tensor winners, bool wants_rows, OptionalTensor x,
+                  OptionalTensor xyz, OptionalTensor centres, OptionalTensor idx, double unit,
+                  std::vector<Tensor> weights, std::vector<OptionalTensor> norms, std::vector<double> eps) {
   const MlpTensors given = {x, xyz, centres, idx, unit, weights, norms, eps};
   return dispatch_features("mlp_grad", given.first_weight("mlp_grad"), [&]<class T>() {
     const MlpArgs<T> args("mlp_grad", given);
@@ -221,8 +227,9 @@ MlpGrads mlp_grad(Tensor grad, Tensor kept, Tensor winners, OptionalTensor x, Op
     for (const LayerArgs<T>& layer : args.layers) {
       require(bool(layer.norm.mean), args.op, "every norm needs the statistics that training found");
     }
-    return dispatch_product<T>(
-        true, [&]<class Product>() { return MlpGradient<T, Product>(args, grad, kept, winners).run(); });
+    return dispatch_product<T>(true, [&]<class Product>() {
+      return MlpGradient<T, Product>(args, grad, kept, winners, wants_rows).run();
+    });
   });
 }
 

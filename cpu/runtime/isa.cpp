@@ -54,7 +54,9 @@ Processor ask_processor() {
       !has_all(saved_registers(), kZmmRegisters)) {
     return {Isa::avx2};
   }
-  return {Isa::avx512, has_all(cpuid(7, 1).eax, bit_AVX512BF16)};
+  // Intel's processors multiply bfloat16 with this instruction at half the rate of their float32.
+  const bool is_amd = cpuid(0).ebx == signature_AMD_ebx;
+  return {Isa::avx512, is_amd && has_all(cpuid(7, 1).eax, bit_AVX512BF16)};
 }
 #else
 Processor ask_processor() { return {}; }

@@ -65,6 +65,11 @@ _fp32_precision = _always("ieee")
 with optional("convolutions do not use TF32"):
     _fp32_precision = torch._C._get_fp32_precision_getter
 
+# Whether the CPU has matrix units, which torch's products use for half dtypes.
+CPU_HAS_AMX = True
+with optional(_SLOWER):
+    CPU_HAS_AMX = torch.cpu._is_amx_tile_supported()
+
 # torch is retiring this tracer, and nothing is lost once it has gone. The private test is the quicker one.
 is_jit_tracing = _always(False)
 with suppress(AttributeError):

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._core.library import extension
+from .._core.torch_internals import CPU_HAS_AMX
 from ..ops.mlp import MlpArguments, mlp, mlp_grad, train_mlp
 from ..ops.norm import Epilogue, Running
 from .mlp_parts import (
@@ -20,18 +22,25 @@ from .mlp_parts import (
 )
 from .norm import running_of
 
-# The largest weight at which these kernels beat torch's product. Wider ones no longer fit the L2 cache.
-_MAX_WEIGHT = 2**18
-# A ball is one thread's work, so whole clouds would leave threads idle.
-_MAX_SLOTS = 2**10
+_ISA = extension.build_info()["cpu_isa"]
+_MAX_SLOTS = 2**10  # a ball is one thread's work, so whole clouds would leave threads idle
+
+
+def _largest_weight(dtype: torch.dtype, has_balls: bool) -> int:
+    """The most numbers in a layer's weight at which our product beats torch's."""
+    if _ISA == "baseline" or (CPU_HAS_AMX and dtype.itemsize == 2):
+        return 2**10  # torch's arithmetic is the wider, so we gain only while memory is the bound
+    if _ISA == "avx512" and dtype == torch.bfloat16 and not has_balls:
+        return 2**14  # torch has dot products too, and there are no spare slots to skip
+    return 2**18  # which fits the L2 cache
 
 
 def is_faster(weights: Sequence[Tensor], dtype: torch.dtype, x: Any, balls: Balls | None) -> bool:
     if not weights[0].is_cpu or (balls is not None and balls.idx.shape[1] > _MAX_SLOTS):
         return False
-    rows = len(x) if balls is None else balls.idx.numel()
+    rows, largest = len(x) if balls is None else balls.idx.numel(), _largest_weight(dtype, balls is not None)
     # With fewer rows than channels, packing the weights would take longer than multiplying by them.
-    return all(0 < weight.numel() <= _MAX_WEIGHT and len(weight) <= rows for weight in weights)
+    return all(0 < weight.numel() <= largest and len(weight) <= rows for weight in weights)
 
 
 def _arguments(
@@ -51,9 +60,11 @@ def evaluate(weights: list[Tensor], epilogues: list[Epilogue], x: Any, balls: Ba
 
 
 def _track(running: Running, mean: Tensor, variance: Tensor, rows: int) -> None:
+    """Through `.data`, as torch's norm does in effect: an earlier call may have saved these for backward."""
     if running.mean is not None and running.variance is not None:
-        running.mean.mul_(1 - running.momentum).add_(mean, alpha=running.momentum)
-        running.variance.mul_(1 - running.momentum).add_(variance, alpha=running.momentum * rows / (rows - 1))
+        kept, momentum = 1 - running.momentum, running.momentum
+        running.mean.data.mul_(kept).add_(mean, alpha=momentum)
+        running.variance.data.mul_(kept).add_(variance, alpha=momentum * rows / (rows - 1))
     if running.batches is not None:
         running.batches.add_(1)
 
@@ -68,9 +79,8 @@ class Training(torch.autograd.Function):
         rows = x if balls is None else project(x, weights[0])
         epilogues = [Epilogue(None, None, norm.weight, norm.bias, norm.eps) for norm in norms]
         out, statistics, kept, winners = train_mlp.kernel(*_arguments(weights, epilogues, rows, balls))
-        for norm, (mean, variance) in zip(
-            norms, statistics.split([len(w) for w in weights], dim=1), strict=True
-        ):
+        by_norm = statistics.split([len(weight) for weight in weights], dim=1)
+        for norm, (mean, variance) in zip(norms, by_norm, strict=True):
             _track(running_of(norm), mean, variance, len(x) if balls is None else balls.idx.numel())
         ctx.save_for_backward(
             x, rows, statistics, kept, winners, *settings.note_in(ctx), *parameters, *weights
@@ -91,9 +101,12 @@ class Training(torch.autograd.Function):
             Epilogue(*terms) for terms in zip(means, variances, scales, shifts, ctx.eps, strict=True)
         ]
         arguments = _arguments(weights, epilogues, rows, balls)
-        grad_x, points, joined, norm_grads = mlp_grad.kernel(grad, kept, winners, *arguments)
+        wants_rows = ctx.needs_input_grad[1] if balls is None else x is not None
+        grad_x, points, joined, norm_grads = mlp_grad.kernel(grad, kept, winners, wants_rows, *arguments)
         parts = joined.split([weight.numel() for weight in arguments.weights])
-        weight_grads = [part.view(-1, width).T for part, width in zip(parts, widths, strict=True)]
+        weight_grads = [
+            part.view(-1, width).T.contiguous() for part, width in zip(parts, widths, strict=True)
+        ]
         if balls is not None and x is not None:
             first = torch.empty_like(weights[0])
             grad_x = unproject(grad_x, points, x, weights[0], first, ctx.needs_input_grad[1])

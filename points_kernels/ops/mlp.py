@@ -55,20 +55,29 @@ def train_mlp(*arguments: Any) -> tuple[Tensor, ...]:
 
 
 @define(
-    f"mlp_grad(Tensor grad, Tensor kept, Tensor winners, {_MLP_SCHEMA}) -> (Tensor, Tensor, Tensor, Tensor)"
+    f"mlp_grad(Tensor grad, Tensor kept, Tensor winners, bool wants_rows, {_MLP_SCHEMA})"
+    " -> (Tensor, Tensor, Tensor, Tensor)"
 )
-def mlp_grad(grad: Tensor, kept: Tensor, winners: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
-    """The gradient of `x`; no points; the weights' gradients, each transposed; and the norms'.
+def mlp_grad(
+    grad: Tensor, kept: Tensor, winners: Tensor, wants_rows: bool, *arguments: Any
+) -> tuple[Tensor, ...]:
+    """Gives four things, of which the first two have no rows unless it `wants_rows`.
 
-    With balls, the first two are the gradients of some rows of the first product, and those rows' points.
+    1. The gradient of `x`; or with balls, that of the first product, with a row for each distinct neighbour.
+    2. With balls, those neighbours' points.
+    3. The weights' gradients, each transposed, and all joined.
+    4. The gradients of all the norms' weights, and then of all their biases.
     """
     given = MlpArguments(*arguments)
-    rows = 0 if given.idx is None else dynamic_size()
-    shape = given.x.shape if given.idx is None else (rows, given.weights[0].shape[0])
-    weights = given.sums(sum(weight.numel() for weight in given.weights))
+    points: Any
+    if given.idx is None:
+        points, shape = 0, (given.x.shape[0] if wants_rows else 0, given.x.shape[1])
+    else:
+        points = dynamic_size() if wants_rows else 0
+        shape = points, given.weights[0].shape[0]
     return (
         grad.new_empty(shape),
-        grad.new_empty(rows, 1, dtype=torch.int64),
-        weights,
+        grad.new_empty(points, 1, dtype=torch.int64),
+        given.sums(sum(weight.numel() for weight in given.weights)),
         given.two_for_each_channel(),
     )

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.nn import functional
 
+from benchmarks.harness import peak_bytes
 from points_kernels.fusion.mlp_parts import Balls
 from points_kernels.nn._shared_mlp import SharedMLP, pool_over_balls
 from support.recording import RecordOps, name_of
@@ -95,6 +96,38 @@ def test_threads_change_no_bit(two_threads, slots):
         with_two = everything(fused, mlp, x, balls)
         torch.set_num_threads(1)
         torch.testing.assert_close(everything(fused, mlp, x, balls), with_two, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("slots", [None, 16])
+def test_weights_have_contiguous_gradients_though_the_input_wants_none(slots):
+    mlp, x, balls = case(slots, [67, 9])
+    balls = balls and balls._replace(xyz=balls.xyz.double(), centres=balls.centres.double())
+
+    def gradients(run):
+        return torch.autograd.grad(run(mlp.double(), x.double(), balls).sin().sum(), list(mlp.parameters()))
+
+    with mlps_by_tile(True):
+        torch.testing.assert_close(gradients(fused), gradients(plainly))
+        assert all(grad.is_contiguous() for grad in gradients(fused))
+
+
+@pytest.mark.linux
+def test_no_memory_goes_to_a_gradient_that_is_not_wanted():
+    x = torch.ones(40_000, 256)
+    with mlps_by_tile(True):
+        loss = SharedMLP(256, [4])(x).sum()
+    assert peak_bytes(loss.backward, x.device) < x.nbytes / 2
+
+
+def test_a_training_call_leaves_an_earlier_evaluation_its_backward_pass():
+    def gradients(run):
+        own = copy.deepcopy(mlp).double()
+        loss = run(own.eval(), x.double(), None).sum() + run(own.train(), x.double(), None).sin().sum()
+        return torch.autograd.grad(loss, list(own.parameters()))
+
+    mlp, x, _ = case(None, [8])
+    with mlps_by_tile(True):
+        torch.testing.assert_close(gradients(fused), gradients(plainly))
 
 
 @pytest.mark.parametrize(
