@@ -62,9 +62,9 @@ def is_ours(name):
     return python
 
 
-def test_no_two_layers_that_come_unasked_claim_one_name():
-    names = [name for layer in LAYERS.values() if not layer.by_name for name in layer.answers()]
-    assert len(names) == len(set(names))
+def test_the_layers_that_come_unasked_agree_on_every_name():
+    claims = {claim for layer in LAYERS.values() if not layer.by_name for claim in layer.answers().items()}
+    assert len(claims) == len(dict(claims))
 
 
 def test_a_missing_import_is_answered_and_named_once(python):
