@@ -149,6 +149,14 @@ def test_sorted_vertices_enclose_the_shared_area(device, kind):
     assert kind != "nearly identical" or counts.max() > 8
 
 
+def test_equal_boxes_give_the_first_ones_corners_alone(device):
+    a = torch.tensor([[1, 2, 0, 3, 2, 1, 0]], dtype=torch.float64)
+    vertices, mask = candidates(a, a)
+    arguments = (t[None].to(device) for t in (vertices - a[:, :2], mask, mask.sum(1).int()))
+    [[idx]] = ext.diff_iou_rotated_sort_vertices_forward(*arguments).tolist()
+    assert mask[0, :8].all() and idx == [0, 1, 2, 3, 0, 8, 8, 8, 8]
+
+
 def test_vertices_start_at_the_x_axis_and_go_anticlockwise(device):
     angles, mask = torch.zeros(24), torch.zeros(24, dtype=torch.bool)
     angles[[8, 3, 20, 0]], mask[[8, 3, 20, 0]] = torch.tensor([0.1, 2, math.pi + 0.1, 6]), True

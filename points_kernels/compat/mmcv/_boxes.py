@@ -159,6 +159,7 @@ def diff_iou_rotated_sort_vertices_forward(vertices: Tensor, mask: Tensor, num_v
     check = Checker("diff_iou_rotated_sort_vertices_forward")
     check.tensor("vertices", vertices, FLOATS, ("B", "N", 24, 2))
     check.tensor("mask", mask, (torch.bool,), vertices.shape[:3])
+    mask = _without_shared_corners(vertices, mask)
     x, y = vertices.double().unbind(3)
     leftwards = (-x / (x.abs() + y.abs())).nan_to_num()  # it orders as the angle does, alike on every device
     order = torch.where(y >= 0, leftwards, 2 - leftwards).masked_fill(~mask, torch.inf).argsort(stable=True)
@@ -169,6 +170,13 @@ def diff_iou_rotated_sort_vertices_forward(vertices: Tensor, mask: Tensor, num_v
     ring = order.gather(2, slots % counts.clamp(min=1))
     invalid = _BOX_CORNERS + mask[..., _BOX_CORNERS:].int().argmin(2, keepdim=True)
     return torch.where((slots <= counts) & (counts >= 3), ring, invalid).int()
+
+
+def _without_shared_corners(vertices: Tensor, mask: Tensor) -> Tensor:
+    """A corner of both boxes counts as the first's alone. Otherwise equal boxes' gradient turns them."""
+    first, second = vertices[:, :, :_BOX_CORNERS].chunk(2, 2)
+    shared = (second[:, :, :, None] == first[:, :, None]).all(4) & mask[:, :, None, :4]
+    return mask & ~torch.nn.functional.pad(shared.any(3), (4, mask.shape[2] - _BOX_CORNERS))
 
 
 def _without_flattest(x: Tensor, y: Tensor, order: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
