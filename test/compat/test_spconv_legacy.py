@@ -200,6 +200,7 @@ def test_the_small_names_of_spconv_2():
     assert spconv2.ops.get_conv_output_size([9, 9], [3, -1], [2, 1], [1, 0], [2, 1]) == [4, 1]
     assert spconv2.ops.get_deconv_output_size([4], [3], [2], [1], [1], [1]) == [8]
     assert spconv2.core.expand_nd(2, 3) == spconv2.core.expand_nd(2, np.array([3, 3])) == [3, 3]
+    assert callable(spconv2.hash.HashTable) and "hash" not in spconv2.__all__  # `import *` keeps the built-in
     assert spconv2.modules.is_sparse_conv(spconv2.SubMConv2d(1, 1, 3))
     assert isinstance(spconv2.SparseMaxPool3d(2), spconv2.pool.SparseMaxPool)
     x, features, indices = random_input()
