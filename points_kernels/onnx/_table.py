@@ -43,6 +43,7 @@ _CALLERS = {
     "box_overlap": "boxes.iou_bev and boxes.iou_3d",
     "fit_normals": "estimate_normals",
     "grow_clusters": "region_grow",
+    "match_cells": "earth_movers_distance",
     "neighbour_dist2": "chamfer_dist",
     "nms_mask": "boxes.nms",
     "spread": "gridding, and of gradients",

@@ -48,6 +48,23 @@ def test_subsample_batch(label_shape):
     assert_array_equal(means, results[0])
 
 
+@pytest.mark.parametrize("count", [15, 16, 100])
+def test_a_lone_clouds_corner_comes_from_any_of_its_rows(count):
+    for row in (0, count // 2, count - 1):
+        points = stack([count])
+        points[row] = -700.1  # so far off that measuring from it rounds many points into other cells
+        expected = [points[rows].mean(0) for rows in cells_of(points, [count], 0.1).values()]
+        assert_allclose(kpconv.compute(points, sampleDl=0.1), expected, atol=1e-6)
+
+
+def test_a_crowded_cell_has_the_originals_rounding():
+    points = torch.rand(5000, 3).numpy()
+    means, features = kpconv.subsample(points, features=points, sampleDl=1)
+    assert_array_equal(means, points.cumsum(0)[-1:] * np.float32(1 / 5000))
+    assert_array_equal(features, points.cumsum(0)[-1:] / np.float32(5000))
+    assert kpconv.subsample(points, sampleDl=0.5).flags.c_contiguous
+
+
 def test_subsample_takes_any_array_and_returns_what_it_was_given():
     points = stack([50])
     expected = kpconv.subsample_batch(points, [50], sampleDl=0.3)[0]

@@ -24,6 +24,17 @@ def test_a_small_cloud_pads_its_neighbours_with_its_first_row(device):
     assert_close(outs, (idx.int(), dist2), check_device=False)
 
 
+def test_a_ball_repeats_its_first_point_and_an_empty_one_holds_row_0(device):
+    xyz, centres = (
+        torch.tensor(along, device=device)[:, None] * torch.eye(3, device=device)[0]
+        for along in ([9.0, 1.5, 1, 0.5, 1.2, 2, 1, 0.8], [1.0, 1, 9])
+    )
+    offsets = torch.tensor([[5, 8], [1, 3]], device=device).int()
+    idx = torch.zeros(3, 3, device=device).int()
+    compiled.ballquery_cuda(3, 1.0, 3, xyz, centres, *offsets, idx)
+    assert idx.tolist() == [[1, 2, 3], [6, 7, 6], [0, 0, 0]]
+
+
 @pytest.mark.parametrize("name", ["grouping", "interpolation", "subtraction", "aggregation"])
 def test_features_and_their_gradients(device, name):
     shapes = (6, 4), (6, 4), (6, 3, 4), (6, 3, 2)

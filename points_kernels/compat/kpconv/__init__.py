@@ -10,7 +10,7 @@ from torch import Tensor
 from ..._core.checks import Checker
 from ._stacks import neighbour_table, subsample_stack
 
-__all__ = ["batch_query", "subsample", "subsample_batch"]
+__all__ = ["batch_query", "compute", "subsample", "subsample_batch"]
 
 
 def _tensor(values: ArrayLike, dtype: type) -> Tensor:
@@ -47,6 +47,9 @@ def subsample(points: ArrayLike, **options: Any) -> NDArray[Any] | tuple[NDArray
     """The same for one cloud, with no lengths. With neither features nor labels, the points come alone."""
     means, _, *others = subsample_batch(points, np.shape(points)[:1], **options)
     return (means, *others) if others else means
+
+
+compute = subsample  # its name in older copies, such as openpoints'
 
 
 def batch_query(

@@ -7,14 +7,13 @@ from torch.nn.functional import pad
 from ..._core.checks import MAX_ROWS, Checker
 from ..._core.dtypes import FLOATS, INTEGERS, widen_positions
 from ...ops.batch import Batch
-from ...ops.gather import take_rows
-from ...ops.scatter import scatter
 from ...ops.search import SearchInput, ball_query_op, check_search
-from ...ops.segments import segment_csr
+from ...ops.segments import gather_csr, segment_csr
 from ...ops.voxelize import Voxels, voxelize
 from .._common.runs import places_in_runs
 
 _USUAL_NEIGHBOURS = 64  # KPConv's balls hold some 20 to 50 points
+_FOLD = 16  # points to a row, which then fills the processor's vectors
 
 
 def _clouds(check: Checker, name: str, points: Tensor, lengths: Tensor) -> Batch:
@@ -22,14 +21,26 @@ def _clouds(check: Checker, name: str, points: Tensor, lengths: Tensor) -> Batch
     return Batch.from_counts(check, f"the lengths of {name}", lengths, rows)
 
 
+def _lowest(points: Tensor, offsets: Tensor) -> Tensor:
+    """Each cloud's minimum. A lone one may be a whole scan, so it is first folded down to a few points."""
+    if len(offsets) == 2 and (folded := len(points) // _FOLD * _FOLD):
+        few, _ = segment_csr(points[:folded].reshape(-1, 3 * _FOLD), offsets // _FOLD, "min")
+        points = torch.cat([few.view(-1, 3), points[folded:]])
+    return segment_csr(points, offsets.clamp(max=len(points)), "min")[0]
+
+
 def _cells(points: Tensor, clouds: Batch, size: float) -> Voxels:
     """The original measures from a corner of each cloud, in float32. That decides points on a wall."""
-    step = points.new_tensor(size)
-    lowest, _ = segment_csr(points, clouds.offsets(), "min")
-    corners = ((lowest * step.reciprocal()).floor() * step).nan_to_num(0, 0, 0)
-    ids = None if clouds.size() == 1 else clouds.ids()
-    shifted = points - (corners if ids is None else take_rows(corners, ids, "subsample"))
-    return voxelize(shifted.div_(step), 1, batch=ids)
+    step, offsets = points.new_tensor(size), clouds.offsets()
+    corners = ((_lowest(points, offsets) * step.reciprocal()).floor() * step).nan_to_num(0, 0, 0)
+    shifted = gather_csr(-corners, offsets, len(points)).add_(points)
+    return voxelize(shifted.div_(step), 1, batch=None if clouds.size() == 1 else clouds.ids())
+
+
+def _sums(values: Tensor, cells: Voxels) -> Tensor:
+    """One running sum for each cell, as in the original. `scatter` rounds a crowded cell's differently."""
+    sums = values.new_zeros(values.shape[1], 1 + len(cells.counts))  # the first is for non-finite points
+    return sums.index_add_(1, cells.inverse + 1, values.T).T[1:].contiguous()
 
 
 def _commonest(labels: Tensor, cells: Voxels) -> Tensor:
@@ -54,11 +65,11 @@ def subsample_stack(
     clouds = _clouds(check, "points", points, lengths)
     [points] = widen_positions(points)
     cells = _cells(points, clouds, check.lengths("the cells' size", float(size))[0])
-    count, members = len(cells.counts), cells.counts[:, None].to(points.dtype)
-    results = [scatter(points, cells.inverse, count, "sum") * members.reciprocal()]
+    members = cells.counts[:, None].to(points.dtype)
+    results = [_sums(points, cells) * members.reciprocal()]
     if features is not None:
         check.tensor("features", features, FLOATS, (clouds.rows, "C"))
-        results.append(scatter(features, cells.inverse, count, "sum") / members)
+        results.append(_sums(features, cells) / members)
     if labels is not None:
         check.tensor("classes", labels, INTEGERS, (clouds.rows,), (clouds.rows, "L"))
         columns = labels[None] if labels.dim() == 1 else labels.T

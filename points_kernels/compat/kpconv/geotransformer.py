@@ -15,6 +15,5 @@ def radius_neighbors(
     q_points: Tensor, s_points: Tensor, q_lengths: Tensor, s_lengths: Tensor, radius: float
 ) -> Tensor:
     """Each query's int64 neighbours, nearest first. `len(s_points)` pads the rows to the longest."""
-    return neighbour_table(
-        Checker("radius_neighbors"), q_points, s_points, q_lengths, s_lengths, radius
-    ).long()
+    check = Checker("radius_neighbors")
+    return neighbour_table(check, q_points, s_points, q_lengths, s_lengths, radius).long()

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..._core.checks import Checker
-from ..._core.dtypes import FLOATS, INTEGERS, POSITIONS
+from ..._core.dtypes import FLOATS, POSITIONS
 from ...ops.batch import Batch
 from ...ops.gather import take_rows
 from ...ops.instances import grow_clusters
@@ -50,14 +50,10 @@ def bfs_cluster(
     idx = check.indices("ball_query_idxs", ball_query_idxs, ("E",)).cpu()
     spans = check.indices("start_len", start_len, ("N", 2)).cpu()
     if semantic_label is not None:
-        semantic_label = (
-            check.tensor("semantic_label", semantic_label, INTEGERS, spans.shape[:1]).long().cpu()
-        )
+        semantic_label = check.indices("semantic_label", semantic_label, spans.shape[:1]).cpu()
     members, sizes = grow_clusters(idx, spans, semantic_label, math.ceil(threshold), True)
     clusters = torch.stack([torch.repeat_interleave(sizes), members], 1)
-    return clusters.to(start_len.device, torch.int32), pad(sizes.cumsum(0), (1, 0)).to(
-        start_len.device, torch.int32
-    )
+    return clusters.int().to(start_len.device), pad(sizes.cumsum(0), (1, 0)).int().to(start_len.device)
 
 
 def pool(op: str, feats: Tensor, offsets: Tensor, reduce: str) -> tuple[Tensor, Tensor]:
@@ -105,9 +101,7 @@ def get_iou(
     check = Checker("get_iou")
     owners, labels = memberships(check, proposals_idx, proposals_offset, instance_labels)
     sizes = check.indices("instance_pointnum", instance_pointnum, ("G",))
-    columns = torch.where(
-        (labels >= 0) & (labels < len(sizes)), labels + 1, 0
-    )  # the first is for no instance
+    columns = torch.where((labels >= 0) & (labels < len(sizes)), labels + 1, 0)  # 0 is for no instance
     counted = torch.ones_like(owners) if mask is None else mask.reshape(owners.shape).long()
     shared = owners.new_zeros(len(proposals_offset) - 1, len(sizes) + 1)
     shared.index_put_((owners, columns), counted, accumulate=True)

@@ -47,9 +47,8 @@ def voxelization(feats: Tensor, map_rule: Tensor, mode: int = MEAN) -> Tensor:
     check = Checker("voxelization")
     check.tensor("feats", feats, FLOATS, ("N", "C"))
     owners, points = _pairs(check, map_rule, "M")
-    return scatter(
-        take_rows(feats, points, check.op), owners, len(map_rule), "mean" if mode == MEAN else "sum"
-    )
+    members = take_rows(feats, points, check.op)
+    return scatter(members, owners, len(map_rule), "mean" if mode == MEAN else "sum")
 
 
 def point_recover(feats: Tensor, map_rule: Tensor, points: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""`pointops_cuda`, under the first Point Transformer's own Python code. It fills the caller's tensors.
+"""`pointops_cuda`, under the wrappers of Point Transformer or openpoints. It fills the caller's tensors.
 
 The leading sizes repeat the tensors' shapes. Sums add to what is there.
 """
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..._core.checks import Checker
 from ...ops.interpolate import spread_slots, three_interpolate
-from ...ops.search import nearest
+from ...ops.search import ball_query_op, nearest
 from .._common.results import write
 from ._attention import aggregation, subtraction
 from ._grouping import grouping2
@@ -25,23 +25,24 @@ def furthestsampling_cuda(
     write("furthestsampling_cuda", (idx, farthest_point_sampling(xyz, offset, new_offset)))
 
 
-def knnquery_cuda(
-    m: int,
-    nsample: int,
-    xyz: Tensor,
-    new_xyz: Tensor,
-    offset: Tensor,
-    new_offset: Tensor,
-    idx: Tensor,
-    dist2: Tensor,
-) -> None:
+def knnquery_cuda(m: int, nsample: int, *tensors: Tensor) -> None:
     """A cloud with too few points pads the neighbours with its first row."""
     check = Checker("knnquery_cuda")
+    xyz, new_xyz, offset, new_offset, idx, dist2 = tensors
     clouds = Clouds.of(check, xyz, offset, new_xyz, new_offset)
     found = nearest(check, clouds.checked(check), nsample)
     first_rows, missing = clouds.batch.offsets()[clouds.new_batch.ids(), None], found.idx < 0
     rows = torch.where(missing, first_rows, found.idx)
     write(check.op, (idx, rows), (dist2, found.dist2.masked_fill_(missing, _MISSING_DIST2)))
+
+
+def ballquery_cuda(m: int, radius: float, nsample: int, *tensors: Tensor) -> None:
+    """Only openpoints has it. Spare slots repeat a ball's first point, and an empty ball holds row 0."""
+    check = Checker("ballquery_cuda")
+    xyz, new_xyz, offset, new_offset, idx = tensors
+    clouds = Clouds.of(check, xyz, offset, new_xyz, new_offset).checked(check)
+    rows, _ = ball_query_op(*clouds, check.radius("radius", radius), nsample, False, False)
+    write(check.op, (idx, torch.where(rows < 0, rows[:, :1], rows).clamp_min_(0)))
 
 
 def grouping_forward_cuda(m: int, k: int, c: int, input: Tensor, idx: Tensor, out: Tensor) -> None:

@@ -24,18 +24,15 @@ def _points(check: Checker, name: str, coords: Tensor) -> Tensor:
 
 def furthest_point_sampling(coords: Tensor, num_samples: int) -> Tensor:
     check = Checker("furthest_point_sampling")
-    picks = sample_dense(
-        check, _points(check, "coords", coords), check.integer("num_samples", num_samples, 0)
-    )
-    return picks.clamp_min_(0).int()
+    points = _points(check, "coords", coords)
+    return sample_dense(check, points, check.integer("num_samples", num_samples, 0)).clamp_min_(0).int()
 
 
 def ball_query(centers_coords: Tensor, points_coords: Tensor, radius: float, num_neighbors: int) -> Tensor:
     check = Checker("ball_query")
     centres = _points(check, "centers_coords", centers_coords)
-    return pointnet2.ball_query(
-        centres, _points(check, "points_coords", points_coords), radius, num_neighbors
-    )
+    points = _points(check, "points_coords", points_coords)
+    return pointnet2.ball_query(centres, points, radius, num_neighbors)
 
 
 @torch.no_grad()
