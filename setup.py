@@ -34,7 +34,9 @@ OLDEST_TORCH = (2, 10)
 
 # Widest first, each with a macro that the compiler defines for a processor that has it.
 X86_ISAS = {"avx512": "__AVX512BW__", "avx2": "__AVX2__", "baseline": "__x86_64__"}
-QUICK_TO_COMPILE = "-Og"  # for code that is seldom run
+
+# Code that is seldom run compiles sooner with these.
+GLUE_OPTIMISATION, FALLBACK_OPTIMISATION = "-O1", "-Og"
 
 # PTX for compute_90 lets every later GPU run the code; PTX for a newer one would not serve sm_100.
 ALL_ARCHITECTURES = "7.5 8.0 8.6 8.9 9.0+PTX 10.0 12.0"
@@ -173,7 +175,9 @@ def cpu_steps(compiler: list[str], isa: str) -> list[driver.Step]:
     shared = [source for source in driver.files("cpu/*/*.cpp") if source != MODULE_SOURCE]
     steps += compile_steps(compiler if isa == "all" else [*compiler, f"-DPK_ONLY_ISA={isa}"], shared, isa)
     if "baseline" not in isas:  # the build may yet be loaded on a lesser processor
-        steps += compile_steps([*compiler, QUICK_TO_COMPILE], driver.cpu_kernel_files("baseline"), "fallback")
+        steps += compile_steps(
+            [*compiler, FALLBACK_OPTIMISATION], driver.cpu_kernel_files("baseline"), "fallback"
+        )
     return steps
 
 
@@ -239,11 +243,11 @@ def build_steps(torch: Path) -> list[driver.Step]:
     kernels += cpu_steps(compiler, choose_isa(cxx))
     if not FOR_WINDOWS:
         write_schemas()
-        kernels += compile_steps([*compiler, QUICK_TO_COMPILE], driver.files("library/*.cpp"), "library")
+        kernels += compile_steps([*compiler, GLUE_OPTIMISATION], driver.files("library/*.cpp"), "library")
 
     includes = [f"-I{folder}" for folder in [*pybind11_includes(), python_paths()["include"]]]
     sources = [MODULE_SOURCE, driver.architectures_source(FOLDER, cuda.architectures if cuda else [])]
-    module = compile_steps([*compiler, QUICK_TO_COMPILE, *includes], sources, "module")
+    module = compile_steps([*compiler, GLUE_OPTIMISATION, *includes], sources, "module")
     objects = [[step.output for step in steps] for steps in (kernels, module)]
     return kernels + module + link_steps(cxx, objects[0], objects[1], torch, cuda)
 

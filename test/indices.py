@@ -35,7 +35,7 @@ def pairs(source, target, kernel):
 
 def indices(xyz):
     picks = pk.furthest_point_sample(xyz, 200)
-    centres, voxels = xyz[picks], pk.voxelize(xyz, 0.05)
+    centres, voxels = xyz[picks], pk.voxelize(xyz.clamp(-100, 100), 0.05)  # a grid cannot span the outliers
     fine = Sites(voxels.coords)
     coarse = fine.downsampled((2, 2, 2))
     return {

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+import torch
 
 import points_kernels as pk
 from points_kernels._core import system
@@ -32,6 +33,12 @@ def test_run_reaches_a_loaders_worker_and_passes_on_arguments_and_status(tmp_pat
     command = [*run, sys.executable, tmp_path / "program.py", *arguments]
     result = subprocess.run(command, cwd=Path(pk.__file__).parents[1], capture_output=True, text=True)
     assert (result.returncode, result.stdout) == (7, f"3.0 7.0 {arguments}\n"), result.stderr
+
+
+def test_torchs_own_failure_inside_a_kernel_is_an_exception():
+    """The result would take petabytes."""
+    with pytest.raises(RuntimeError, match="scatter: out of memory for a tensor of shape"):
+        pk.scatter(torch.zeros(1, 2**20), torch.tensor([0]), 2**30)
 
 
 def raised_by(call):
