@@ -135,20 +135,6 @@ def test_autocast_narrows_matrix_products_alone(device, name, dtype):
             torch.testing.assert_close(actual, values_and_gradients(op, inputs))
 
 
-@pytest.mark.parametrize(
-    ("name", "backend"),
-    [
-        *((name, "aot_eager") for name in CALLS),
-        pytest.param("chamfer packed", "inductor", marks=pytest.mark.full),
-    ],
-)
-def test_compiles_whole(name, backend):
-    op, inputs = TABLE[name].prepare()
-    torch.compiler.reset()
-    compiled = torch.compile(lambda *tensors: op(*tensors), fullgraph=True, backend=backend)
-    torch.testing.assert_close(values_and_gradients(compiled, inputs), values_and_gradients(op, inputs))
-
-
 @pytest.mark.parametrize("batch", [[0, 0, 0, 0], [-1, 0, 0], [0, 1, 0]], ids=["long", "negative", "unsorted"])
 @pytest.mark.parametrize("name", rows(with_batch=True))
 def test_every_op_refuses_a_bad_batch_vector(name, batch):

@@ -19,6 +19,7 @@ from points_kernels._core.derivatives import FORMULAS
 from points_kernels.compat import torch_points_kernels as tpk
 from points_kernels.compat import torchsparse
 from points_kernels.sparse import SparseTensor
+from support.agreement import Calling
 from support.calls import TABLE, Kind, rows
 from support.clouds import voxel_coords
 from support.recording import RecordOps, calls_of, name_of
@@ -300,15 +301,6 @@ def assert_has_no_derivative(name, op, first, rest):
         loss(forward_ad.make_dual(first, first.clone()))
     with pytest.raises(NotImplementedError, match=f"{name} has no reverse-mode derivative"):
         loss(first.requires_grad_()).backward()
-
-
-class Calling(torch.nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, *inputs):
-        return self.function(*inputs)
 
 
 @pytest.mark.parametrize("name", ["interpolate dense", "scatter max", "chamfer dense", "strided conv"])

@@ -4,8 +4,10 @@ import pytest
 import torch
 
 import points_kernels as pk
-from points_kernels.compat import MinkowskiEngine, pointops, pyg_lib, torch_cluster, torch_scatter
+from points_kernels.compat import MinkowskiEngine, pointops, pyg_lib, pytorch3d, torch_cluster, torch_scatter
+from points_kernels.compat._common import pointnet2_batch as pointnet2_batch_cuda
 from points_kernels.compat.pointnet2_ops import pointnet2_utils
+from support.calls import TABLE
 from support.clouds import batch_of, voxel_coords
 from support.onnx_graphs import SPOILERS, Function, assert_calls_agree, exported_calls, spoilt
 
@@ -85,6 +87,28 @@ def test_sampling_and_searches(searched, spoiler):
         assert_calls_agree(searched, searches, spoilt(torch.rand(sum(sizes), 3), spoiler), *clouds(*sizes))
 
 
+def compiled_modules(xyz, lengths):
+    """What PyTorch3D's and OpenPCDet's own Python calls."""
+    (clouds, points, _), centres = xyz.shape, xyz * 0.9
+    balls = xyz.new_zeros(clouds, points, 2, dtype=torch.int32)
+    groups = xyz.new_zeros(clouds, 3, points, 2)
+    pointnet2_batch_cuda.ball_query_wrapper(clouds, points, points, 0.3, 2, centres, xyz, balls)
+    pointnet2_batch_cuda.group_points_wrapper(clouds, 3, points, points, 2, xyz.mT, balls, groups)
+    return {
+        "OpenPCDet": (balls, groups),
+        "knn": pytorch3d.knn_points_idx(centres, xyz, lengths, lengths, 2, 3, -1),
+        "ball": pytorch3d.ball_query(centres, xyz, lengths, lengths, 3, 0.3),
+    }
+
+
+@pytest.mark.full
+def test_pytorch3d_and_openpcdet():
+    run = exported_calls(compiled_modules, (torch.rand(2, 9, 3), torch.tensor([9, 4])), ["bn", "b"])
+    for spoiler in SPOILERS:
+        xyz = spoilt(torch.rand(120, 3), spoiler).view(3, 40, 3)
+        assert_calls_agree(run, compiled_modules, xyz, torch.tensor([40, 2, 0]))
+
+
 @pytest.mark.full
 def test_pyg_libs_ops_keep_their_checks():
     def edges(xyz, ptr):
@@ -93,6 +117,14 @@ def test_pyg_libs_ops_keep_their_checks():
     run = exported_calls(edges, (torch.rand(9, 3), torch.tensor([0, 4, 9])), ["n", ""])
     with pytest.raises(Exception, match="must ascend from 0 to the number of rows"):
         run(torch.rand(9, 3), torch.tensor([0, 4, 8]))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["legacy torchsparse convolutions", "torchsparse bird's-eye view"])
+def test_torchsparses_layers_that_read_values_are_refused_by_name(name):
+    function, inputs = TABLE[name].prepare()
+    with pytest.raises(NotImplementedError, match=r"torchsparse.* cannot be exported"):
+        pk.onnx.export(Function(function).eval(), tuple(inputs))
 
 
 @pytest.mark.parametrize("axes", [{}, pytest.param({0: torch.export.Dim.DYNAMIC}, marks=pytest.mark.full)])
