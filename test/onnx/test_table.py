@@ -11,7 +11,7 @@ from support.agreement import assert_same_results, exported_row
 from support.calls import rows
 from support.onnx_graphs import runner
 
-COPY = torch.ops.aten.copy_.default
+UPDATES = torch.ops.aten.add_.Tensor, torch.ops.aten.copy_.default
 
 
 def compare(name, dtype, tolerance):
@@ -20,7 +20,7 @@ def compare(name, dtype, tolerance):
     ops = {node.target for node in nodes}
     if any(torch.Tag.nondeterministic_seeded in getattr(op, "tags", ()) for op in ops):
         pytest.skip("the runtime draws other random numbers")
-    if any(node.target == COPY and node.args[0].op == "placeholder" for node in nodes):
+    if any(node.target in UPDATES and node.args[0].op == "placeholder" for node in nodes):
         pytest.skip("it updates running statistics, and a graph is for evaluation")
     try:
         graph = runner(pk.onnx.export(program).model_proto)
