@@ -1,6 +1,6 @@
 """The op table: small calls of each op and layer, which every test that cuts across them reads.
 
-test_contract.py, test_transforms.py and test_direct_calls.py choose their rows by the fields of `OpInfo`.
+test_contract.py, test_agreement.py, test_transforms.py and others choose their rows by `OpInfo`'s fields.
 """
 
 from collections.abc import Callable
