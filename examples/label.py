@@ -4,16 +4,16 @@
     torchrun --standalone --nproc-per-node 2 examples/label.py runs/sparse_unet/checkpoint.pt new/ labelled/
 
 The result has the scan's own points, order, fields and header, and only the classes change. It needs
-matplotlib and tqdm.
+tqdm, and matplotlib for a picture.
 """
 
 import argparse
 import math
+import re
 import sys
 import tempfile
 from pathlib import Path
 
-import report
 import torch
 from checkpoints import Settings, load_checkpoint
 from networks import PointNetwork, VoxelNetwork
@@ -46,6 +46,11 @@ def parse_options() -> argparse.Namespace:
     return parser.parse_args()
 
 
+def result_name(scan: Path) -> str:
+    """A COPC file becomes a plain LAZ, which PDAL would not open under a name that ends in .copc.laz."""
+    return re.sub(r"\.(copc\.laz)$", r"_\1", scan.name, flags=re.IGNORECASE)
+
+
 def files_to_label(source: Path, target: Path, pattern: str | None) -> list[tuple[Path, Path]]:
     """Each scan, and where its result goes. A result appears only once it is whole, so it means done."""
     if source.is_dir():
@@ -58,9 +63,9 @@ def files_to_label(source: Path, target: Path, pattern: str | None) -> list[tupl
             raise ValueError(f"{source} has no {pattern or 'LAS, LAZ, PLY or PCD'} files; see --pattern")
         if target.exists() and not target.is_dir():
             raise ValueError(f"{source} is a folder, so {target} must be one too")
-        pairs = [(path, target / path.name) for path in files]
+        pairs = [(path, target / result_name(path)) for path in files]
     else:
-        pairs = [(source, target / source.name if target.is_dir() or not target.suffix else target)]
+        pairs = [(source, target / result_name(source) if target.is_dir() or not target.suffix else target)]
     for scan, result in pairs:
         if result.exists() and result.samefile(scan):
             raise ValueError(f"{scan} would be written over, and its classes lost; choose another OUT")
@@ -70,6 +75,13 @@ def files_to_label(source: Path, target: Path, pattern: str | None) -> list[tupl
     if len(remaining) < len(pairs) and RANK == 0:
         print(f"Skipping {len(pairs) - len(remaining)} of {len(pairs)} files, which are already in {target}")
     return remaining
+
+
+def choose_field(scan: pk.io.Scan, asked: str | None, trained_on: str | None) -> str:
+    """A scan's fields are in lower case, whereas PDAL and viewers show names such as Classification."""
+    if asked:
+        return asked.lower() if asked not in scan.fields and asked.lower() in scan.fields else asked
+    return trained_on if trained_on and trained_on in scan.fields else STANDARD_FIELD
 
 
 def with_classes(scan: pk.io.Scan, field: str, labels: Tensor, ids: list[int]) -> dict[str, Tensor]:
@@ -103,7 +115,9 @@ def check_can_write(target: Path, scan: pk.io.Scan, field: str, ids: list[int]) 
 
 def read(path: Path, settings: Settings, columns: list[str] | None) -> tuple[pk.io.Scan, list[Tensor]]:
     """The scan, and the columns that the network takes. Only the rank that writes needs the other fields."""
-    scan = pk.io.read_points(path, columns=columns, fields=None if RANK == 0 else settings.fields)
+    scan = pk.io.read_points(
+        path, columns=columns, fields=None if RANK == 0 else settings.fields, parallel=True
+    )
     if missing := [name for name in settings.fields if name not in scan.fields]:
         raise ValueError(
             f"{path} lacks the fields {missing} that the checkpoint needs; it has {[*scan.fields]}"
@@ -138,8 +152,7 @@ def label_file(
     ids, failure = class_ids(settings.classes), None
     try:
         scan, features = read(source, settings, options.columns)
-        trained_on = settings.label_field if settings.label_field in scan.fields else None
-        field = options.field or trained_on or STANDARD_FIELD
+        field = choose_field(scan, options.field, settings.label_field)
         if RANK == 0:
             check_can_write(target, scan, field, ids)
         title, share = source.name if RANK == 0 else None, slice(RANK, None, RANKS)
@@ -152,9 +165,11 @@ def label_file(
     if RANK > 0:
         return
     if options.picture:  # first, since a scan counts as done once it is written
+        import report
+
         picture = target.with_name(f"{target.name}.png")
         report.draw(scan.xyz, {target.name: labels}, settings.classes, picture)
-    pk.io.write_points(target, scan.xyz, with_classes(scan, field, labels, ids), like=scan)
+    pk.io.write_points(target, scan.xyz, with_classes(scan, field, labels, ids), like=scan, parallel=True)
     print(f"Wrote {target}")
 
 
@@ -162,6 +177,8 @@ def main() -> int:
     options = parse_options()
     if options.tile_size is not None and not 0 < options.tile_size < math.inf:
         raise ValueError(f"--tile-size must be finite and above 0, got {options.tile_size:g}")
+    if options.picture:
+        import report  # noqa: F401 (matplotlib is slow to import, but its lack must show before the work)
     settings, state = load_checkpoint(options.checkpoint)
     settings.points = options.points or settings.points
     model = settings.network()
@@ -169,6 +186,10 @@ def main() -> int:
     if options.tile_size and isinstance(model, PointNetwork) and RANK == 0:
         print("--tile-size has no effect on PointNet++, whose tiles follow from its patches")
     if options.device == "cuda":
+        if torch.cuda.device_count() <= LOCAL_RANK:
+            raise ValueError(
+                f"torch finds {torch.cuda.device_count()} GPUs, and each process needs one; see --device"
+            )
         torch.cuda.set_device(LOCAL_RANK)
     model.to(options.device).eval()
 

@@ -98,11 +98,12 @@ def predict(
     for rows, inside in tqdm(tiles[share], title, unit="tile", disable=title is None):
         kept, cell_of = thinned(xyz, rows, centre, settings.spacing)
         points, features = (x.to(device) for x in network_input(xyz, columns, kept, centre, settings.scaling))
-        rows, cell_of = rows[inside], cell_of[inside]
+        own = inside.nonzero()[:, 0]
+        rows, cell_of = rows.index_select(0, own), cell_of.index_select(0, own)
         if isinstance(model, VoxelNetwork):
             scores = model(points, features)
         else:
             wanted = torch.zeros(len(kept), dtype=torch.bool).index_fill_(0, cell_of, True)
             scores = votes(model, points, features, wanted.to(device), settings)
-        labels[rows] = scores.argmax(1).int().cpu()[cell_of]
+        labels[rows] = scores.max(1).indices.int().cpu().index_select(0, cell_of)
     return labels

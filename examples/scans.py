@@ -48,7 +48,8 @@ def columns_of(fields: dict[str, Tensor], names: Sequence[str]) -> list[Tensor]:
 
 
 def finite_rows(xyz: Tensor) -> Tensor:
-    return torch.from_numpy(np.isfinite(xyz.numpy()).all(1))  # torch would make a copy of the cloud
+    x, y, z = np.isfinite(xyz.numpy()).T  # torch would make a copy of the cloud
+    return torch.from_numpy(x & y & z)
 
 
 def _read(path: str, labels_source: str, names: Sequence[str], columns: list[str] | None) -> Scan:
@@ -102,7 +103,7 @@ def centre_and_corner(xyz: Tensor) -> tuple[Tensor, Tensor]:
         values = axis[finite]
         middle = (len(values) - 1) // 2
         values.partition(middle)
-        per_axis.append((values[middle], values.min()))
+        per_axis.append((values[middle], values[: middle + 1].min()))
     centre, corner = torch.from_numpy(np.array(per_axis)).T
     return centre, corner
 

@@ -15,7 +15,7 @@ from ._names import AXES, choose_fields
 from ._scan import Fields, Scan, check_count, check_fits_torch, torch_holds
 
 
-def read_las(path: Path, wanted: Sequence[str] | None) -> Scan:
+def read_las(path: Path, wanted: Sequence[str] | None, threads: int = 1) -> Scan:
     import laspy
 
     with path.open("rb") as file:
@@ -30,7 +30,7 @@ def read_las(path: Path, wanted: Sequence[str] | None) -> Scan:
         names = choose_fields([*standard_names(point_format), *extras], wanted)
         batches: Iterator[bytes | bytearray]
         if entries["point_format"] & COMPRESSED:
-            batches = read_compressed(file, header, count, names, extras)
+            batches = read_compressed(file, header, count, names, extras, threads)
         else:
             batches = read_uncompressed(file, header, count)
 

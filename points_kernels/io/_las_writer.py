@@ -14,14 +14,14 @@ from ._names import AXES
 from ._scan import Fields, Header, fits
 
 FIRST_NEW_FORMAT = 6
-LAYERED_WAVEFORMS = (
-    9,
-    10,
-)  # point formats whose wave packets lazrs 0.8 garbles if the scanner channel varies
+# Point formats whose wave packets lazrs 0.8 garbles if the scanner channel varies.
+LAYERED_WAVEFORMS = (9, 10)
 DEGREES_A_STEP = 0.006  # of `scan_angle`; the older formats' `scan_angle_rank` is in degrees
 
 
-def write_las(file: BinaryIO, xyz: np.ndarray, fields: Fields, like: Header | None, compress: bool) -> None:
+def write_las(
+    file: BinaryIO, xyz: np.ndarray, fields: Fields, like: Header | None, compress: bool, threads: int = 1
+) -> None:
     import laspy
 
     for axis, values in zip(AXES, xyz.T, strict=True):
@@ -46,7 +46,7 @@ def write_las(file: BinaryIO, xyz: np.ndarray, fields: Fields, like: Header | No
     totals.partial_reset()
     batches = pack_points(xyz, fields, extras, totals)
     if compress:
-        write_compressed(file, vlrs[-1], batches, verify=point_format.id in LAYERED_WAVEFORMS)
+        write_compressed(file, vlrs[-1], batches, point_format.id in LAYERED_WAVEFORMS, threads)
     else:
         file.writelines(points.tobytes() for points in batches)
 

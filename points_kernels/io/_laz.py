@@ -1,18 +1,22 @@
 """LAZ compression, through lazrs.
 
-lazrs gets one chunk at a time, in memory: given the file, it would turn Ctrl-C or a full disk into an error
-of its own. It aborts the process when it cannot allocate a declared size, so sizes are checked. Its parallel
-coders are not used, because their thread pool would hang in a forked DataLoader worker.
+lazrs gets one chunk a thread at a time, in memory: given the file, it would turn Ctrl-C or a full disk into
+an error of its own. It aborts the process when it cannot allocate a declared size, so sizes are checked.
+
+Its parallel coders share one pool of threads with all else in the process that uses lazrs, such as laspy.
+Once that pool has started, they hang in every forked child. So they are used only where the caller asks.
 """
 
 import io
 import os
 import struct
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from itertools import islice
 from typing import Any, BinaryIO
 
 import numpy as np
+import torch
 
 from ._las_header import LasHeader, Record, unpack
 from ._scan import check_count
@@ -20,6 +24,8 @@ from ._scan import check_count
 LASZIP_RECORD = (b"laszip encoded", 22204)
 CHUNK_POINTS = 50_000  # as lazrs declares in the record that it makes
 BATCH_BYTES = 1 << 21
+LARGEST_PARALLEL_CHUNK = 1 << 25  # bytes, since each thread decodes a chunk whole
+FIRST_PROCESS = os.getpid()
 TABLE_START = struct.Struct("<q")  # precedes the chunks, and locates the table of their sizes
 UNCHUNKED = 1  # a compressor id
 ITEM_COUNT_AT = 32  # in the LASzip record; the items' types, sizes and versions follow
@@ -36,8 +42,17 @@ OPTIONAL_LAYERS = {
 }
 
 
+def thread_count(parallel: bool) -> int:
+    return torch.get_num_threads() if parallel and os.getpid() == FIRST_PROCESS else 1
+
+
 def read_compressed(
-    file: BinaryIO, header: LasHeader, count: int, names: Collection[str], extras: Collection[str]
+    file: BinaryIO,
+    header: LasHeader,
+    count: int,
+    names: Collection[str],
+    extras: Collection[str],
+    threads: int,
 ) -> Iterator[bytearray]:
     """Batches of points in which the fields `names` are valid. `count` is checked before this returns."""
     import laspy
@@ -60,7 +75,10 @@ def read_compressed(
     for layer, fields in (OPTIONAL_LAYERS | {"ALL_EXTRA_BYTES": set(extras)}).items():
         if fields.isdisjoint(names):
             selection &= ~laspy.DecompressionSelection[layer]
-    return decompress(file, table, count, settings, selection.to_lazrs())
+    chunks = read_chunks(file, table, count, settings)
+    if threads > 1 and max(table)[0] * settings.item_size() <= LARGEST_PARALLEL_CHUNK:
+        return decompress_in_parallel(chunks, settings, selection.to_lazrs(), threads)
+    return decompress(chunks, settings, selection.to_lazrs())
 
 
 @contextmanager
@@ -99,19 +117,25 @@ def read_table(file: BinaryIO, points_start: int, settings: Any) -> list[tuple[i
     return table
 
 
-def decompress(
-    file: BinaryIO, table: list[tuple[int, int]], count: int, settings: Any, selection: Any
-) -> Iterator[bytearray]:
+def read_chunks(
+    file: BinaryIO, table: list[tuple[int, int]], count: int, settings: Any
+) -> Iterator[tuple[int, bytes]]:
+    """Each chunk that holds some of the first `count` points, and how many."""
+    for point_count, byte_count in table:
+        chunk, point_count = file.read(byte_count), min(point_count, count)
+        if point_count:
+            check_layers(chunk, settings.record_data(), settings.item_size())
+            yield point_count, chunk
+        count -= point_count
+
+
+def decompress(chunks: Iterator[tuple[int, bytes]], settings: Any, selection: Any) -> Iterator[bytearray]:
     import lazrs
 
     record, size = settings.record_data(), settings.item_size()
-    for point_count, byte_count in table:
-        chunk, point_count = file.read(byte_count), min(point_count, count)
-        if point_count == 0:
-            continue
-        check_layers(chunk, record, size)
+    for point_count, chunk in chunks:
         end = TABLE_START.size + len(chunk)
-        stream = io.BytesIO(TABLE_START.pack(end) + chunk + pack_table([(point_count, byte_count)], settings))
+        stream = io.BytesIO(TABLE_START.pack(end) + chunk + pack_table([(point_count, len(chunk))], settings))
         with named_failures():
             decoder = lazrs.LasZipDecompressor(stream, record, selection)
             stream.truncate(end)  # or the table would decode as points, if the count is overstated
@@ -119,7 +143,20 @@ def decompress(
                 batch = bytearray(min(BATCH_BYTES // size, point_count - done) * size)
                 decoder.decompress_many(batch)
                 yield batch
-        count -= point_count
+
+
+def decompress_in_parallel(
+    chunks: Iterator[tuple[int, bytes]], settings: Any, selection: Any, threads: int
+) -> Iterator[bytearray]:
+    import lazrs
+
+    while group := list(islice(chunks, threads)):
+        table = [(point_count, len(chunk)) for point_count, chunk in group]
+        packed = b"".join(chunk for _, chunk in group)
+        batch = bytearray(sum(point_count for point_count, _ in group) * settings.item_size())
+        with named_failures():
+            lazrs.decompress_points_with_chunk_table(packed, settings.record_data(), batch, table, selection)
+        yield batch
 
 
 def check_layers(chunk: bytes, record: bytes, point_size: int) -> None:
@@ -147,21 +184,24 @@ def laszip_record(point_format: int, extra_bytes: int) -> Record:
     return Record(*LASZIP_RECORD, b"lazrs", settings.record_data())
 
 
-def write_compressed(file: BinaryIO, record: Record, chunks: Iterable[np.ndarray], verify: bool) -> None:
+def write_compressed(
+    file: BinaryIO, record: Record, chunks: Iterator[np.ndarray], verify: bool, threads: int
+) -> None:
     """Every chunk but the last must have `CHUNK_POINTS` points."""
     import lazrs
 
     settings, points_start, table = lazrs.LazVlr(record.data), file.tell(), []
     file.write(TABLE_START.pack(-1))
-    for points in chunks:
-        packed = lazrs.compress_points(settings, points.view(np.uint8), False)
+    while points := b"".join(chunk.view(np.uint8).data for chunk in islice(chunks, threads)):
+        packed = lazrs.compress_points(settings, points, threads > 1)
         if verify:
-            unpacked = bytearray(points.nbytes)
-            lazrs.decompress_points(packed, record.data, unpacked, False)
-            if unpacked != points.tobytes():
+            unpacked = bytearray(len(points))
+            lazrs.decompress_points(packed, record.data, unpacked, False)  # in parallel, a short chunk panics
+            if unpacked != points:
                 raise ValueError("lazrs cannot compress these wave packets unchanged; write .las instead")
         (end,) = TABLE_START.unpack_from(packed)
-        table.append((len(points), file.write(packed[TABLE_START.size : end])))
+        file.write(packed[TABLE_START.size : end])
+        table += lazrs.read_chunk_table(io.BytesIO(packed), settings)
     table_start = file.tell()
     file.write(pack_table(table, settings))
     file.seek(points_start)

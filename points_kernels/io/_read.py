@@ -11,6 +11,7 @@ import numpy as np
 from ._conventions import named_by_suffix
 from ._formats import TEXT_SUFFIXES, by_extension, missing_package
 from ._las import read_las
+from ._laz import thread_count
 from ._names import LEFT_OUT, has_axes
 from ._npy import read_npy
 from ._pcd import read_pcd
@@ -47,7 +48,11 @@ NAMED_READERS: dict[str, Callable[..., Columns]] = {
 
 
 def read_points(
-    path: str | os.PathLike[str], *, columns: Sequence[str] | None = None, fields: Iterable[str] | None = None
+    path: str | os.PathLike[str],
+    *,
+    columns: Sequence[str] | None = None,
+    fields: Iterable[str] | None = None,
+    parallel: bool = False,
 ) -> Scan:
     """Read a KITTI, nuScenes, NumPy, PLY, PCD, LAS, LAZ or delimited text file, chosen by its extension.
 
@@ -59,6 +64,8 @@ def read_points(
             header or default. They must include `"x"`, `"y"` and `"z"`, and `"_"` leaves a column out.
         fields: The names of the fields to keep, in the order that you want them. By default all are kept.
             LAS and LAZ are then read in less time and memory.
+        parallel: Whether to decompress LAZ on `torch.get_num_threads()` threads. Afterwards `laspy.read`
+            hangs on LAZ in any process that this one forks, as it does after a `laspy.read` here.
 
     Returns:
         A `Scan` of CPU tensors: the points as `xyz`, and the other numeric columns by name as `fields`.
@@ -75,6 +82,8 @@ def read_points(
     with path.open("rb") as file:
         is_empty = not file.read(1)
     reader = choose_reader(path, columns)
+    if reader is read_las:
+        reader = partial(read_las, threads=thread_count(parallel))
     wanted = None if fields is None else checked_fields(fields)
     if is_empty:
         raise ValueError(f"{path}: the file is empty")

@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from types import EllipsisType
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import DTypeLike
+from torch.utils.weak import WeakIdKeyDictionary
 
 from ._las_header import LasHeader
 from ._names import AXES, choose_fields, field_names, find_axes
@@ -35,6 +37,10 @@ class PcdHeader:
 
 Header = LasHeader | PlyHeader | PcdHeader
 
+# A DataLoader makes each named tuple anew from its items, so a header must be found again by its points.
+# `...` stands for a header that is not known, and `None` for a format that has none.
+HEADER_OF_POINTS = WeakIdKeyDictionary()
+
 
 class Pair(NamedTuple):
     xyz: torch.Tensor
@@ -53,16 +59,33 @@ class Scan(Pair):
     `None`. It is no part of the tuple. `write_points` keeps it if you pass the scan as `like`."""
 
     def __new__(
-        cls, xyz: torch.Tensor, fields: dict[str, torch.Tensor], header: Header | None = None
+        cls, xyz: torch.Tensor, fields: dict[str, torch.Tensor], header: Header | EllipsisType | None = ...
     ) -> "Scan":
         scan = super().__new__(cls, xyz, fields)
-        scan.header = header
+        if isinstance(xyz, torch.Tensor):
+            if header is ...:
+                header = HEADER_OF_POINTS.get(xyz, ...)
+            elif HEADER_OF_POINTS.setdefault(xyz, header) != header:
+                HEADER_OF_POINTS[xyz] = ...
+        if header is not ...:
+            scan.header = header
         return scan
 
     def _replace(self, **changes: Any) -> "Scan":
-        return Scan(**{**self._asdict(), "header": self.header, **changes})
+        return Scan(**{**self._asdict(), **vars(self), **changes})
 
     __replace__ = _replace
+
+
+def header_of(like: Scan) -> Header | None:
+    if not isinstance(like, Scan):
+        raise TypeError(f"like= must be a Scan, as read_points returns, got {type(like).__name__}")
+    if "header" not in vars(like):
+        raise ValueError(
+            "like= has no header, as happens when a Scan is batched, pinned or moved; "
+            "pass the Scan that read_points returned, or Scan(xyz, fields, header)"
+        )
+    return like.header
 
 
 def to_scan(columns: Columns, wanted: Sequence[str] | None, header: Header | None = None) -> Scan:

@@ -15,9 +15,10 @@ import torch
 
 from ._formats import TEXT_SUFFIXES, by_extension, missing_package
 from ._las_writer import write_las
+from ._laz import thread_count
 from ._names import AXES
 from ._npy import write_npy
-from ._scan import Fields, Header, Scan, check_fits_torch
+from ._scan import Fields, Header, Scan, check_fits_torch, header_of
 from ._writers import write_pcd, write_ply, write_text
 
 Array = torch.Tensor | np.ndarray
@@ -38,6 +39,7 @@ def write_points(
     fields: Mapping[str, Array] | None = None,
     *,
     like: Scan | None = None,
+    parallel: bool = False,
 ) -> None:
     """Write a NumPy, PLY, PCD, LAS, LAZ or delimited text file, chosen by its extension.
 
@@ -52,10 +54,11 @@ def write_points(
             the format has vectors. None may be named x, y or z.
         like: A `Scan` whose header to keep, if it was read from the same format. For LAS and LAZ that is the
             coordinate system, scale, offset, point format and all other records. Its points are not used.
+        parallel: Whether to compress LAZ on several threads, as for `read_points`. The file is the same.
 
     Raises:
         ValueError: The extension is unknown, a shape is wrong, or the format, or the header of `like`,
-            cannot hold the points or a field.
+            cannot hold the points or a field. Also if `like` has lost its header.
         TypeError: An array does not hold real numbers, a name is not a string, or `like` is not a `Scan`.
         OSError: The file cannot be written.
         ImportError: The format needs a package from the `io` extra.
@@ -64,9 +67,10 @@ def write_points(
     writer = by_extension(path, WRITERS)
     if writer is None:
         raise ValueError(f"{path}: cannot write this extension; use one of {' '.join(WRITERS)}")
-    if like is not None and not isinstance(like, Scan):
-        raise TypeError(f"like= must be a Scan, as read_points returns, got {type(like).__name__}")
+    if writer is WRITERS[".laz"]:
+        writer = partial(write_las, compress=True, threads=thread_count(parallel))
     try:
+        header = None if like is None else header_of(like)
         points = to_points(xyz)
         arrays = to_fields({} if fields is None else fields, len(points))
         if writer is not write_npy:  # no other format tells [N,1] from [N]
@@ -74,7 +78,7 @@ def write_points(
                 name: values[:, 0] if values.shape[1:] == (1,) else values for name, values in arrays.items()
             }
         with np.errstate(all="ignore"), replacing(path) as file:
-            writer(file, points, arrays, None if like is None else like.header)
+            writer(file, points, arrays, header)
     except OSError as error:  # it would name the temporary file, or none
         raise OSError(error.errno, error.strerror or str(error), str(path)) from error
     except ImportError as error:

@@ -203,6 +203,14 @@ def test_a_folder_skips_what_is_done_or_no_scan_and_goes_on_after_a_bad_file(lab
     assert [path.name for path in (tmp_path / "some").iterdir()] == ["b.laz"]
 
 
+def test_names_as_other_programs_have_them(label, checkpoint, tmp_path):
+    source = write_las(tmp_path / "in" / "a.copc.laz")
+    assert label(checkpoint, source.parent, tmp_path / "out", "--field", "Classification") == (0, [])
+    fields = pk.io.read_points(tmp_path / "out" / "a_copc.laz").fields
+    assert list(fields) == list(pk.io.read_points(source).fields)
+    assert fields["classification"].unique().tolist() == IDS
+
+
 def test_a_bad_scan_gets_one_line_before_any_work(example, label, checkpoint, tmp_path):
     xyz, intensity = survey(50)
     pk.io.write_points(tmp_path / "bare.npy", xyz)

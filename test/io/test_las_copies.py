@@ -1,6 +1,7 @@
 """A LAS or LAZ file is read and written back. laspy makes the sources, and LASzip decompresses the copies."""
 
 import io
+import multiprocessing
 import os
 import struct
 import tracemalloc
@@ -129,7 +130,56 @@ def test_the_header_can_be_read(tmp_path):
     assert [(r.user_id, r.record_id, len(r.data)) for r in header.evlrs] == [(b"maker", 9, 70_000)]
 
 
-def test_copc_becomes_plain_laz(tmp_path):
+@pytest.mark.parametrize(("point_format", "count"), [(3, 100_001), (7, 100_000), (10, 40)])
+def test_several_threads_give_the_same_file(tmp_path, two_threads, point_format, count):
+    source = survey(point_format, count=40)
+    source.points = source.points[np.arange(count) % 39]
+    source.write(tmp_path / "a.laz", laz_backend=laspy.LazBackend.Lazrs)
+    scan = read_points(tmp_path / "a.laz", parallel=True)
+    for name, parallel in ("one.laz", False), ("two.laz", True):
+        write_points(tmp_path / name, *scan, like=scan, parallel=parallel)
+    assert (tmp_path / "two.laz").read_bytes() == (tmp_path / "one.laz").read_bytes()
+    assert load(tmp_path / "two.laz").points.array.tobytes() == source.points.array.tobytes()
+
+
+@pytest.mark.parametrize("point_format", [3, 7])
+def test_several_threads_notice_an_overstated_count(tmp_path, two_threads, point_format):
+    save(survey(point_format), tmp_path / "a.laz")
+    content = bytearray((tmp_path / "a.laz").read_bytes())
+    struct.pack_into("<Q", content, 247, 4000)
+    (tmp_path / "a.laz").write_bytes(content)
+    with pytest.raises(ValueError, match="truncated: the compressed data ends"):
+        read_points(tmp_path / "a.laz", parallel=True)
+
+
+def test_lazrs_starts_no_threads_unless_asked(tmp_path, two_threads, monkeypatch):
+    """They would hang laspy in forked workers."""
+    compress, asked = lazrs.compress_points, []
+    monkeypatch.setattr(lazrs, "compress_points", lambda *given: asked.append(given[2]) or compress(*given))
+    monkeypatch.delattr(lazrs, "decompress_points_with_chunk_table")
+    write_points(tmp_path / "a.laz", np.eye(3))
+    read_points(tmp_path / "a.laz")
+    torch.set_num_threads(1)
+    write_points(tmp_path / "b.laz", *read_points(tmp_path / "a.laz", parallel=True), parallel=True)
+    assert asked == [False, False]
+
+
+def count_on_two_threads(path):
+    torch.set_num_threads(2)
+    write_points(path, *read_points(path, parallel=True), parallel=True)
+    return len(read_points(path, parallel=True).xyz)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_child_does_not_wait_for_lazrs_threads(tmp_path, two_threads):
+    path = tmp_path / "a.laz"
+    write_points(path, np.arange(180_000).reshape(-1, 3), parallel=True)
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        assert pool.apply_async(count_on_two_threads, [path]).get(60) == 60_000
+
+
+@pytest.mark.parametrize("parallel", [False, True])
+def test_copc_becomes_plain_laz(tmp_path, two_threads, parallel):
     """Its chunks differ in length, and its two records say where they are."""
     source, stream = survey(), io.BytesIO()
     source.evlrs = None
@@ -144,7 +194,7 @@ def test_copc_becomes_plain_laz(tmp_path):
     content = bytearray(stream.getvalue())
     struct.pack_into("<QI", content, 235, len(content), 1)
     (tmp_path / "a.copc.laz").write_bytes(content + struct.pack("<2x16sHQ32x32x", b"copc", 1000, 32))
-    scan = read_points(tmp_path / "a.copc.laz")
+    scan = read_points(tmp_path / "a.copc.laz", parallel=parallel)
     write_points(tmp_path / "b.laz", *scan, like=scan)
     copy = load(tmp_path / "b.laz")
     assert copy.points.array.tobytes() == source.points.array.tobytes()
