@@ -47,7 +47,7 @@ def parse_options() -> argparse.Namespace:
 
 
 def result_name(scan: Path) -> str:
-    """A COPC file becomes a plain LAZ, which PDAL would not open under a name that ends in .copc.laz."""
+    """A COPC file becomes a plain LAZ, but programs choose their COPC reader by the ending .copc.laz."""
     return re.sub(r"\.(copc\.laz)$", r"_\1", scan.name, flags=re.IGNORECASE)
 
 

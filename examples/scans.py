@@ -98,10 +98,12 @@ def scaling_of(scans: Sequence[Scan]) -> Scaling:
 
 def centre_and_corner(xyz: Tensor) -> tuple[Tensor, Tensor]:
     """The median and the minimum of the finite points, along each axis."""
-    finite, per_axis = finite_rows(xyz).numpy(), []
+    missing, per_axis = ~finite_rows(xyz).numpy(), []
+    middle = (len(xyz) - np.count_nonzero(missing) - 1) // 2
+    values = xyz.new_empty(len(xyz)).numpy()
     for axis in xyz.numpy().T:
-        values = axis[finite]
-        middle = (len(values) - 1) // 2
+        values[:] = axis
+        values[missing] = np.inf
         values.partition(middle)
         per_axis.append((values[middle], values[: middle + 1].min()))
     centre, corner = torch.from_numpy(np.array(per_axis)).T

@@ -34,7 +34,7 @@ def read_las(path: Path, wanted: Sequence[str] | None, threads: int = 1) -> Scan
         else:
             batches = read_uncompressed(file, header, count)
 
-        xyz, dtype, start = np.empty((count, len(AXES))), point_dtype(point_format, extras), 0
+        xyz, dtype, start = empty((count, len(AXES)), "float64"), point_dtype(point_format, extras), 0
         fields: Fields = {}
         for batch in batches:
             points = np.frombuffer(batch, dtype)
@@ -46,10 +46,18 @@ def read_las(path: Path, wanted: Sequence[str] | None, threads: int = 1) -> Scan
                 values = extras[name].decode(points[name]) if name in extras else np.asarray(standard[name])
                 check_fits_torch(name, values)
                 if name not in fields:
-                    fields[name] = np.empty((count, *values.shape[1:]), torch_holds(values.dtype))
+                    fields[name] = empty((count, *values.shape[1:]), torch_holds(values.dtype))
                 fields[name][rows] = values
     check_count(count, start)  # the file may have been cut meanwhile
     return Scan(torch.from_numpy(xyz), {name: torch.from_numpy(fields[name]) for name in names}, header)
+
+
+def empty(shape: tuple[int, ...], dtype: str) -> np.ndarray:
+    """In torch's memory. NumPy asks for huge pages, which a virtual machine can take far longer to supply."""
+    try:
+        return torch.empty(shape, dtype=getattr(torch, dtype)).numpy()
+    except RuntimeError as error:
+        raise MemoryError from error
 
 
 def read_uncompressed(file: BinaryIO, header: LasHeader, count: int) -> Iterator[bytes]:

@@ -336,4 +336,4 @@ def test_memory_is_little_more_than_the_result(tmp_path, suffix):
         reading = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert writing < 8e6 and reading < xyz.nbytes + 8e6
+    assert writing < 8e6 and reading < 8e6  # the result is in torch's memory, which is not traced
