@@ -5,7 +5,9 @@
 #include <atomic>
 #include <exception>
 #include <mutex>
+#include <vector>
 
+#include "memory.h"
 #include "os.h"
 
 namespace pk {
@@ -14,6 +16,13 @@ namespace {
 bool forked = false;
 [[maybe_unused]] const bool watches_forks = call_in_forked_child([] { forked = true; });
 thread_local bool inside_loop = false;
+
+// The consecutive tasks that one thread starts on, before it helps the others. Successive loops over an array
+// then find their part in that core's cache, and two threads seldom both clear one fresh huge page.
+struct alignas(kCacheLine) Share {
+  std::atomic<int64_t> next;
+  int64_t end;
+};
 
 }  // namespace
 
@@ -29,23 +38,35 @@ void run_tasks(int64_t count, void (*task)(const void*, int64_t), const void* co
     }
     return;
   }
-  std::atomic<int64_t> next = 0;
+  std::vector<Share> shares(workers);
+  for (int64_t worker = 0; worker < workers; ++worker) {
+    shares[worker].next = count * worker / workers;
+    shares[worker].end = count * (worker + 1) / workers;
+  }
   std::mutex failure_mutex;
   std::exception_ptr failure;  // carried out by hand: the stable ABI would drop its message
-  int64_t failed_index = count;
-  torch::stable::parallel_for(0, workers, 1, [&](int64_t, int64_t) {
-    inside_loop = true;
-    for (int64_t index = next.fetch_add(1); index < count; index = next.fetch_add(1)) {
+  std::atomic<int64_t> failed_index = count;
+  const auto finish = [&](Share& share) {
+    while (share.next < share.end) {
+      const int64_t index = share.next.fetch_add(1);
+      if (index >= share.end || index > failed_index) {
+        return;
+      }
       try {
         task(context, index);
       } catch (...) {
-        next = count;
         const std::lock_guard lock(failure_mutex);
         if (index < failed_index) {
           failure = std::current_exception();
+          failed_index = index;
         }
-        failed_index = std::min(failed_index, index);
       }
+    }
+  };
+  torch::stable::parallel_for(0, workers, 1, [&](int64_t worker, int64_t) {
+    inside_loop = true;
+    for (int64_t turn = 0; turn < workers; ++turn) {
+      finish(shares[(worker + turn) % workers]);
     }
     inside_loop = false;
   });
