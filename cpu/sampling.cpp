@@ -1,11 +1,15 @@
 // Exact farthest point sampling, a cloud to a thread.
 #include "args/sampling.h"
 
-#include "spatial/sampler.h"
+#include "spatial/curve.h"
+#include "spatial/rounds.h"
 #include "spatial/wide_sampler.h"
 
 PK_ISA_BEGIN
 namespace {
+
+constexpr int64_t kPointsPerCell = 128;   // of the curve: a finer order costs more than it saves
+constexpr size_t kCachedBytes = 6 << 20;  // a larger cloud is quicker to sample in rounds
 
 struct CloudSampling {
   int64_t first_row;
@@ -52,6 +56,34 @@ std::vector<CloudSampling> plan(const SamplingArgs<T>& args) {
   return jobs;
 }
 
+// Writes up to `count` ids and returns how many. A non-finite `start` gives way to the first finite point.
+template <class T>
+int64_t sample_3d(const T* xyz, int64_t rows, int64_t start, int64_t count, int64_t* ids) {
+  Curve<T> curve(xyz, rows);
+  count = min(count, curve.size());
+  if (count == 0) {
+    return 0;
+  }
+  if (!is_finite(xyz + 3 * start)) {
+    start = curve.points()[0].id;
+  }
+  curve.sort(kPointsPerCell);
+  const Point<T>* points = curve.points();
+  int64_t first = 0;
+  while (points[first].id != start) {
+    ++first;
+  }
+  if (curve.size() * sizeof(Point<T>) > kCachedBytes) {
+    RoundSampler<T>(points, curve.size()).sample(first, count, ids);
+  } else {
+    Sampler<T>(points, curve.size()).sample(first, count, ids);
+  }
+  for (int64_t pick = 0; pick < count; ++pick) {
+    ids[pick] = points[ids[pick]].id;
+  }
+  return count;
+}
+
 Tensor furthest_point_sample(Tensor xyz, OptionalTensor offsets, Tensor start, int64_t npoint,
                              std::optional<double> ratio, OptionalTensor pick_offsets) {
   return dispatch_positions("furthest_point_sample", xyz, [&]<class T>() {
@@ -66,7 +98,7 @@ Tensor furthest_point_sample(Tensor xyz, OptionalTensor offsets, Tensor start, i
       if (job.rows > 0 && job.picks > 0) {
         const T* points = args.xyz.cpu_data() + args.dims * job.first_row;
         found = args.dims == 3
-                    ? Sampler<T>(points, job.rows).sample(job.start, job.picks, ids)
+                    ? sample_3d(points, job.rows, job.start, job.picks, ids)
                     : WideSampler<T>(points, job.rows, args.dims).sample(job.start, job.picks, ids);
       }
       for (int64_t pick = 0; offsets && pick < found; ++pick) {

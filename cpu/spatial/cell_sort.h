@@ -6,6 +6,7 @@
 #pragma once
 
 #include <array>
+#include <utility>
 #include <vector>
 
 #include "../runtime/parallel.h"
@@ -24,28 +25,47 @@ class CellSort {
   // Sorts a stretch that lies in `from`, which is either array, and leaves it in `points`.
   void sort(int64_t begin, int64_t end, const Point<T>* from) const {
     const int64_t count = end - begin;
-    const int levels = std::clamp((bit_width(count * kCellsPerPoint) - 1) / 3, 1, kMaxLevels);
-    if (count <= fine_enough_ || !find_cells(from + begin, count, levels, cells_ + begin)) {
+    const bool large = count > kCachedPoints;
+    const int levels =
+        large ? kLevelsIfLarge : std::clamp((bit_width(count * kCellsPerPoint) - 1) / 3, 1, kMaxLevels);
+    if (count <= fine_enough_) {
+      return keep(begin, end, from);
+    }
+    const Grid<T> grid(from + begin, count, levels);
+    if (!grid.has_extent()) {
       return keep(begin, end, from);
     }
 
-    std::vector<int32_t> cursors(1 << 3 * levels);
-    for_each_run(begin, end, [&](int64_t, int32_t cell, int length) { cursors[cell] += length; });
+    // Each thread counts, then places, its own part of a large stretch.
+    const int64_t part_size = ceil_divide(count, large ? available_threads() : 1);
+    const int64_t cell_count = 1 << 3 * levels;
+    std::vector<int32_t> cursors(ceil_divide(count, part_size) * cell_count);
+    parallel_ranges(count, part_size, [&](int64_t first, int64_t last) {
+      find_cells(grid, levels, from + begin + first, last - first, cells_ + begin + first);
+      int32_t* sizes = &cursors[first / part_size * cell_count];
+      for_each_run(begin + first, begin + last,
+                   [=](int64_t, int32_t cell, int length) { sizes[cell] += length; });
+    });
     std::vector<std::pair<int32_t, int32_t>> crowded;
     int32_t placed = begin;
     for (const uint16_t cell : cells_along_curve(levels)) {
-      const int32_t size = cursors[cell];
-      cursors[cell] = placed;
-      if (size > fine_enough_) {
-        crowded.emplace_back(placed, placed + size);
+      const int32_t first = placed;
+      placed += std::exchange(cursors[cell], placed);
+      for (size_t at = cell + cell_count; large && at < cursors.size(); at += cell_count) {
+        placed += std::exchange(cursors[at], placed);
       }
-      placed += size;
+      if (placed - first > fine_enough_) {
+        crowded.emplace_back(first, placed);
+      }
     }
     Point<T>* to = from == points_ ? spare_ : points_;
-    for_each_run(begin, end, [=, cursors = cursors.data()](int64_t at, int32_t cell, int length) {
-      const int32_t place = cursors[cell];
-      cursors[cell] = place + length;
-      std::memcpy(to + place, from + at, length * sizeof(Point<T>));
+    parallel_ranges(count, part_size, [&](int64_t first, int64_t last) {
+      int32_t* places = &cursors[first / part_size * cell_count];
+      for_each_run(begin + first, begin + last, [=](int64_t at, int32_t cell, int length) {
+        const int32_t place = places[cell];
+        places[cell] = place + length;
+        std::memcpy(to + place, from + at, length * sizeof(Point<T>));
+      });
     });
 
     int64_t kept = begin;
@@ -65,6 +85,9 @@ class CellSort {
  private:
   static constexpr int kMaxLevels = 5;      // more cursors than these would not stay in cache
   static constexpr int kCellsPerPoint = 2;  // at most; a surface leaves most of them empty
+  // More points than these are dealt into few cells, so that the place where each is filling stays in cache.
+  static constexpr int64_t kCachedPoints = 1 << 18;
+  static constexpr int kLevelsIfLarge = 3;
 
   // Cell (x, y, z) of a grid has the number (x * side + y) * side + z.
   static const std::vector<uint16_t>& cells_along_curve(int levels) {
@@ -83,12 +106,8 @@ class CellSort {
     return tables[levels];
   }
 
-  // Returns whether the points could be told apart.
-  static bool find_cells(const Point<T>* points, int64_t count, int levels, int32_t* cells) {
-    const Grid<T> grid(points, count, levels);
-    if (!grid.has_extent()) {
-      return false;
-    }
+  static void find_cells(const Grid<T> grid, int levels, const Point<T>* points, int64_t count,
+                         int32_t* cells) {
     for (int64_t first = 0; first < count; first += kCellsAtOnce) {
       const int64_t lanes = min<int64_t>(kCellsAtOnce, count - first);
       Vec<int32_t> along[3];
@@ -100,7 +119,6 @@ class CellSort {
         std::memcpy(cells + first, &numbers, lanes * sizeof(int32_t));
       }
     }
-    return true;
   }
 
   // Calls `visit(first, cell, length)`. Scans stay in one cell for long, and a point at a time, each would

@@ -18,10 +18,9 @@ PK_ISA_BEGIN
 template <class T>
 class Curve {
  public:
-  // One allocation holds everything: glibc then keeps it for the next call, rather than faulting it in again.
-  Curve(const T* xyz, int64_t rows) : storage_(rows * (2 * sizeof(Point<T>) + 2 * sizeof(uint64_t))) {
-    points_ = reinterpret_cast<Point<T>*>(storage_.get());
-    moved_ = points_ + rows;
+  Curve(const T* xyz, int64_t rows)
+      : storage_(rows), scratch_(rows * (sizeof(Point<T>) + 2 * sizeof(uint64_t))), points_(storage_.get()) {
+    moved_ = reinterpret_cast<Point<T>*>(scratch_.get());
     keys_ = reinterpret_cast<uint64_t*>(moved_ + rows);
     spare_keys_ = keys_ + rows;
     std::atomic<bool> all_finite = true;
@@ -51,6 +50,7 @@ class Curve {
   // Orders the whole cloud, down to stretches of `fine_enough` points.
   void sort(int64_t fine_enough) {
     CellSort<T>(points_, moved_, reinterpret_cast<int32_t*>(keys_), fine_enough).sort(0, size_, points_);
+    scratch_ = {};
   }
 
   // For building a tree from the top: cuts a stretch where the curve crosses the coarsest cell wall.
@@ -124,7 +124,9 @@ class Curve {
     return true;
   }
 
-  Buffer<std::byte> storage_;
+  Buffer<Point<T>> storage_;
+  // In one allocation: glibc then keeps it for the next call, rather than faulting it in again.
+  Buffer<std::byte> scratch_;
   Point<T>* points_;
   Point<T>* moved_;
   uint64_t* keys_;  // high half: the code; low half: the point's position before the sort

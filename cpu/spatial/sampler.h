@@ -8,17 +8,81 @@
 #pragma once
 
 #include <array>
+#include <bit>
+#include <span>
+#include <vector>
 
-#include "curve.h"
+#include "../runtime/memory.h"
+#include "../runtime/parallel.h"
+#include "spatial.h"
 
 PK_ISA_BEGIN
 
 template <class T>
+inline constexpr T kSpent = -1;  // the distance of a picked point, and of padding
+
+template <class T>
 class Sampler {
  public:
-  Sampler(const T* xyz, int64_t rows) : curve_(xyz, rows) {
-    curve_.sort(2 * kLeafSize);  // a finer order costs more than it saves
-    const int64_t leaf_count = ceil_divide(curve_.size(), kLeafSize);
+  // Of a whole curve, from which nothing has been picked.
+  Sampler(const Point<T>* points, int64_t size) : points_(points), size_(size) { build(); }
+
+  // Of the points at some positions on a curve, all of whose points have these distances from earlier picks.
+  Sampler(const Point<T>* points, std::span<const int32_t> positions, const T* distances)
+      : points_(points), size_(positions.size()), positions_(positions.data()), distances_(distances) {
+    build();
+  }
+
+  // Writes the positions of `count` picks, the first of which is `start`.
+  void sample(int64_t start, int64_t count, int64_t* picks) { pick_from(start, 0, count, picks); }
+
+  // Goes on from the earlier picks, until no point is as far from them all as `least`. Returns how many more.
+  int64_t sample_down_to(T least, int64_t count, int64_t* picks) {
+    return pick_from(farthest_of(levels_.back()[0]).position, least, count, picks);
+  }
+
+ private:
+  static constexpr int kLeafSize = 64;
+  // Each level costs a chain of dependent steps, so a wide node is cheaper than two narrow ones.
+  static constexpr int kFanOut = std::min(16, 4 * kLanes<T>);
+  using Position = IntLike<T>;
+
+  struct Leaf {
+    T planes[3][kLeafSize];
+    T distance[kLeafSize];
+  };
+
+  struct Node {
+    T lo[3][kFanOut];
+    T hi[3][kFanOut];
+    T distance[kFanOut];
+    Position farthest[kFanOut];
+    T farthest_at[3][kFanOut];  // kept for leaves only
+
+    static Node empty() {
+      Node node = {};
+      std::fill_n(node.distance, kFanOut, kSpent<T>);
+      return node;
+    }
+  };
+
+  // The picks that a leaf's distances do not reflect yet.
+  struct Waiting {
+    static constexpr int kCapacity = 7;
+    int32_t count;
+    int32_t picks[kCapacity];
+  };
+
+  struct Farthest {
+    Vec<T> distance;  // in every lane
+    Position position;
+  };
+
+  int64_t on_curve(int64_t position) const { return positions_ ? positions_[position] : position; }
+  int64_t id(int64_t position) const { return points_[on_curve(position)].id; }
+
+  void build() {
+    const int64_t leaf_count = ceil_divide(size_, kLeafSize);
     leaves_ = Buffer<Leaf>(leaf_count);
     waiting_.resize(leaf_count);
     for (int64_t children = leaf_count; levels_.empty() || children > 1;) {
@@ -41,139 +105,83 @@ class Sampler {
     }
   }
 
-  // Writes up to `count` ids and returns how many. A non-finite `start` gives way to the first finite point.
-  int64_t sample(int64_t start, int64_t count, int64_t* ids) {
-    count = min(count, curve_.size());
-    int64_t position = count > 0 ? position_of(start) : 0;
-    picks_.reserve(count);
+  int64_t pick_from(int64_t position, T least, int64_t count, int64_t* picks) {
     for (int64_t pick = 0; pick < count; ++pick) {
       const auto& planes = leaves_[position / kLeafSize].planes;  // in cache, unlike the curve
       const int at = position % kLeafSize;
       picks_.push_back({planes[0][at], planes[1][at], planes[2][at]});
-      ids[pick] = position;
+      picks[pick] = on_curve(position);
       picked_ = position;
       pick_ = Points<T>::splat(picks_.back().data());
-      position = update_node(levels_.size() - 1, 0).position;
-    }
-    for (int64_t pick = 0; pick < count; ++pick) {
-      ids[pick] = id(ids[pick]);
-    }
-    return count;
-  }
-
- private:
-  static constexpr int kLeafSize = 64;
-  // Each level costs a chain of dependent steps, so a wide node is cheaper than two narrow ones.
-  static constexpr int kFanOut = std::min(16, 4 * kLanes<T>);
-  static constexpr T kSpent = -1;  // the distance of a picked point, and of padding
-  using Position = IntLike<T>;
-
-  struct Leaf {
-    T planes[3][kLeafSize];
-    T distance[kLeafSize];
-  };
-
-  struct Node {
-    T lo[3][kFanOut];
-    T hi[3][kFanOut];
-    T distance[kFanOut];
-    Position farthest[kFanOut];
-    T farthest_at[3][kFanOut];  // kept for leaves only
-
-    static Node empty() {
-      Node node = {};
-      std::fill_n(node.distance, kFanOut, kSpent);
-      return node;
-    }
-  };
-
-  // The picks that a leaf's distances do not reflect yet.
-  struct Waiting {
-    static constexpr int kCapacity = 7;
-    int32_t count;
-    int32_t picks[kCapacity];
-  };
-
-  struct Farthest {
-    Vec<T> distance;  // in every lane
-    Position position;
-  };
-
-  int64_t id(int64_t position) const { return curve_.points()[position].id; }
-
-  // Where point `start` lies on the curve. A non-finite point is not on it, and the lowest id stands in.
-  int64_t position_of(int64_t start) const {
-    for (int64_t at = 0; at < curve_.size(); ++at) {
-      if (id(at) == start) {
-        return at;
+      const Farthest next = update_node(levels_.size() - 1, 0);
+      if (next.distance[0] < least) {
+        break;
       }
+      position = next.position;
     }
-    return lowest_of(levels_.back()[0]);
+    return picks_.size();
   }
 
-  Position lowest_of(const Node& node) const {
-    Position lowest = node.farthest[0];
-    for (int child = 1; child < kFanOut && node.distance[child] != kSpent; ++child) {
-      if (id(node.farthest[child]) < id(lowest)) {
-        lowest = node.farthest[child];
-      }
-    }
-    return lowest;
-  }
-
-  void set_child(int64_t level, int64_t index, const Aabb<T>& box, Position lowest) {
+  void set_child(int64_t level, int64_t index, const Aabb<T>& box, const Farthest& farthest) {
     Node& node = levels_[level][index / kFanOut];
     const int child = index % kFanOut;
     for (int axis = 0; axis < 3; ++axis) {
       node.lo[axis][child] = box.lo[axis];
       node.hi[axis][child] = box.hi[axis];
-      node.farthest_at[axis][child] = curve_.points()[lowest].at[axis];
+      node.farthest_at[axis][child] = points_[on_curve(farthest.position)].at[axis];
     }
-    node.distance[child] = kInfinity<T>;
-    node.farthest[child] = lowest;
+    node.distance[child] = farthest.distance[0];
+    node.farthest[child] = farthest.position;
   }
 
   void add_leaf(int64_t index) {
     const int64_t first = index * kLeafSize;
-    const int64_t count = min<int64_t>(kLeafSize, curve_.size() - first);
-    const Point<T>* points = curve_.points() + first;
-    Point<T> padded[kLeafSize];
-    if (count < kLeafSize) {
-      for (int at = 0; at < kLeafSize; ++at) {
-        padded[at] = points[min<int64_t>(at, count - 1)];
-      }
-      points = padded;
-    }
+    const int64_t count = min<int64_t>(kLeafSize, size_ - first);
     Leaf& leaf = leaves_[index];
+    std::fill_n(leaf.distance, kLeafSize, kInfinity<T>);
+    const Point<T>* points = points_ + first;
+    Point<T> gathered[kLeafSize];
+    if (positions_ || count < kLeafSize) {
+      for (int at = 0; at < kLeafSize; ++at) {
+        const int64_t from = on_curve(first + min<int64_t>(at, count - 1));
+        gathered[at] = points_[from];
+        leaf.distance[at] = distances_ ? distances_[from] : kInfinity<T>;
+      }
+      std::fill(leaf.distance + count, leaf.distance + kLeafSize, kSpent<T>);
+      points = gathered;
+    }
+    Vec<T> largest = splat(kSpent<T>);
     PK_UNROLL
     for (int at = 0; at < kLeafSize; at += kLanes<T>) {
       Points<T>::load(points + at).store(&leaf.planes[0][at], kLeafSize);
-      store(leaf.distance + at,
-            lane_numbers<Position>() + at < Position(count) ? splat(kInfinity<T>) : splat(kSpent));
+      largest = max(largest, load(leaf.distance + at));
     }
-    int64_t lowest = INT64_MAX;  // id * kLeafSize + position in the leaf
+    largest = max_of_lanes(largest);
+    int64_t lowest = INT64_MAX;  // id * kLeafSize + position in the leaf. At first, all of them are tied.
     for (int at = 0; at < kLeafSize; ++at) {
-      lowest = min(lowest, int64_t{points[at].id} * kLeafSize + at);
+      const int64_t own = int64_t{points[at].id} * kLeafSize + at;
+      lowest = min(lowest, leaf.distance[at] == largest[0] ? own : INT64_MAX);
     }
-    set_child(0, index, Aabb<T>::around(points, points + kLeafSize), first + lowest % kLeafSize);
+    set_child(0, index, Aabb<T>::around(points, points + kLeafSize),
+              {largest, Position(first + lowest % kLeafSize)});
   }
 
   void add_node(int64_t level, int64_t index) {
     const Node& node = levels_[level - 1][index];
     Aabb<T> box;
-    for (int child = 0; child < kFanOut && node.distance[child] != kSpent; ++child) {
+    for (int child = 0; child < kFanOut && node.distance[child] != kSpent<T>; ++child) {
       const T lo[3] = {node.lo[0][child], node.lo[1][child], node.lo[2][child]};
       const T hi[3] = {node.hi[0][child], node.hi[1][child], node.hi[2][child]};
       box.include(lo, hi);
     }
-    set_child(level, index, box, lowest_of(node));
+    set_child(level, index, box, farthest_of(node));
   }
 
   // The position of the lowest id among the candidates whose bits are set in `tied`: nearly always just one.
   template <class PositionOf>
   PK_INLINE Position lowest_id(uint64_t tied, Vec<T> distance, const PositionOf& candidate) const {
     Position best = candidate(std::countr_zero(tied));
-    for (tied &= tied - 1; tied && distance[0] != kSpent; tied &= tied - 1) [[unlikely]] {
+    for (tied &= tied - 1; tied && distance[0] != kSpent<T>; tied &= tied - 1) [[unlikely]] {
       const Position rival = candidate(std::countr_zero(tied));
       if (id(rival) < id(best)) {
         best = rival;
@@ -187,7 +195,7 @@ class Sampler {
     Leaf& leaf = leaves_[index];
     const auto picked_at = splat<Position>(picked_ - index * kLeafSize);
     Vec<T> distance[kVectors];
-    Vec<T> largest = splat(kSpent);
+    Vec<T> largest = splat(kSpent<T>);
     const auto apply = [&](const Points<T>& pick) {
       PK_UNROLL
       for (int v = 0; v < kVectors; ++v) {
@@ -198,7 +206,7 @@ class Sampler {
     PK_UNROLL
     for (int v = 0; v < kVectors; ++v) {
       const int at = v * kLanes<T>;
-      distance[v] = lane_numbers<Position>() + at == picked_at ? splat(kSpent) : load(leaf.distance + at);
+      distance[v] = lane_numbers<Position>() + at == picked_at ? splat(kSpent<T>) : load(leaf.distance + at);
     }
     apply(pick_);
     Waiting& waiting = waiting_[index];
@@ -282,6 +290,10 @@ class Sampler {
         node.farthest_at[axis][child] = leaves_[below].planes[axis][farthest.position % kLeafSize];
       }
     }
+    return farthest_of(node);
+  }
+
+  PK_INLINE Farthest farthest_of(const Node& node) const {
     Vec<T> largest = load(node.distance);
     PK_UNROLL
     for (int at = kLanes<T>; at < kFanOut; at += kLanes<T>) {
@@ -292,7 +304,10 @@ class Sampler {
     return {largest, lowest_id(tied, largest, [&](int child) { return node.farthest[child]; })};
   }
 
-  Curve<T> curve_;
+  const Point<T>* points_;
+  int64_t size_;
+  const int32_t* positions_ = nullptr;
+  const T* distances_ = nullptr;
   Buffer<Leaf> leaves_;
   std::vector<Buffer<Node>> levels_;  // the leaves' parents first, the root last
   std::vector<Waiting> waiting_;
