@@ -3,8 +3,11 @@
 // Scaling and shifting keep sites in order, so for a fixed offset one cursor moves forward through the fine
 // sites as the coarse ones advance. Taps that are consecutive in z share a cursor: a 3x3x3 kernel needs nine.
 // A symmetric kernel over one set needs five, since each pair also gives its mirror image.
+// The cursor serves a vector of coarse sites at a time, and no branch asks whether a site has a neighbour.
 #include <atomic>
+#include <bit>
 #include <numeric>
+#include <span>
 
 #include "args/kernel_map.h"
 #include "runtime/parallel.h"
@@ -14,7 +17,7 @@
 PK_ISA_BEGIN
 namespace {
 
-constexpr int64_t kSitesPerTask = 2048;  // their keys stay in the L1 cache from one column to the next
+constexpr int64_t kSitesPerTask = 1024;  // their keys stay in cache from one column to the next
 constexpr int kLookAhead = 8;            // keys that a cursor passes without a branch
 constexpr int64_t kKeptHits = 1 << 25;   // beyond these, hits are counted now and found again later
 
@@ -28,8 +31,9 @@ struct Column {
 struct Hit {
   int32_t fine;
   int32_t coarse;
-  int32_t tap;
 };
+
+using Hits = std::span<const Hit>;
 
 std::vector<Column> columns_of(const int32_t* offsets, int64_t taps) {
   std::vector<Column> columns;
@@ -52,18 +56,25 @@ class Merger {
         box_(bounding_box(args.fine.cpu_data(), fine_count_)),
         keys_(fine_count_ + kLookAhead) {
     box_.validate(args.op);
-    parallel_ranges(fine_count_, grain_for(2), [this](int64_t begin, int64_t end) {
+    std::atomic<bool> sorted = true;
+    parallel_ranges(fine_count_, grain_for(4), [&](int64_t begin, int64_t end) {
       const SiteBox box = box_;
+      const Site* sites = args.fine.cpu_data();
+      int64_t previous = begin > 0 ? box.key(sites[begin - 1]) : -1;
+      int64_t least_step = 1;
       for (int64_t rank = begin; rank < end; ++rank) {
-        keys_[rank] = box.key(args_.fine.cpu_data()[rank]);
+        const int64_t key = box.key(sites[rank]);
+        keys_[rank] = key;
+        least_step = min(least_step, key - previous);
+        previous = key;
+      }
+      if (least_step == 0) {
+        fine_repeats_ = true;
+      } else if (least_step < 0) {
+        sorted = false;
       }
     });
     std::fill_n(&keys_[fine_count_], kLookAhead, INT64_MAX);
-    bool sorted = true;
-    for (int64_t rank = 0; rank < fine_count_; ++rank) {
-      sorted &= keys_[rank] <= keys_[rank + 1];
-      fine_repeats_ |= keys_[rank] == keys_[rank + 1];
-    }
     require(sorted, args.op, "the fine sites must be sorted");
   }
 
@@ -81,91 +92,158 @@ class Merger {
     return symmetric;
   }
 
+  // Calls `add(tap, hits)`, with each tap's hits in order.
   template <class Add>
   void find(int64_t begin, int64_t end, const std::vector<Column>& columns, const Add& add) const {
+    Anchors anchors;
+    place(begin, end, anchors);
     for (const Column& column : columns) {
-      // First the few sites that have any neighbour in this column, without a branch; then those neighbours.
+      // First the sites that have any neighbour in this column; then those neighbours, from the foot up.
       Probe probes[kSitesPerTask];
-      const int64_t count = probe(begin, end, column, probes);
-      for (const Probe* found = probes; found != probes + count; ++found) {
-        for (int32_t fine = found->fine; keys_[fine] <= found->last_key; fine = next_to_pair(fine)) {
-          add(Hit{fine, found->coarse, column.first + static_cast<int32_t>(keys_[fine] - found->foot_key)});
-        }
+      const std::span found(probes, probe(begin, end, anchors, column, probes));
+      for (int32_t step = 0; step < column.height; ++step) {
+        climb(found, step, [&](Hits hits) { add(column.first + step, hits); });
       }
     }
   }
 
  private:
+  // Where a task's coarse sites lie among the fine ones. Outside their box a key means nothing by itself, but
+  // adding an offset's still gives that of a cell inside.
+  struct Anchors {
+    int64_t at[3][kSitesPerTask];
+    int64_t key[kSitesPerTask];
+  };
+
   struct Probe {
-    int32_t coarse;
-    int32_t fine;
+    Hit next;
     int64_t foot_key;
     int64_t last_key;
   };
 
-  // Of equal source sites only the first is read. Padding makes long runs of them, so it bisects past those.
-  PK_INLINE int32_t next_to_pair(int32_t fine) const {
-    const int64_t* keys = keys_.get();
-    if (fine_repeats_ && !args_.transposed && keys[fine + 1] == keys[fine]) [[unlikely]] {
-      return std::upper_bound(keys + fine, keys + fine_count_, keys[fine]) - keys;
-    }
-    return fine + 1;
-  }
-
-  int64_t probe(int64_t begin, int64_t end, const Column& column, Probe* probes) const {
+  void place(int64_t begin, int64_t end, Anchors& anchors) const {
+    constexpr int64_t kNowhere = INT64_MAX;  // an x that no offset brings into the box
     const SiteBox box = box_;
     const Stride stride = args_.stride;
     const Site* coarse = args_.coarse.cpu_data();
+    for (int64_t at = 0; at < round_up(end - begin, kLanes<int64_t>); ++at) {
+      const int64_t rank = min(begin + at, end - 1);
+      const Site site = coarse[rank];
+      const int64_t x = site.at[1] * stride.at[0];
+      const int64_t y = site.at[2] * stride.at[1];
+      const int64_t z = site.at[3] * stride.at[2];
+      const bool unread = args_.transposed && rank > 0 && site == coarse[rank - 1];
+      anchors.at[0][at] = begin + at < end && !unread && box.spans(0, site.at[0]) ? x : kNowhere;
+      anchors.at[1][at] = y;
+      anchors.at[2][at] = z;
+      anchors.key[at] = box.key(site.at[0], x, y, z);
+    }
+  }
+
+  int64_t probe(int64_t begin, int64_t end, const Anchors& anchors, const Column& column,
+                Probe* probes) const {
+    using Keys = Vec<int64_t>;
+    int64_t lo[3];  // the box of the anchors whose foot is in the fine sites' box
+    int64_t hi[3];
+    for (int axis = 0; axis < 3; ++axis) {
+      lo[axis] = box_.lo.at[1 + axis] - column.offset[axis];
+      hi[axis] = box_.hi.at[1 + axis] - column.offset[axis];
+    }
+    const int64_t offset_key = -box_.key(box_.lo.at[0], lo[0], lo[1], lo[2]);
+    const Keys top_tap = splat<int64_t>(column.height - 1);
     const int64_t* keys = keys_.get();
     const int64_t* cursor = nullptr;
     int64_t count = 0;
-    for (int64_t rank = begin; rank < end; ++rank) {
-      const Site& site = coarse[rank];
-      if (args_.transposed && rank > 0 && site == coarse[rank - 1]) {
+    for (int64_t first = 0; first < end - begin; first += kLanes<int64_t>) {
+      const Keys x = load(anchors.at[0] + first);
+      const Keys y = load(anchors.at[1] + first);
+      const Keys z = load(anchors.at[2] + first);
+      const Keys low = max(lo[2] - z, Keys{});  // the taps of the column that lie in the box
+      const Keys high = min(hi[2] - z, top_tap);
+      const Keys inside = (lo[0] <= x) & (x <= hi[0]) & (lo[1] <= y) & (y <= hi[1]) & (low <= high);
+      if (!bits(inside)) {
         continue;
       }
-      const int64_t x = site.at[1] * stride.at[0] + column.offset[0];
-      const int64_t y = site.at[2] * stride.at[1] + column.offset[1];
-      const int64_t foot = site.at[3] * stride.at[2] + column.offset[2];
-      const int64_t low = max<int64_t>(foot, box.lo.at[3]);
-      const int64_t high = min<int64_t>(foot + column.height - 1, box.hi.at[3]);
-      if (!(int{box.spans(0, site.at[0])} & box.spans(1, x) & box.spans(2, y) & (low <= high))) {
-        continue;
-      }
-
-      const int64_t key = box.key(site.at[0], x, y, low);
+      const Keys foot_keys = load(anchors.key + first) + offset_key;
+      const Keys first_keys = (foot_keys + low) | ~inside;  // -1 is below every key
+      const Keys last_keys = (foot_keys + high) | ~inside;
       if (!cursor) {
-        cursor = std::lower_bound(keys, keys + fine_count_, key);
+        cursor =
+            std::lower_bound(keys, keys + fine_count_, int64_t{first_keys[std::countr_zero(bits(inside))]});
       }
-      cursor = advance(cursor, key);
-      // The slot is always written, and kept only if the column holds a site.
-      probes[count] = {.coarse = int32_t(rank),
-                       .fine = int32_t(cursor - keys),
-                       .foot_key = key - (low - foot),
-                       .last_key = key + (high - low)};
-      count += *cursor <= key + (high - low);
+      const Keys ranks = advance(cursor, first_keys);
+      PK_UNROLL
+      for (int lane = 0; lane < kLanes<int64_t>; ++lane) {
+        // The slot is always written, and kept only if the column holds a site.
+        probes[count] = {.next = {.fine = int32_t(ranks[lane]), .coarse = int32_t(begin + first + lane)},
+                         .foot_key = foot_keys[lane],
+                         .last_key = last_keys[lane]};
+        count += keys[ranks[lane]] <= last_keys[lane];
+      }
     }
     return count;
   }
 
-  // Moves the cursor to the first key that is not below `key`.
-  PK_INLINE static const int64_t* advance(const int64_t* cursor, int64_t key) {
-    while (cursor[kLookAhead - 1] < key) {
-      cursor += kLookAhead;
+  // The rank of the first key that is not below each of those wanted. The cursor stops short of the highest.
+  PK_INLINE Vec<int64_t> advance(const int64_t*& cursor, Vec<int64_t> wanted) const {
+    Vec<int64_t> ranks = splat<int64_t>(cursor - keys_.get());
+    for (;; cursor += kLookAhead) {
+      PK_UNROLL
+      for (int at = 0; at < kLookAhead; ++at) {
+        ranks -= cursor[at] < wanted;  // true is -1
+      }
+      if (!bits(cursor[kLookAhead - 1] < wanted)) {
+        return ranks;
+      }
     }
-    uint32_t below = 0;
-    PK_UNROLL
-    for (int at = 0; at < kLookAhead; at += kLanes<int64_t>) {
-      below |= bits(load(cursor + at) < key) << at;
+  }
+
+  // Moves each probe past the fine sites that are `step` above its foot, and calls `add(those hits)`.
+  template <class Add>
+  PK_INLINE void climb(std::span<Probe> probes, int64_t step, const Add& add) const {
+    const int64_t* keys = keys_.get();
+    const auto is_hit = [=](const Probe& probe) {
+      const int64_t key = keys[probe.next.fine];
+      return (key == probe.foot_key + step) & (key <= probe.last_key);
+    };
+    Hit hits[kSitesPerTask];
+    size_t count = 0;
+    if (!fine_repeats_) {
+      for (Probe& probe : probes) {
+        const bool hit = is_hit(probe);
+        hits[count] = probe.next;
+        count += hit;
+        probe.next.fine += hit;
+      }
+      return add(Hits(hits, count));
     }
-    return cursor + __builtin_ctz(~below);
+    for (Probe& probe : probes) {
+      for (; is_hit(probe); probe.next.fine = next_to_pair(probe.next.fine)) {
+        if (count == kSitesPerTask) {
+          add(Hits(hits, count));
+          count = 0;
+        }
+        hits[count] = probe.next;
+        ++count;
+      }
+    }
+    add(Hits(hits, count));
+  }
+
+  // Of equal source sites only the first is read. Padding makes long runs of them, so it bisects past those.
+  PK_INLINE int32_t next_to_pair(int32_t fine) const {
+    const int64_t* keys = keys_.get();
+    if (!args_.transposed && keys[fine + 1] == keys[fine]) [[unlikely]] {
+      return std::upper_bound(keys + fine, keys + fine_count_, keys[fine]) - keys;
+    }
+    return fine + 1;
   }
 
   const KernelMapArgs& args_;
   int64_t fine_count_;
   SiteBox box_;
   Buffer<int64_t> keys_;  // of the fine sites, then keys that stop any cursor
-  bool fine_repeats_ = false;
+  std::atomic<bool> fine_repeats_ = false;
 };
 
 // The pairs' fine ranks, their coarse ranks, and where each tap's pairs start.
@@ -179,22 +257,22 @@ std::tuple<Tensor, Tensor, Tensor> kernel_map(Tensor fine, Tensor coarse, Tensor
 
   const int64_t coarse_count = args.coarse.size(0);
   const int64_t tasks = ceil_divide(coarse_count, kSitesPerTask);
-  std::vector<std::optional<std::vector<Hit>>> kept(tasks);
+  using HitsOfTap = std::pair<int32_t, std::vector<Hit>>;
+  std::vector<std::optional<std::vector<HitsOfTap>>> kept(tasks);
   std::vector<int64_t> cursors(tasks * searched);  // each task's hits per tap, then where they go
   std::atomic<int64_t> total = 0;
   parallel_ranges(coarse_count, kSitesPerTask, [&](int64_t begin, int64_t end) {
     const int64_t task = begin / kSitesPerTask;
     int64_t* counts = cursors.data() + task * searched;
     if (total + (end - begin) * searched <= kKeptHits) {
-      std::vector<Hit>& hits = kept[task].emplace();
-      hits.reserve(4 * (end - begin));
-      merger.find(begin, end, columns, [&](const Hit& hit) { hits.push_back(hit); });
-      for (const Hit& hit : hits) {
-        ++counts[hit.tap];
-      }
-    } else {
-      merger.find(begin, end, columns, [=](const Hit& hit) { ++counts[hit.tap]; });
+      kept[task].emplace();
     }
+    merger.find(begin, end, columns, [&](int32_t tap, Hits hits) {
+      counts[tap] += hits.size();
+      if (kept[task] && !hits.empty()) {
+        kept[task]->emplace_back(tap, std::vector(hits.begin(), hits.end()));
+      }
+    });
     const int64_t mirror_images = std::accumulate(counts, counts + taps - searched, int64_t{0});
     const int64_t found = std::accumulate(counts, counts + searched, mirror_images);
     require_pairs(total.fetch_add(found) + found);
@@ -224,23 +302,26 @@ std::tuple<Tensor, Tensor, Tensor> kernel_map(Tensor fine, Tensor coarse, Tensor
   int32_t* to_coarse = writable(coarse_ranks);
   parallel_ranges(coarse_count, kSitesPerTask, [&](int64_t begin, int64_t end) {
     const int64_t task = begin / kSitesPerTask;
-    const auto write = [&](const Hit& hit) {
-      int64_t& cursor = cursors[task * searched + hit.tap];
-      const int64_t at = cursor;
-      ++cursor;
-      to_fine[at] = hit.fine;
-      to_coarse[at] = hit.coarse;
+    const auto write_at = [=](int64_t first, Hits hits, int32_t* firsts, int32_t* seconds) {
+      for (size_t at = 0; at < hits.size(); ++at) {
+        firsts[first + at] = hits[at].fine;
+        seconds[first + at] = hits[at].coarse;
+      }
+    };
+    const auto write = [&](int32_t tap, Hits hits) {
+      int64_t& cursor = cursors[task * searched + tap];
+      write_at(cursor, hits, to_fine, to_coarse);
+      if (tap < taps - searched) {
+        write_at(starts[taps - 1 - tap] + (cursor - starts[tap]), hits, to_coarse, to_fine);
+      }
+      cursor += hits.size();
     };
     if (!kept[task]) {
       return merger.find(begin, end, columns, write);
     }
-    for (const Hit& hit : *kept[task]) {
-      write(hit);
+    for (const auto& [tap, hits] : *kept[task]) {
+      write(tap, hits);
     }
-  });
-  parallel_tasks(taps - searched, [&](int64_t tap) {
-    std::copy(to_fine + starts[tap], to_fine + starts[tap + 1], to_coarse + starts[taps - 1 - tap]);
-    std::copy(to_coarse + starts[tap], to_coarse + starts[tap + 1], to_fine + starts[taps - 1 - tap]);
   });
   return {fine_ranks.tensor(), coarse_ranks.tensor(), tap_starts.tensor()};
 }

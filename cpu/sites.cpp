@@ -42,33 +42,55 @@ std::tuple<Tensor, Tensor, Tensor> sort_sites(Tensor coords, Corners /*box*/) {
   return {sorted.tensor(), rows.tensor(), duplicates.tensor()};
 }
 
-Tensor reach_sites(Tensor coords, Tensor offsets, std::vector<int64_t> up, std::vector<int64_t> down,
-                   bool exact, Corners /*box*/) {
-  const ReachArgs args(coords, offsets, up, down, exact);
-  const Buffer<Site> reached(args.rows * args.taps);
+// Returns how many sites these rows reach.
+int64_t list_reached(const ReachArgs& args, int64_t begin, int64_t end, Site* reached) {
   const Reach reach = args.reach;
+  const Site* sites = args.sites.cpu_data();
+  const int32_t* offsets = args.offsets.cpu_data();
   int64_t count = 0;
   bool overflow = false;
-  for (int64_t row = 0; row < args.rows; ++row) {
+  for (int64_t row = begin; row < end; ++row) {
     for (int64_t tap = 0; tap < args.taps; ++tap) {
-      count += reach.apply(args.sites.cpu_data()[row], args.offsets.cpu_data() + 3 * tap, reached[count],
-                           overflow);
+      count += reach.apply(sites[row], offsets + 3 * tap, reached[count], overflow);
     }
   }
   if (overflow) {
     args.fail_overflow();
   }
+  return count;
+}
+
+Tensor reach_sites(Tensor coords, Tensor offsets, std::vector<int64_t> up, std::vector<int64_t> down,
+                   bool exact, Corners /*box*/) {
+  const ReachArgs args(coords, offsets, up, down, exact);
+  const Buffer<Site> reached(args.rows * args.taps);
+  // Each task lists its sites at the start of its own stretch, and the lists are then closed up.
+  const int64_t grain = grain_for(4 * args.taps);
+  std::vector<int64_t> found(ceil_divide(args.rows, grain));
+  parallel_ranges(args.rows, grain, [&](int64_t begin, int64_t end) {
+    found[begin / grain] = list_reached(args, begin, end, &reached[begin * args.taps]);
+  });
+  int64_t count = 0;
+  for (size_t task = 0; task < found.size(); ++task) {
+    if (const int64_t first = task * grain * args.taps; first != count) {
+      std::copy(&reached[first], &reached[first + found[task]], &reached[count]);
+    }
+    count += found[task];
+  }
   const SiteBox box = bounding_box(reached.get(), count);
   box.validate(args.op);
 
   const SiteOrder order(reached.get(), count, box);
-  const auto distinct = output_sites(args, order.count_distinct());
+  const std::vector<SiteOrder::Part> parts = order.split();
+  const auto distinct = output_sites(args, parts.back().distinct_before);
   Site* sites = writable(distinct);
-  int64_t at = -1;
-  for (int64_t rank = 0; rank < count; ++rank) {
-    at += !order.repeats_previous(rank);
-    sites[at] = order.site(rank);
-  }
+  parallel_tasks(parts.size() - 1, [&](int64_t index) {
+    int64_t at = parts[index].distinct_before - 1;
+    for (int64_t rank = parts[index].rank; rank < parts[index + 1].rank; ++rank) {
+      at += !order.repeats_previous(rank);
+      sites[at] = order.site(rank);
+    }
+  });
   return distinct.tensor();
 }
 
