@@ -1,6 +1,5 @@
 // Voxelisation: find each point's cell, radix-sort the cells, and number the runs.
 #include <atomic>
-#include <bit>
 
 #include "args/voxelize.h"
 #include "runtime/batch.h"
@@ -13,7 +12,8 @@ namespace {
 
 constexpr int32_t kNoVoxel = -1;  // as a batch id, it sorts non-finite points ahead of all others
 
-constexpr int kBatch = 256;  // points whose cells are found in one vector loop
+constexpr int kBatch = 256;      // points whose cells are found in one vector loop
+constexpr int kRanksAhead = 32;  // whose rows are prefetched
 
 // Returns the box of the finite points, and whether there are others.
 template <class T>
@@ -26,8 +26,8 @@ std::pair<SiteBox, bool> find_cells(const VoxelizeArgs<T>& args, int64_t begin, 
     size[at] = args.grid.size.at[at % 3];
   }
   const int64_t* batch = args.batch.cpu_data();
-  auto lo = std::bit_cast<Vec<int32_t, 4>>(SiteBox().lo);
-  auto hi = std::bit_cast<Vec<int32_t, 4>>(SiteBox().hi);
+  Vec<int32_t, 4> lo = Vec<int32_t, 4>{} + INT32_MAX;
+  Vec<int32_t, 4> hi = Vec<int32_t, 4>{} + INT32_MIN;
   bool skipped = false;
   for (int64_t first = begin; first < end; first += kBatch) {
     const int count = min<int64_t>(kBatch, end - first);
@@ -58,7 +58,8 @@ std::pair<SiteBox, bool> find_cells(const VoxelizeArgs<T>& args, int64_t begin, 
       std::memcpy(&sites[first + at], &site, sizeof site);
     }
   }
-  return {{std::bit_cast<Site>(lo), std::bit_cast<Site>(hi)}, skipped};
+  // Lane by lane: with a cast, GCC would keep the bounds in memory all through the loop.
+  return {{.lo = {{lo[0], lo[1], lo[2], lo[3]}}, .hi = {{hi[0], hi[1], hi[2], hi[3]}}}, skipped};
 }
 
 // Returns the box of all sites, and how many points have no voxel. Those share one site, which sorts first.
@@ -122,6 +123,7 @@ Voxels voxelize(Tensor points, OptionalTensor batch, std::vector<double> size, s
       // Without a branch on where runs end: each voxel's size first holds the rank at which it ends.
       int64_t current = first_voxel - 1;
       for (int64_t rank = begin; rank < end; ++rank) {
+        prefetch(voxel_of + order.row(min(rank + kRanksAhead, end - 1)));
         current += !order.repeats_previous(rank);
         voxel_of[order.row(rank)] = current;
         sizes[current] = rank + 1;
