@@ -1,7 +1,7 @@
 // Gathering and grouping: plain copies, so one kernel serves every dtype of a width.
 #include "args/gather.h"
+#include "runtime/channel_block.h"
 #include "runtime/indices.h"
-#include "runtime/simd.h"
 
 PK_ISA_BEGIN
 namespace {
@@ -23,9 +23,32 @@ void gather_channels(const T* features, int64_t points, const int64_t* idx, int6
   }
 }
 
+// It does if points are read several times over, and channels fill the vectors and give every thread a task.
+bool pays_to_transpose(const GatherArgs& args) {
+  return args.queries * args.neighbours >= 4 * args.points &&
+         args.clouds * (args.channels / kLanes<float>) >= available_threads();
+}
+
+// Transposed, a point's channels take one load. Float lanes move any 32 bits unchanged.
+void gather_transposed(const GatherArgs& args, const float* features, float* out) {
+  const int64_t count = args.queries * args.neighbours;
+  for_each_channel_block<float>(args, [&](int64_t cloud, int64_t channel) {
+    const Buffer<float> table = ChannelBlock(args, cloud, channel, features, args.points).transposed();
+    ChannelBlock(args, cloud, channel, out, count)
+        .write([idx = args.idx.cpu_data() + cloud * count, from = table.get()](int64_t at) {
+          return idx[at] < 0 ? Vec<float>{} : load(from + idx[at] * kLanes<float>);
+        });
+  });
+}
+
 template <class T>
 void gather_dense(const GatherArgs& args, const T* features, T* out) {
   const int64_t count = args.queries * args.neighbours;
+  if constexpr (sizeof(T) == sizeof(float)) {
+    if (pays_to_transpose(args)) {
+      return gather_transposed(args, reinterpret_cast<const float*>(features), reinterpret_cast<float*>(out));
+    }
+  }
   const int64_t blocks = ceil_divide(args.channels, kChannelsAtOnce);
   const int64_t stretches = ceil_divide(count, kIndicesPerTask);
   parallel_ranges(args.clouds * blocks * stretches, grain_for(count), [&](int64_t begin, int64_t end) {

@@ -3,74 +3,18 @@
 // Vectors always run along channels. Packed features lie that way already. Dense ones are transposed a
 // vector's worth of channels at a time, so that each neighbour costs one load rather than one per channel.
 #include "args/interpolate.h"
-#include "runtime/convert.h"
+
+#include <array>
+#include <map>
+
+#include "runtime/channel_block.h"
 #include "runtime/indices.h"
 
 PK_ISA_BEGIN
 namespace {
 
-// Up to one vector of channels from one dense cloud, a [channels, rows] matrix.
-template <class T>
-struct ChannelBlock {
-  using Acc = acc_t<std::remove_const_t<T>>;
-  static constexpr int kWidth = kLanes<Acc>;
-
-  ChannelBlock(const IndexedArgs& args, int64_t cloud, int64_t channel, T* features, int64_t rows)
-      : planes(features + (cloud * args.channels + channel) * rows),
-        channels(min<int64_t>(kWidth, args.channels - channel)),
-        rows(rows) {}
-
-  // Calls `visit(row, its channels)` for every row.
-  template <class Visit>
-  PK_INLINE void read(const Visit& visit) const {
-    for (int64_t first = 0; first < rows; first += kWidth) {
-      Vec<Acc> square[kWidth];
-      PK_UNROLL
-      for (int c = 0; c < kWidth; ++c) {
-        square[c] = c < channels ? load_wide(planes + c * rows + first, rows - first) : Vec<Acc>{};
-      }
-      transpose(square);
-      for (int64_t row = first; row < min(rows, first + kWidth); ++row) {
-        visit(row, square[row - first]);
-      }
-    }
-  }
-
-  // Sets every row to `channels_of(row)`.
-  template <class ChannelsOf>
-  PK_INLINE void write(const ChannelsOf& channels_of) const {
-    for (int64_t first = 0; first < rows; first += kWidth) {
-      Vec<Acc> square[kWidth];
-      for (int at = 0; at < kWidth; ++at) {
-        square[at] = first + at < rows ? channels_of(first + at) : Vec<Acc>{};
-      }
-      transpose(square);
-      PK_UNROLL
-      for (int c = 0; c < kWidth; ++c) {
-        if (c < channels) {
-          store_narrow(planes + c * rows + first, square[c], rows - first);
-        }
-      }
-    }
-  }
-
-  Buffer<Acc> transposed() const {
-    Buffer<Acc> table(rows * kWidth);
-    read([to = table.get()](int64_t row, Vec<Acc> values) { store(to + row * kWidth, values); });
-    return table;
-  }
-
-  T* planes;
-  int64_t channels;
-  int64_t rows;
-};
-
-template <class T, class Body>
-void for_each_channel_block(const IndexedArgs& args, const Body& body) {
-  const int64_t blocks = ceil_divide(args.channels, kLanes<acc_t<T>>);
-  parallel_tasks(args.clouds * blocks,
-                 [&](int64_t task) { body(task / blocks, task % blocks * kLanes<acc_t<T>>); });
-}
+// One running float32 sum of a million terms can be off by a percent, so a point's terms are added in blocks.
+constexpr int kTermsPerBlock = 1024;
 
 // The weighted sum of `channels_of(row)` over one query's neighbours.
 template <class Acc, class ChannelsOf>
@@ -119,6 +63,46 @@ void run(const InterpolateArgs<T>& args) {
   });
 }
 
+// A vector of sums for each point, to which terms come in any order of points.
+template <class Acc>
+class PointSums {
+ public:
+  explicit PointSums(int64_t points) : blocks_(points * kLanes<Acc>), terms_(points) {
+    std::fill_n(blocks_.get(), points * kLanes<Acc>, Acc{0});
+  }
+
+  PK_INLINE void add(int64_t point, Vec<Acc> value, Acc weight) {
+    Acc* block = &blocks_[point * kLanes<Acc>];
+    store(block, multiply_add(value, splat(weight), load(block)));
+    ++terms_[point];
+    if (terms_[point] % kTermsPerBlock == 0) [[unlikely]] {
+      end_block(point);
+    }
+  }
+
+  // Returns the sums, point after point.
+  const Acc* finish() {
+    for (const auto& [point, earlier] : earlier_blocks_) {
+      Acc* block = &blocks_[point * kLanes<Acc>];
+      store(block, load(earlier.data()) + load(block));
+    }
+    return blocks_.get();
+  }
+
+ private:
+  [[gnu::noinline]] void end_block(int64_t point) {
+    Acc* block = &blocks_[point * kLanes<Acc>];
+    Acc* earlier = earlier_blocks_[point].data();
+    store(earlier, load(earlier) + load(block));
+    store(block, Vec<Acc>{});
+  }
+
+  Buffer<Acc> blocks_;           // the sum of each point's latest block
+  std::vector<uint16_t> terms_;  // how many it has had, which may wrap
+  std::map<int64_t, std::array<Acc, kLanes<Acc>>>
+      earlier_blocks_;  // summed, for the few points that have any
+};
+
 template <class T>
 void run(const SpreadArgs<T>& args) {
   using Acc = acc_t<T>;
@@ -130,38 +114,41 @@ void run(const SpreadArgs<T>& args) {
   T* out = writable(args.out);
   if (args.dense) {
     return for_each_channel_block<T>(args, [&](int64_t cloud, int64_t channel) {
-      const Buffer<Acc> table(args.points * kLanes<Acc>);
-      Acc* sums = table.get();
-      std::fill_n(sums, args.points * kLanes<Acc>, Acc{0});
+      PointSums<Acc> sums(args.points);
       ChannelBlock(args, cloud, channel, values, args.queries)
-          .read([=, first = cloud * args.queries](int64_t query, Vec<Acc> value) {
+          .read([=, &sums, first = cloud * args.queries](int64_t query, Vec<Acc> value) {
             const int64_t begin = (first + query) * neighbours;
             for (int64_t at = begin; at < begin + neighbours; ++at) {
-              if (idx[at] < 0) {
-                continue;
+              if (idx[at] >= 0) {
+                sums.add(idx[at], value, weight ? weight[at] : Acc{1});
               }
-              Acc* sum = sums + idx[at] * kLanes<Acc>;
-              store(sum, weight ? multiply_add(value, splat(weight[at]), load(sum)) : value + load(sum));
             }
           });
-      ChannelBlock(args, cloud, channel, out, args.points).write([=](int64_t row) {
-        return load(sums + row * kLanes<Acc>);
+      ChannelBlock(args, cloud, channel, out, args.points).write([from = sums.finish()](int64_t row) {
+        return load(from + row * kLanes<Acc>);
       });
     });
   }
   const InvertedIndex users(idx, args.idx.numel(), args.points);
   const int64_t grain = grain_for(channels * (1 + args.idx.numel() / (1 + args.points)));
   parallel_ranges(args.points, grain, [&](int64_t begin, int64_t end) {
-    const Buffer<Acc> sum(round_up(channels, kLanes<Acc>));
+    const int64_t pitch = round_up(channels, kLanes<Acc>);
+    const Buffer<Acc> block(pitch);
+    const Buffer<Acc> sum(pitch);
+    std::fill_n(block.get(), pitch, Acc{0});
     for (int64_t row = begin; row < end; ++row) {
-      for (int64_t c = 0; c < channels; c += kLanes<Acc>) {
-        store(&sum[c], Vec<Acc>{});
-      }
-      for (const int64_t at : users[row]) {
-        const T* value = values + (neighbours == 1 ? at : at / neighbours) * channels;
-        const Vec<Acc> share = splat(weight ? weight[at] : Acc{1});
+      const std::span<const int64_t> terms = users[row];
+      for (size_t first = 0; first == 0 || first < terms.size(); first += kTermsPerBlock) {
+        for (const int64_t at : terms.subspan(first, min<size_t>(kTermsPerBlock, terms.size() - first))) {
+          const T* value = values + (neighbours == 1 ? at : at / neighbours) * channels;
+          const Vec<Acc> share = splat(weight ? weight[at] : Acc{1});
+          for (int64_t c = 0; c < channels; c += kLanes<Acc>) {
+            store(&block[c], multiply_add(load_wide(value + c, channels - c), share, load(&block[c])));
+          }
+        }
         for (int64_t c = 0; c < channels; c += kLanes<Acc>) {
-          store(&sum[c], multiply_add(load_wide(value + c, channels - c), share, load(&sum[c])));
+          store(&sum[c], first == 0 ? load(&block[c]) : load(&sum[c]) + load(&block[c]));
+          store(&block[c], Vec<Acc>{});
         }
       }
       narrow_row(sum.get(), channels, out + row * channels);
