@@ -7,6 +7,7 @@ then all its picks are. That is quick to test, and usually spares the search.
 
 from typing import Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,11 +16,25 @@ from ..._core.dtypes import widen_positions
 from ...ops.batch import Batch, offsets_from_counts
 from ...ops.sampling import furthest_point_sample
 from ...ops.search import knn
-from .shortcuts import surely
+from .shortcuts import can_look_at
 
 
-def _coincidences(points: Tensor, others: Tensor) -> Tensor:
-    return ((points - others).square_().sum(-1) == 0).sum()
+def _surely_all_new(points: Tensor, picks: Tensor, taken: Tensor | None = None) -> bool:
+    """For dense picks, or packed ones and each cloud's count. It uses NumPy, whose small calls cost less."""
+    if not can_look_at(picks) or type(points.detach()) is not Tensor:  # a subclass may have no array
+        return False
+    positions, rows = points.numpy(force=True), picks.numpy()
+    if rows.min() < 0:
+        return False
+    if taken is None:
+        picked = np.stack([cloud.take(own, 0) for cloud, own in zip(positions, rows, strict=True)])
+        last, clouds = picked[:, -1:], len(rows)
+    else:
+        picked, counts = positions.take(rows, 0), taken.numpy()
+        last, clouds = picked[counts.cumsum() - 1].repeat(counts, 0), np.count_nonzero(counts)
+    with np.errstate(all="ignore"):
+        gaps = picked - last
+        return bool(np.count_nonzero(np.einsum("...i,...i", gaps, gaps) == 0) == clouds)
 
 
 def _lie_on_earlier_ones(picked: Tensor, ids: Tensor | None = None) -> Tensor:
@@ -34,12 +49,8 @@ def sample_dense(check: Checker, points: Tensor, npoint: int, start: Tensor | in
     if rows == 0 < npoint * clouds:
         raise check.error(f"cannot take {npoint} picks from clouds with no points")
     picks = furthest_point_sample(points, min(npoint, rows), start=start)
-    picked = points.gather(1, picks.clamp(min=0)[..., None].expand(-1, -1, dims))
-
-    def all_are_new(picks: Tensor) -> Tensor:
-        return (picks.amin() >= 0) & (_coincidences(picked, picked[:, -1:]) == clouds)
-
-    if not surely(picks, all_are_new):
+    if not _surely_all_new(points, picks):
+        picked = points.gather(1, picks.clamp(min=0)[..., None].expand(-1, -1, dims))
         picks = picks.masked_fill(_lie_on_earlier_ones(picked), -1)
     if not torch.compiler.is_exporting() and npoint <= rows:  # a graph must serve smaller clouds too
         return picks
@@ -54,14 +65,9 @@ def sample_packed(
     sizes = clouds.counts()
     taken = torch.minimum(counts, sizes)
     picks = furthest_point_sample(points, taken, batch=clouds, start=start)  # type: ignore[arg-type]
-    picked = points.index_select(0, picks.clamp(min=0))
-
-    def all_are_new(picks: Tensor) -> Tensor:
-        last = picked[taken.cumsum(0) - 1].repeat_interleave(taken, dim=0, output_size=picks.shape[0])
-        return (picks.amin() >= 0) & (_coincidences(picked, last) == taken.count_nonzero())
-
-    if surely(picks, all_are_new) and torch.equal(taken, counts):
+    if _surely_all_new(points, picks, taken) and torch.equal(taken, counts):
         return picks
+    picked = points.index_select(0, picks.clamp(min=0))
     ids = torch.repeat_interleave(taken, output_size=picks.shape[0])
     first_rows = clouds.offsets()[:-1].masked_fill(sizes == 0, -1)
     picks = torch.where((picks < 0) | _lie_on_earlier_ones(picked, ids), first_rows[ids], picks)
