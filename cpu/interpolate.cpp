@@ -63,45 +63,71 @@ void run(const InterpolateArgs<T>& args) {
   });
 }
 
-// A vector of sums for each point, to which terms come in any order of points.
+// The positions among one cloud's indices at which some point's block is full, and then one that none has.
+std::vector<int64_t> find_block_ends(const IndexedArgs& args, int64_t cloud) {
+  const int64_t* idx = args.idx.cpu_data();
+  const int64_t count = args.queries * args.neighbours;
+  std::vector<uint16_t> terms(args.points);  // which may wrap
+  std::vector<int64_t> ends;
+  for (int64_t at = cloud * count; at < (cloud + 1) * count; ++at) {
+    if (idx[at] >= 0) {
+      ++terms[idx[at]];
+      if (terms[idx[at]] % kTermsPerBlock == 0) {
+        ends.push_back(at);
+      }
+    }
+  }
+  ends.push_back(-1);
+  return ends;
+}
+
+// The sums of the full blocks, for the few points that have any.
 template <class Acc>
-class PointSums {
+class FullBlocks {
  public:
-  explicit PointSums(int64_t points) : blocks_(points * kLanes<Acc>), terms_(points) {
-    std::fill_n(blocks_.get(), points * kLanes<Acc>, Acc{0});
-  }
-
-  PK_INLINE void add(int64_t point, Vec<Acc> value, Acc weight) {
-    Acc* block = &blocks_[point * kLanes<Acc>];
-    store(block, multiply_add(value, splat(weight), load(block)));
-    ++terms_[point];
-    if (terms_[point] % kTermsPerBlock == 0) [[unlikely]] {
-      end_block(point);
-    }
-  }
-
-  // Returns the sums, point after point.
-  const Acc* finish() {
-    for (const auto& [point, earlier] : earlier_blocks_) {
-      Acc* block = &blocks_[point * kLanes<Acc>];
-      store(block, load(earlier.data()) + load(block));
-    }
-    return blocks_.get();
-  }
-
- private:
-  [[gnu::noinline]] void end_block(int64_t point) {
-    Acc* block = &blocks_[point * kLanes<Acc>];
-    Acc* earlier = earlier_blocks_[point].data();
-    store(earlier, load(earlier) + load(block));
+  [[gnu::noinline]] void take(int64_t point, Acc* block) {
+    Acc* sum = sums_[point].data();
+    store(sum, load(sum) + load(block));
     store(block, Vec<Acc>{});
   }
 
-  Buffer<Acc> blocks_;           // the sum of each point's latest block
-  std::vector<uint16_t> terms_;  // how many it has had, which may wrap
-  std::map<int64_t, std::array<Acc, kLanes<Acc>>>
-      earlier_blocks_;  // summed, for the few points that have any
+  void add_to(Acc* last_blocks) const {
+    for (const auto& [point, sum] : sums_) {
+      Acc* block = last_blocks + point * kLanes<Acc>;
+      store(block, load(sum.data()) + load(block));
+    }
+  }
+
+ private:
+  std::map<int64_t, std::array<Acc, kLanes<Acc>>> sums_;
 };
+
+// Adds one dense cloud's terms to their points' sums, and calls `after(its position)` after each.
+template <class T, class After>
+void add_terms(const SpreadArgs<T>& args, int64_t cloud, ChannelBlock<const T> values, acc_t<T>* sums,
+               const After& after) {
+  using Acc = acc_t<T>;
+  const int64_t* idx = args.idx.cpu_data();
+  const Acc* weight = args.weight.cpu_data();
+  const int64_t neighbours = args.neighbours;
+  const int64_t first = cloud * args.queries;
+  const auto add = [=](int64_t at, Vec<Acc> value, Acc share) {
+    if (idx[at] >= 0) {
+      Acc* sum = sums + idx[at] * kLanes<Acc>;
+      store(sum, multiply_add(value, splat(share), load(sum)));
+      after(at);
+    }
+  };
+  if (!weight && neighbours == 1) {  // the gradient of gathering
+    return values.read([=](int64_t query, Vec<Acc> value) { add(first + query, value, 1); });
+  }
+  values.read([=](int64_t query, Vec<Acc> value) {
+    const int64_t begin = (first + query) * neighbours;
+    for (int64_t at = begin; at < begin + neighbours; ++at) {
+      add(at, value, weight ? weight[at] : 1);
+    }
+  });
+}
 
 template <class T>
 void run(const SpreadArgs<T>& args) {
@@ -113,19 +139,28 @@ void run(const SpreadArgs<T>& args) {
   const T* values = args.values.cpu_data();
   T* out = writable(args.out);
   if (args.dense) {
+    std::vector<std::vector<int64_t>> block_ends(args.clouds);
+    parallel_tasks(args.clouds, [&](int64_t cloud) { block_ends[cloud] = find_block_ends(args, cloud); });
     return for_each_channel_block<T>(args, [&](int64_t cloud, int64_t channel) {
-      PointSums<Acc> sums(args.points);
-      ChannelBlock(args, cloud, channel, values, args.queries)
-          .read([=, &sums, first = cloud * args.queries](int64_t query, Vec<Acc> value) {
-            const int64_t begin = (first + query) * neighbours;
-            for (int64_t at = begin; at < begin + neighbours; ++at) {
-              if (idx[at] >= 0) {
-                sums.add(idx[at], value, weight ? weight[at] : Acc{1});
-              }
-            }
-          });
-      ChannelBlock(args, cloud, channel, out, args.points).write([from = sums.finish()](int64_t row) {
-        return load(from + row * kLanes<Acc>);
+      const Buffer<Acc> table(args.points * kLanes<Acc>);
+      Acc* sums = table.get();
+      std::fill_n(sums, args.points * kLanes<Acc>, Acc{0});
+      const ChannelBlock terms(args, cloud, channel, values, args.queries);
+      if (block_ends[cloud].size() == 1) {
+        add_terms(args, cloud, terms, sums, [](int64_t) {});
+      } else {
+        FullBlocks<Acc> full;
+        const int64_t* block_end = block_ends[cloud].data();
+        add_terms(args, cloud, terms, sums, [&](int64_t at) {
+          if (at == *block_end) [[unlikely]] {
+            full.take(idx[at], sums + idx[at] * kLanes<Acc>);
+            ++block_end;
+          }
+        });
+        full.add_to(sums);
+      }
+      ChannelBlock(args, cloud, channel, out, args.points).write([=](int64_t row) {
+        return load(sums + row * kLanes<Acc>);
       });
     });
   }

@@ -143,15 +143,15 @@ void sort_into(uint64_t* keys, uint64_t* spare, int64_t count, int low, int high
   };
   // A bucket too large to balance against the others gets every thread.
   const int64_t fair_share = std::max(2 * kKeysPerThread, count / available_threads());
-  std::vector<int64_t> small;
+  std::vector<int64_t> others;
   for (int64_t bucket = 0; bucket < 1 << bits; ++bucket) {
     if (bounds[bucket + 1] - bounds[bucket] > fair_share) {
       sort_bucket(bucket);
     } else {
-      small.push_back(bucket);
+      others.push_back(bucket);
     }
   }
-  parallel_tasks(small.size(), [&](int64_t at) { sort_bucket(small[at]); });
+  parallel_tasks(others.size(), [&](int64_t at) { sort_bucket(others[at]); });
 }
 
 }  // namespace

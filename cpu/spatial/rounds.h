@@ -79,9 +79,9 @@ class RoundSampler {
       const auto hi = Points<T>::splat(node.box.hi);
       for (int64_t first = 0; first < size_; first += kLanes<T>) {
         const T* planes = &planes_[3 * first];
-        uint32_t near = bits(Points<T>::load(planes, kLanes<T>).distance_to(lo, hi) < node.distance);
-        for (; near; near &= near - 1) {
-          const T* x = planes + std::countr_zero(near);
+        uint32_t lanes = bits(Points<T>::load(planes, kLanes<T>).distance_to(lo, hi) < node.distance);
+        for (; lanes; lanes &= lanes - 1) {
+          const T* x = planes + std::countr_zero(lanes);
           const T at[3] = {x[0], x[kLanes<T>], x[2 * kLanes<T>]};
           visit(at);
         }
@@ -120,14 +120,14 @@ class RoundSampler {
       return update_leaf(index, picks);
     }
     Node& node = levels_[level][index];
-    PickList near(picks.size());
-    picks.for_each_near(node, [&](const T* at) { near.add(at); });
-    if (near.size() == 0) {
+    PickList nearby(picks.size());
+    picks.for_each_near(node, [&](const T* at) { nearby.add(at); });
+    if (nearby.size() == 0) {
       return;
     }
     node.distance = kSpent<T>;
     for (int64_t child = index * kFanOut; child < end_of_children(level, index); ++child) {
-      update(level - 1, child, near);
+      update(level - 1, child, nearby);
       node.distance = max(node.distance, levels_[level - 1][child].distance);
     }
   }

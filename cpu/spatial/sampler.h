@@ -34,7 +34,10 @@ class Sampler {
   }
 
   // Writes the positions of `count` picks, the first of which is `start`.
-  void sample(int64_t start, int64_t count, int64_t* picks) { pick_from(start, 0, count, picks); }
+  void sample(int64_t start, int64_t count, int64_t* picks) {
+    picks_.reserve(count);
+    pick_from(start, 0, count, picks);
+  }
 
   // Goes on from the earlier picks, until no point is as far from them all as `least`. Returns how many more.
   int64_t sample_down_to(T least, int64_t count, int64_t* picks) {
@@ -160,7 +163,7 @@ class Sampler {
     int64_t lowest = INT64_MAX;  // id * kLeafSize + position in the leaf. At first, all of them are tied.
     for (int at = 0; at < kLeafSize; ++at) {
       const int64_t own = int64_t{points[at].id} * kLeafSize + at;
-      lowest = min(lowest, leaf.distance[at] == largest[0] ? own : INT64_MAX);
+      lowest = min(lowest, !distances_ || leaf.distance[at] == largest[0] ? own : INT64_MAX);
     }
     set_child(0, index, Aabb<T>::around(points, points + kLeafSize),
               {largest, Position(first + lowest % kLeafSize)});
