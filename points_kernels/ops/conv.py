@@ -75,7 +75,7 @@ def _conv(features: Tensor, weight: Tensor, bias: Tensor | None, *wiring: Any) -
 
 
 @define(f"sparse_conv_weight_grad(Tensor features, Tensor grad, {_WIRING_SCHEMA}) -> Tensor")
-def _weight_grad(features: Tensor, grad: Tensor, *wiring: Any) -> Tensor:
+def weight_grad(features: Tensor, grad: Tensor, *wiring: Any) -> Tensor:
     pairs, groups, *_ = _Wiring.of(*wiring)
     shape = (pairs.tap_starts.shape[0] - 1, features.shape[1] // groups, grad.shape[1])
     return features.new_empty(shape, dtype=acc_dtype(features.dtype))
@@ -172,7 +172,7 @@ def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     grad, grad_weight = grad.contiguous(), None
     if needs_weight:  # first, so that remade features are freed before the other gradient is allocated
         features = Recipe(*kept, *ctx.recipe_settings).make() if len(kept) > 1 else kept[0]
-        grad_weight = _weight_grad(features, grad, *wiring.arguments()).view(weight.shape)
+        grad_weight = weight_grad(features, grad, *wiring.arguments()).view(weight.shape)
         del features
     grad_features = _input_grad(grad, weight.flatten(0, -3), wiring, packed) if needs_features else None
     grad_bias = grad.sum(0, dtype=acc_dtype(grad.dtype)) if needs_bias else None
@@ -220,7 +220,7 @@ class SparseConv(torch.autograd.Function):
         return total if of_weight is None else total + _conv(features, of_weight, None, *wiring)
 
 
-@derivative_of(_weight_grad)
+@derivative_of(weight_grad)
 class SparseConvWeightGrad(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -239,4 +239,4 @@ class SparseConvWeightGrad(torch.autograd.Function):
 
     @staticmethod
     def tangent(inputs: list[Any], tangents: list[Any], output: Tensor) -> Tensor:
-        return product_rule(_weight_grad, inputs, tangents)
+        return product_rule(weight_grad, inputs, tangents)

@@ -15,7 +15,7 @@ from .interpolate import check_indexed, feature_rows, spread
 
 @define("gather(Tensor features, Tensor idx, str caller, bool low_precision_atomics=False) -> Tensor")
 def gather(features: Tensor, idx: Tensor, caller: str, low_precision_atomics: bool = False) -> Tensor:
-    """`caller` only labels errors. `low_precision_atomics` is for the gradient's `spread`."""
+    """`caller` only labels errors. Stored programs pass `low_precision_atomics`, which does nothing."""
     if features.dim() == 3:
         return features.new_empty(*features.shape[:2], *idx.shape[1:])
     return features.new_empty(*idx.shape, features.shape[1])
@@ -25,7 +25,7 @@ def gather(features: Tensor, idx: Tensor, caller: str, low_precision_atomics: bo
 class Gather(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        features, idx, _, ctx.low_precision_atomics = inputs
+        features, idx, *_ = inputs
         ctx.save_for_backward(idx)
         ctx.rows = feature_rows(features)
 
@@ -35,10 +35,7 @@ class Gather(torch.autograd.Function):
         slots = idx.shape[-2] * idx.shape[-1]
         shape = (*grad.shape[:2], slots) if idx.dim() == 3 else (slots, grad.shape[2])
         idx = idx.reshape(*idx.shape[:-2], slots, 1)
-        summed = spread(
-            grad.reshape(shape), idx, None, ctx.rows, low_precision_atomics=ctx.low_precision_atomics
-        )
-        return summed, None, None, None
+        return spread(grad.reshape(shape), idx, None, ctx.rows), None, None, None
 
     @staticmethod
     def tangent(inputs: list[Any], tangents: list[Any], output: Tensor) -> Tensor:
@@ -90,6 +87,5 @@ def gather_operation(features: Tensor, idx: Tensor) -> Tensor:
     """
     check = Checker("gather_operation")
     idx = check_indexed(check, features, POSITIONS, idx, ("M",))
-    low_precision_atomics = True  # these indices seldom repeat, so the gradient adds as torch.gather's does
-    groups = gather(features, idx.unsqueeze(-1), check.op, low_precision_atomics)
+    groups = gather(features, idx.unsqueeze(-1), check.op)
     return groups.squeeze(3 if features.dim() == 3 else 1)

@@ -34,19 +34,13 @@ def interpolate(features: Tensor, idx: Tensor, weight: Tensor) -> Tensor:
 
 @define("spread(Tensor values, Tensor idx, Tensor? weight, SymInt size, bool ordered, bool narrow) -> Tensor")
 def _spread(values: Tensor, idx: Tensor, weight: Tensor | None, size: int, *modes: bool) -> Tensor:
-    """In the schema, `ordered` means deterministic, and `narrow` means low-precision atomics."""
+    """`ordered` means deterministic. Stored programs pass `narrow`, which does nothing."""
     return _with_rows(values, size)
 
 
-def spread(
-    values: Tensor, idx: Tensor, weight: Tensor | None, size: int, *, low_precision_atomics: bool = False
-) -> Tensor:
-    """A scatter-add of each query's weighted values into its neighbours' rows.
-
-    With `low_precision_atomics`, a GPU may add half values in their own dtype, rather than in float32.
-    """
-    deterministic = torch.are_deterministic_algorithms_enabled()
-    return _spread(values, idx, weight, size, deterministic, low_precision_atomics)
+def spread(values: Tensor, idx: Tensor, weight: Tensor | None, size: int) -> Tensor:
+    """A scatter-add of each query's weighted values into its neighbours' rows."""
+    return _spread(values, idx, weight, size, torch.are_deterministic_algorithms_enabled(), False)
 
 
 def spread_slots(values: Tensor, idx: Tensor, size: int) -> Tensor:

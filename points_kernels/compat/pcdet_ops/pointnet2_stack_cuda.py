@@ -58,7 +58,7 @@ def stack_farthest_point_sampling_wrapper(
     check.tensor("xyz", xyz, POSITIONS, ("N", 3))
     counts = check.indices("num_sampled_points", num_sampled_points, ("B",))
     picks = sample_packed(
-        check, xyz, counted_clouds(check, "xyz_batch_cnt", xyz_batch_cnt, xyz, len(counts)), counts
+        check, xyz, counted_clouds(check, "xyz_batch_cnt", xyz_batch_cnt, xyz, counts.shape[0]), counts
     )
     check.tensor("out", out, INDICES, picks.shape).copy_(picks)
 
@@ -78,7 +78,7 @@ def three_nn_wrapper(
     check.tensor("known", known, POSITIONS, ("M", 3))
     check.tensor("dist2", dist2, FLOATS, unknown.shape)
     check.tensor("idx", idx, INDICES, unknown.shape)
-    queries = Batch.from_counts(check, "unknown_batch_cnt", unknown_batch_cnt, len(unknown))
+    queries = Batch.from_counts(check, "unknown_batch_cnt", unknown_batch_cnt, unknown.shape[0])
     support = counted_clouds(check, "known_batch_cnt", known_batch_cnt, known, queries.size())
     nearest = search.nearest(check, search.check_search(check, known, unknown, support, queries, 3), 3)
     missing = nearest.idx < 0
@@ -91,7 +91,7 @@ def three_interpolate_wrapper(features: Tensor, idx: Tensor, weight: Tensor, out
     check = Checker("three_interpolate_wrapper")
     check.tensor("features", features, FLOATS, ("M", "C"))
     check.tensor("idx", idx, INDICES, ("N", 3))
-    check.tensor("out", out, FLOATS, (len(idx), features.shape[1]))
+    check.tensor("out", out, FLOATS, (idx.shape[0], features.shape[1]))
     out.copy_(three_interpolate(features, idx, weight))
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ...._core.checks import Checker
 from ...._core.dtypes import FLOATS, INDICES
-from ....ops.conv import _weight_grad, check_in_channels, sparse_conv
+from ....ops.conv import check_in_channels, sparse_conv, weight_grad
 from ....ops.gather import take_rows
 from ....ops.kernel_map import KernelMap
 from ....ops.scatter import scatter
@@ -134,7 +134,7 @@ class RowPairs(NamedTuple):
     def weight_grad(self, features: Tensor, grad: Tensor) -> Tensor:
         if not self.ascending:
             features, grad = self.at_sources(features), self.reversed().at_sources(grad)
-        return _weight_grad(features.to(grad.dtype), grad, *self._map().operands(), 1, False)
+        return weight_grad(features.to(grad.dtype), grad, *self._map().operands(), 1, False)
 
     def max_pool(self, features: Tensor) -> Tensor:
         """As in spconv 1.x, each maximum starts from zero."""
