@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from numpy.typing import DTypeLike
-from torch.utils.weak import WeakIdKeyDictionary
 
 from ._las_header import LasHeader
 from ._names import AXES, choose_fields, field_names, find_axes
@@ -37,10 +36,6 @@ class PcdHeader:
 
 Header = LasHeader | PlyHeader | PcdHeader
 
-# A DataLoader makes each named tuple anew from its items, so a header must be found again by its points.
-# `...` stands for a header that is not known, and `None` for a format that has none.
-HEADER_OF_POINTS = WeakIdKeyDictionary()
-
 
 class Pair(NamedTuple):
     xyz: torch.Tensor
@@ -62,12 +57,7 @@ class Scan(Pair):
         cls, xyz: torch.Tensor, fields: dict[str, torch.Tensor], header: Header | EllipsisType | None = ...
     ) -> "Scan":
         scan = super().__new__(cls, xyz, fields)
-        if isinstance(xyz, torch.Tensor):
-            if header is ...:
-                header = HEADER_OF_POINTS.get(xyz, ...)
-            elif HEADER_OF_POINTS.setdefault(xyz, header) != header:
-                HEADER_OF_POINTS[xyz] = ...
-        if header is not ...:
+        if header is not ...:  # a DataLoader makes a named tuple anew from its items, and `like=` must notice
             scan.header = header
         return scan
 
@@ -109,9 +99,8 @@ def stored_types(columns: Columns) -> dict[str, str]:
 
 def to_tensor(name: str, values: np.ndarray) -> torch.Tensor:
     check_fits_torch(name, values)
-    return torch.from_numpy(
-        np.array(values, torch_holds(values.dtype), order="C")
-    )  # lets go of a mapped file
+    copy = np.array(values, torch_holds(values.dtype), order="C")  # lets go of a mapped file
+    return torch.from_numpy(copy)
 
 
 def torch_holds(dtype: np.dtype) -> str:
@@ -123,9 +112,8 @@ def fits(values: np.ndarray, dtype: DTypeLike) -> bool:
     if values.dtype == dtype:
         return True
     stored = values.astype(dtype)
-    same = (stored == values) & (
-        stored.astype(values.dtype) == values
-    )  # the first compares large ints as floats
+    # The first test compares large integers as floats, so it is not enough.
+    same = (stored == values) & (stored.astype(values.dtype) == values)
     return bool(same.all() or (same | (np.isnan(stored) & np.isnan(values))).all())
 
 

@@ -199,21 +199,12 @@ def test_a_scan_is_a_pair_that_carries_its_header(tmp_path):
     assert torch.utils.data.default_collate([scan, scan]).xyz.shape == (2, 3, 3)
 
 
-@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-@pytest.mark.parametrize("workers", [0, 1])
-def test_a_data_loader_keeps_the_header(tmp_path, workers):
-    write_points(tmp_path / "a.las", XYZ)
-    scan = read_points(tmp_path / "a.las")
-    (loaded,) = torch.utils.data.DataLoader([scan], batch_size=None, num_workers=workers)
-    assert loaded is not scan and loaded.header == scan.header is not None
-
-
 def test_like_refuses_a_scan_that_lost_its_header(tmp_path):
     write_points(tmp_path / "a.las", XYZ)
     scan = read_points(tmp_path / "a.las")
-    scan._replace(header=None)  # the points alone no longer tell which header is meant
+    (loaded,) = torch.utils.data.DataLoader([scan], batch_size=None)
     moved = Scan(scan.xyz.clone(), scan.fields)
-    for lost in torch.utils.data.default_collate([scan]), moved, moved._replace(fields={}), Scan(*scan):
+    for lost in torch.utils.data.default_collate([scan]), moved, moved._replace(fields={}), loaded:
         with pytest.raises(ValueError, match=r"b\.las: like= has no header"):
             write_points(tmp_path / "b.las", *scan, like=lost)
     write_points(tmp_path / "b.las", *scan, like=Scan(*moved, scan.header))
