@@ -30,8 +30,9 @@ _FACTORIES = """
 """
 _TYPED = "BFloat16 Bool Byte Char Double Float Half Int Long Short"
 _NO_EFFECT = """
-    empty_cache init ipc_collect reset_max_memory_allocated reset_max_memory_cached reset_peak_memory_stats
-    set_device set_per_process_memory_fraction set_stream synchronize
+    empty_cache init ipc_collect reset_accumulated_memory_stats reset_max_memory_allocated
+    reset_max_memory_cached reset_peak_memory_stats set_device set_per_process_memory_fraction set_stream
+    synchronize
 """
 _ZERO = """
     current_device max_memory_allocated max_memory_cached max_memory_reserved memory_allocated memory_cached
@@ -133,7 +134,7 @@ def _cuda(
 def _place_tensors() -> None:
     for name in _FACTORIES.split():
         _wrap(torch, name, _with_device_keyword)
-    for name in ("new_empty", "new_full", "new_ones", "new_tensor", "new_zeros"):
+    for name in ("new", "new_empty", "new_empty_strided", "new_full", "new_ones", "new_tensor", "new_zeros"):
         _wrap(Tensor, name, _with_device_keyword)
     for name in ("fftfreq", "rfftfreq"):
         _wrap(torch.fft, name, _with_device_keyword)
@@ -201,25 +202,27 @@ def _count_gpus() -> int:
 
 
 @functools.cache
-def _is_asserted(code: CodeType, offset: int) -> bool:
-    """Whether an `assert` would fail at once, if the instruction at this offset gave False."""
+def _is_required(code: CodeType, offset: int) -> bool:
+    """Whether False from the instruction at this offset would lead straight to a `raise`, as in `assert`."""
     ignored = ("TO_BOOL", "NOT_TAKEN", "EXTENDED_ARG")
     steps = [step for step in dis.get_instructions(code) if step.opname not in ignored]
-
-    def first_from(offset: int) -> dis.Instruction:
-        return next((step for step in steps if step.offset >= offset), steps[-1])
-
-    jump = first_from(offset + 1)
+    jump = next(step for step in steps if step.offset > offset)
     if not jump.opname.endswith(("IF_FALSE", "IF_TRUE")):
         return False
-    if_false = first_from(jump.argval if jump.opname.endswith("IF_FALSE") else jump.offset + 1)
-    return if_false.opname in ("LOAD_ASSERTION_ERROR", "LOAD_COMMON_CONSTANT")
+    if_false = jump.argval if jump.opname.endswith("IF_FALSE") else jump.offset + 1
+    for step in steps:
+        if step.offset >= if_false:
+            if step.opname in ("LOAD_ASSERTION_ERROR", "RAISE_VARARGS"):
+                return True
+            if any(word in step.opname for word in ("JUMP", "RETURN", "YIELD", "FOR_ITER")):
+                break
+    return False
 
 
 def _is_cuda(tensor: Tensor) -> bool:
-    """Programs assert both `is_cuda` and its opposite. Where they branch on it, the CPU's branch is right."""
+    """Programs require both `is_cuda` and its opposite. Where they branch, the CPU's branch is right."""
     frame = _caller_in_program()
-    return frame is not None and _is_asserted(frame.f_code, frame.f_lasti)
+    return frame is not None and _is_required(frame.f_code, frame.f_lasti)
 
 
 class _Event(torch.cpu.Event):
@@ -233,9 +236,12 @@ class _Event(torch.cpu.Event):
         return (end.seconds - self.seconds) * 1000
 
 
-class _Stream(torch.cpu.Stream):
+class _Stream(nullcontext[Any], torch.cpu.Stream):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        pass
+        super().__init__(self)
+
+    def query(self) -> bool:
+        return True
 
     def synchronize(self) -> None:
         pass
@@ -243,6 +249,9 @@ class _Stream(torch.cpu.Stream):
 
 class _OnDevice(nullcontext[Any]):
     """A class of its own, since torch tests for instances of `torch.cuda.device`."""
+
+    def __init__(self, device: Any) -> None:
+        super().__init__()
 
 
 def _set_rng_state(state: Tensor, device: Any = None) -> None:
@@ -260,6 +269,7 @@ def _stand_in_for_the_gpu() -> None:
         "is_bf16_supported": True,
         "is_current_stream_capturing": False,
         "mem_get_info": (_GPU.total_memory, _GPU.total_memory),
+        "memory_summary": "",
         "stream": nullcontext(),
     }
     for name, answer in answers.items():
@@ -271,6 +281,7 @@ def _stand_in_for_the_gpu() -> None:
     _wrap(cuda, "get_device_properties", _tells_the_program(_GPU))
     _wrap(cuda, "is_available", lambda original: lambda: _caller_in_program() is not None)
     _wrap(cuda, "device_count", lambda original: lambda: _count_gpus() if _caller_in_program() else 0)
+    _wrap(cuda, "initial_seed", lambda original: lambda: torch.initial_seed())
     _wrap(cuda, "get_rng_state", lambda original: lambda device=None: torch.get_rng_state())
     _wrap(cuda, "get_rng_state_all", lambda original: lambda: [torch.get_rng_state()])
     _wrap(cuda, "set_rng_state", lambda original: _set_rng_state)
@@ -286,22 +297,44 @@ def _in_float32(op: Function, *args: Any, **kwargs: Any) -> Any:
 
 
 def _mix_precision() -> None:
+    is_enabled, dtype_of = torch.is_autocast_enabled, torch.get_autocast_dtype
+
+    def dtype_in_use(device_type: str = "cuda") -> torch.dtype:
+        """The two devices' defaults differ."""
+        return dtype_of("cpu" if device_type == "cuda" and is_enabled("cpu") else device_type)
+
+    def for_the_program(answer: Function) -> Callable[[Function], Function]:
+        # This is `torch.compiler.assume_constant_result`, less its slow import of the compiler.
+        vars(answer)["_dynamo_marked_constant"] = True
+
+        def wrapper_of(ask: Function) -> Function:
+            def call(*args: Any, **kwargs: Any) -> Any:
+                # The compiler cannot trace a look at the caller.
+                is_program = torch.compiler.is_dynamo_compiling() or _caller_in_program()
+                return (answer if is_program else ask)(*args, **kwargs)
+
+            return call
+
+        return wrapper_of
+
     def autocast_on_cpu(init: Function) -> Function:
         def call(self: Any, device_type: str, dtype: Any = None, *args: Any, **kwargs: Any) -> None:
             if dtype is None and device_type == "cuda":
-                dtype = torch.get_autocast_dtype("cuda")
+                dtype = dtype_in_use()
             if dtype == torch.float32:  # which is how programs turn it off on a GPU
                 return init(self, _on_cpu(device_type), enabled=False)
             return init(self, _on_cpu(device_type), dtype, *args, **kwargs)
 
         return call
 
-    def asks_the_cpu(ask: Function) -> Function:
-        return lambda device_type="cuda": ask(_on_cpu(device_type) if _caller_in_program() else device_type)
+    def is_in_use(device_type: str = "cuda") -> bool:
+        return is_enabled(_on_cpu(device_type))
 
     _wrap(torch.autocast, "__init__", autocast_on_cpu)
     _wrap(torch.amp.GradScaler, "__init__", _rewrites(device=lambda device: _on_cpu(device or "cuda")))
-    _wrap(torch, "is_autocast_enabled", asks_the_cpu)
+    _wrap(torch, "is_autocast_enabled", for_the_program(is_in_use))
+    for name in ("get_autocast_dtype", "get_autocast_gpu_dtype"):
+        _wrap(torch, name, for_the_program(dtype_in_use))
     for name in ("custom_fwd", "custom_bwd"):
         _wrap(torch.amp, name, _rewrites(device_type=_on_cpu))
     for name in _WIDENED.split():
@@ -309,6 +342,32 @@ def _mix_precision() -> None:
         op = getattr(getattr(torch.ops.aten, packet), overload or "default")
         if not op.has_kernel_for_dispatch_key(torch.DispatchKey.AutocastCPU):
             _ATEN.impl(op, functools.partial(_in_float32, op), "AutocastCPU")
+
+
+class _SumOverRanks(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, group: Any) -> Tensor:
+        ctx.group, total = group, x.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total, group=group)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
+        return _SumOverRanks.apply(grads[0], ctx.group), None
+
+
+def _sync_batch_norm(self: nn.SyncBatchNorm, input: Tensor) -> Tensor:
+    """torch's needs a GPU. Here each rank normalises the rows of all, and keeps its own."""
+    plain = super(nn.SyncBatchNorm, self).forward
+    if not (self.training and dist.is_initialized()):
+        return plain(input)
+    group, channels_last = self.process_group, input.movedim(1, -1)
+    rows, rank = channels_last.flatten(0, -2), dist.get_rank(group)
+    counts = [0] * dist.get_world_size(group)
+    dist.all_gather_object(counts, len(rows), group)
+    before, after = sum(counts[:rank]), sum(counts[rank + 1 :])
+    normed = plain(_SumOverRanks.apply(nn.functional.pad(rows, (0, 0, before, after)), group))
+    return normed.narrow(0, before, len(rows)).view(channels_last.shape).movedim(-1, 1).contiguous()
 
 
 def _distribute() -> None:
@@ -320,6 +379,7 @@ def _distribute() -> None:
 
     for name in ("init_process_group", "new_group"):
         _wrap(dist, name, _rewrites(backend=gloo, device_id=none))
+    _wrap(nn.SyncBatchNorm, "forward", lambda original: _sync_batch_norm)
     _wrap(dist, "barrier", _rewrites(device_ids=none))
     _wrap(nn.parallel.DistributedDataParallel, "__init__", _rewrites(device_ids=none, output_device=none))
 
@@ -332,11 +392,13 @@ def _tell_torch() -> None:
     """All that needs torch's private names. If one is missing, only the corner that it serves is lost."""
     # ruff: disable[SLF001]
     torch.cuda._lazy_init = _refuse  # whatever else would start CUDA comes through here
+    _wrap(nn.parallel.DistributedDataParallel, "_passing_sync_batchnorm_handle", _returns(None))
     # torch has tables that know functions by their identity.
     with suppress(ImportError):
         from torch.jit._builtins import _register_builtin
 
-        for name in vars(torch).keys() & {*_FACTORIES.split(), "histc", "is_autocast_enabled"}:
+        names = {*_FACTORIES.split(), "get_autocast_dtype", "histc", "is_autocast_enabled"}
+        for name in vars(torch).keys() & names:
             _register_builtin(getattr(torch, name), f"aten::{name}")
     with suppress(AttributeError):
         nn.parameter.UninitializedTensorMixin._allowed_methods += [Tensor.to, Tensor.cuda]  # type: ignore[attr-defined]

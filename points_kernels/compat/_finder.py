@@ -23,6 +23,11 @@ _ANNOUNCED = "POINTS_KERNELS_RUN_ANNOUNCED"  # in the environment, so that worke
 Hook = Callable[[ModuleType, Callable[[ModuleType], None]], None]
 
 
+def announced_layers() -> list[str]:
+    """Those that have come unasked, in this process or one above it."""
+    return os.environ.get(_ANNOUNCED, "").split()
+
+
 class Answer(NamedTuple):
     module: str
     """The full name of our module."""
@@ -34,7 +39,7 @@ class Answer(NamedTuple):
     """The name of its layer, if nobody asked for that. It is then announced on stderr."""
 
     def load(self, name: str) -> ModuleType:
-        announced = os.environ.get(_ANNOUNCED, "").split()
+        announced = announced_layers()
         if self.unasked and self.unasked not in announced:
             os.environ[_ANNOUNCED] = " ".join([*announced, self.unasked])
             print(f"points_kernels: the {self.unasked} layer stands in for {name}", file=sys.stderr)

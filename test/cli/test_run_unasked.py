@@ -10,7 +10,8 @@ import pytest
 
 import points_kernels as pk
 from points_kernels.cli import _run, main
-from points_kernels.compat._registry import LAYERS, Layer
+from points_kernels.compat import spconv, torchsparse
+from points_kernels.compat._registry import LAYERS, Layer, unasked_answers
 from support.scripts import run_script
 
 ROOT = Path(pk.__file__).parents[1]
@@ -114,6 +115,42 @@ import importlib.util, torchsparse
 assert torchsparse.__name__.endswith({named!r}) and bool(importlib.util.find_spec("spconv")) == {found}
 """
     assert python(script, options=["--with", named]) == []
+
+
+@pytest.mark.parametrize(
+    ("options", "batch", "is_last", "refused"),
+    [
+        ([], "torch.zeros(90)", True, True),
+        ([], "torch.arange(90) // 3", True, True),
+        ([], "torch.arange(90) % 2", True, True),
+        ([], "torch.zeros(90)", False, False),
+        ([], "torch.arange(90) // 3", False, False),
+        (["--with", "torchsparse"], "torch.zeros(90)", True, False),
+    ],
+)
+def test_coordinates_for_the_older_torchsparse_are_refused(python, options, batch, is_last, refused):
+    script = f"""
+import torch, torchsparse
+xyz = torch.arange(270).view(90, 3) % 20
+coords = torch.column_stack([{batch}, xyz]).int().roll(-{is_last}, 1)
+try:
+    torchsparse.SparseTensor(torch.ones(90, 1), coords)
+except ValueError as error:
+    print(error, file=sys.stderr)
+"""
+    assert any("--with torchsparse_legacy" in line for line in python(script, options=options)) == refused
+
+
+def test_code_for_an_older_version_is_told_its_layer():
+    with pytest.raises(TypeError, match="--with torchsparse_legacy"):
+        torchsparse.nn.Conv3d(1, 1, 3, 1, 1, False, False)  # as mmdetection3d calls it
+    with pytest.raises(AttributeError, match="--with spconv_legacy"):
+        spconv.SubMConv3d(1, 1, 3)
+
+
+def test_mmdetection3ds_scoring_is_announced_as_mmcv():
+    [scoring] = LAYERS["mmcv"].gpu_only
+    assert unasked_answers(has_gpu=False)[scoring].unasked == "mmcv"
 
 
 def test_an_inner_run_keeps_the_layers_that_the_outer_one_named(environment_of, python, monkeypatch):

@@ -20,6 +20,7 @@ def factories():
     for device in ("cuda", "cuda:1", torch.device("cuda", 0), 0):
         made = [torch.zeros(2, device=device), torch.as_tensor([0.0, 0], device=device)]
         made += [torch.zeros_like(x, device=device), x.new_zeros(2, device=device)]
+        made += [x.new(2, device=device).zero_()]
         made += [(x - 1).to(device), (x - 1).to(device=device), (x - 1).to(device, torch.float32, True)]
         assert all(torch.equal(tensor, torch.zeros(2)) for tensor in made)
         assert nn.Linear(2, 2, device=device).to(device).cuda(device)(x.cuda(device)).is_cpu
@@ -64,6 +65,9 @@ def mixed_precision():
     model, x = nn.Linear(2, 2).cuda(), torch.ones(2).cuda()
     with torch.autocast("cuda", torch.bfloat16):
         assert model(x).dtype == torch.bfloat16 and torch.is_autocast_enabled()
+        assert torch.get_autocast_dtype("cuda") == torch.bfloat16
+        with torch.autocast("cuda"):
+            assert model(x).dtype == torch.bfloat16
         with torch.cuda.amp.autocast(enabled=False):
             assert model(x).dtype == torch.float32
     with torch.amp.autocast(device_type="cuda"):
@@ -90,12 +94,17 @@ def questions_about_the_gpu():
     assert x.is_cuda and x.is_contiguous() and x.is_cuda
     assert not (x.is_cuda or x.is_cuda)
     assert ("GPU's way" if x.is_cuda else "CPU's way") == "CPU's way"
+    if not x.is_cuda:
+        raise RuntimeError(f"{x.device} is not supported")
+    if x.is_cuda:
+        raise RuntimeError("only the CPU is supported")
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    with torch.cuda.device(0), torch.cuda.stream(torch.cuda.Stream()):
+    with torch.cuda.device(0), torch.cuda.stream(torch.cuda.Stream()), torch.cuda.Stream():
         start.record()
         torch.cuda.synchronize()
         end.record()
     assert start.elapsed_time(end) > 0 and torch.cuda.max_memory_allocated() == 0
+    assert torch.cuda.memory_summary() == "" and torch.cuda.initial_seed() == torch.initial_seed()
 
 
 def random_numbers():
@@ -144,12 +153,22 @@ def compiled():
     def step(x):
         with torch.autocast("cuda", torch.bfloat16):
             y = (x.cuda() @ torch.eye(2, device="cuda")).pow(1)
+            y = y.to(torch.get_autocast_dtype("cuda")) if torch.is_autocast_enabled() else -y
         y = y.to("cuda", torch.float32) + x.new_ones(1, device="cuda") + torch.tensor(1.0, device=x.device)
         return pk.scatter(y, torch.zeros(2, dtype=torch.long, device="cuda:0"), 1, "sum")
 
     x = torch.full((2, 2), 1.0, requires_grad=True)
     out = torch.compile(step, fullgraph=True)(x)
     assert out.tolist() == [[6, 6]] and torch.autograd.grad(out.sum(), x)[0].tolist() == [[1, 1], [1, 1]]
+
+    def narrowed(x):
+        return pk._core.dtypes.autocast(x), x.to(torch.get_autocast_dtype("cuda"))
+
+    narrowed = torch.compile(narrowed, fullgraph=True, backend="eager")
+    assert [y.dtype for y in narrowed(x)] == [torch.float32, torch.float16]
+    for dtype in torch.bfloat16, torch.float16:
+        with torch.autocast("cuda", dtype):
+            assert [y.dtype for y in narrowed(x)] == [dtype, dtype]
 
 
 def _on_gpu(batch):
@@ -165,7 +184,22 @@ def _rank(rank, store):
     model(x).backward()
     dist.barrier(dist.new_group(backend="nccl"), device_ids=[rank])
     assert model.module.weight.grad.item() == 1
+    _synchronised_batch_norm(rank)
     dist.destroy_process_group()
+
+
+def _synchronised_batch_norm(rank):
+    torch.manual_seed(0)
+    x, grad, own = (
+        torch.randn(5, 3, 2, requires_grad=True),
+        torch.randn(5, 3, 2),
+        slice(rank * 2, rank * 3 + 2),
+    )
+    whole, shared = nn.BatchNorm1d(3), nn.SyncBatchNorm(3)
+    expected, out = whole(x), nn.parallel.DistributedDataParallel(shared, [rank])(x[own])
+    torch.testing.assert_close((out, shared.state_dict()), (expected[own], whole.state_dict()))
+    [ours], [theirs] = torch.autograd.grad(out, x, grad[own]), torch.autograd.grad(expected, x, grad)
+    torch.testing.assert_close(ours[own], theirs[own])
 
 
 def ranks():

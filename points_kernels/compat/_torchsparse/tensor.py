@@ -47,7 +47,7 @@ class _FeatsAndCoords:
 
     def to(self: _Movable, device: torch.device | str | int, non_blocking: bool = True) -> _Movable:
         # The host reads coordinates at once, so a copy bound for it must wait.
-        non_blocking = non_blocking and torch.device(device).type != "cpu"
+        non_blocking = non_blocking and (isinstance(device, int) or torch.device(device).type != "cpu")
         return self._convert(lambda tensor: tensor.to(device, non_blocking=non_blocking))
 
     def _convert(self: _Movable, convert: Callable[[Tensor], Tensor]) -> _Movable:

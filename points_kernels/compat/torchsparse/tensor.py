@@ -10,6 +10,7 @@ from ..._core.checks import Checker
 from ...topology.kernel import Size
 from .._torchsparse.dialect import Dialect, register
 from .._torchsparse.tensor import PointTensor, SparseBase, as_native, check_sparse, make_ntuple
+from ._version_guard import check_first_coords
 from .utils import to_dense
 from .utils.tensor_cache import cache_for_new_tensor
 
@@ -40,6 +41,7 @@ class SparseTensor(SparseBase):
     def __init__(
         self, feats: Any, coords: Any, stride: Size = 1, spatial_range: Sequence[int] | None = None
     ) -> None:
+        check_first_coords(coords)
         super().__init__(feats, coords, stride)
         self.spatial_range = None if spatial_range is None else make_ntuple(spatial_range, len(spatial_range))
         self._caches = cache_for_new_tensor()

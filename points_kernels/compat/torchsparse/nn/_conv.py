@@ -162,6 +162,11 @@ class Conv3d(Conv3dBase):
         generative: bool = False,
         config: Mapping[str, Any] | None = None,
     ) -> None:
+        if isinstance(dilation, bool):
+            raise TypeError(
+                "Conv3d: dilation must be an int, got bool. In torchsparse 1.4 the sixth argument is bias;"
+                " code for that version needs `run --with torchsparse_legacy`"
+            )
         super().__init__(in_channels, out_channels, kernel_size, stride, dilation, bias, transposed, DIALECT)
         axes = zip(
             self.kernel_size, self.stride, Checker("Conv3d").integers("padding", padding, 0), strict=True
