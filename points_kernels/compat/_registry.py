@@ -231,16 +231,17 @@ def answers_for(check: Checker, names: Iterable[str]) -> dict[str, Answer]:
 
 def unasked_answers(has_gpu: bool) -> dict[str, Answer]:
     """The same for `run` with no list of layers, where ours give way to whatever could do the work."""
-    answers = {}
+    answers: dict[str, Answer] = {}
     for layer in LAYERS.values():
         if layer.by_name:
             continue
         for name, answer in layer.answers().items():
             needs_gpu = name in layer.gpu_only or name.startswith(EXTENSION)
-            answers[name] = Answer(
+            unasked = Answer(
                 answer.module,
                 gives_way=has_gpu or not needs_gpu,
                 makes_parents=name in layer.companions,
                 unasked=layer.name,
             )
+            answers.setdefault(name, unasked)  # a module of two layers is announced as the first one's
     return answers
