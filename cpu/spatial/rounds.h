@@ -5,6 +5,7 @@
 // won. All threads then apply that round's picks to the whole cloud, in one pass along the curve.
 #pragma once
 
+#include <cmath>
 #include <numeric>
 
 #include "sampler.h"
@@ -35,7 +36,7 @@ class RoundSampler {
       }
       parallel_tasks(tasks(), [&](int64_t task) { update(levels_.size() - 1, task, fresh); });
 
-      const T least = least_candidate_distance();
+      const T least = max(least_candidate_distance(), floor_of_round());
       const std::vector<int32_t> candidates = positions_from(least);
       Sampler<T> sampler(points_, candidates, distances_.get());
       made += sampler.sample_down_to(least, count - made, picks + made);
@@ -175,6 +176,14 @@ class RoundSampler {
     T* cut = std::end(sample) - kSamples / kPointsPerCandidate;
     std::nth_element(sample, cut, std::end(sample));
     return max(*cut, T{0});
+  }
+
+  // Picks are applied as far out as the distances from before their round. If a round took those down without
+  // limit, as in a sparse halo around a dense core, each of its picks would visit every leaf of the halo.
+  T floor_of_round() const {
+    constexpr T kMaxShrinkage = 256;  // of a squared distance
+    const T greatest = std::ranges::max(levels_.back(), {}, &Node::distance).distance;
+    return std::isnormal(greatest) ? greatest / kMaxShrinkage : 0;  // threads may differ on denormals
   }
 
   // Of the points that are at least this far from every pick.

@@ -26,6 +26,12 @@ def test_sampling_in_rounds_matches_sampling_in_four_dimensions(kind):
     assert_equal(furthest_point_sample(xyz, 5000), furthest_point_sample(pad(xyz, (0, 1)), 5000))
 
 
+def test_sampling_in_rounds_goes_from_a_sparse_halo_on_to_its_dense_core():
+    xyz = KINDS["random"](400_001)
+    xyz[-2000:] *= 1000
+    assert_equal(furthest_point_sample(xyz, 2500), furthest_point_sample(pad(xyz, (0, 1)), 2500))
+
+
 @pytest.mark.parametrize("kind", ["random", "coincident", "outlier"])
 def test_voxels_are_sorted_however_unevenly_they_fill_their_box(kind):
     xyz = KINDS[kind](150_000).double()
