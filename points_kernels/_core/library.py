@@ -8,6 +8,7 @@ import torch
 
 from .derivatives import FORMULAS, autograd_kernel
 from .errors import raise_as_documented
+from .system import HOW_TO_GET_CUDA
 from .torch_internals import any_requires_grad, below_autograd, is_eager
 from .vmap import sample_by_sample
 
@@ -25,10 +26,7 @@ _IN_BACKWARD: set[str] = set()
 
 
 def _refuse_cuda(*args: Any) -> NoReturn:
-    raise RuntimeError(
-        "points_kernels got a CUDA tensor, but was built for the CPU only. Put nvcc on the PATH and rebuild"
-        " it from its source folder: FORCE_CUDA=1 pip install --force-reinstall --no-deps --no-cache-dir ."
-    )
+    raise RuntimeError(f"points_kernels got a CUDA tensor, but was built for the CPU only. {HOW_TO_GET_CUDA}")
 
 
 def _overload(name: str) -> Any:

@@ -3,12 +3,11 @@
 import argparse
 import json
 import os
-import signal
-from typing import NoReturn
 
 import torch
 
 from .._core.checks import Checker
+from .._core.system import become
 from ..compat._finder import Answer
 from ..compat._registry import LAYERS, ON_REQUEST, answers_for, unasked_answers
 from ._errors import UserError
@@ -43,21 +42,10 @@ def run(args: argparse.Namespace) -> int:
     if not program or not program[0]:
         raise UserError("run: give the command after `--`, as in `run -- python train.py`")
     try:
-        _become(program, environment)
+        become(program, environment)
     except OSError as error:
         hint = f"; try `-- python {program[0]}`" if program[0].endswith(".py") else ""
         raise UserError(f"run: cannot start {program[0]!r}: {error.strerror}{hint}") from None
-
-
-def _become(program: list[str], environment: dict[str, str]) -> NoReturn:
-    """Replaces this process with the program, so its signals, streams and exit status need no forwarding."""
-    # Python ignores these two, and the program would inherit that.
-    handlers = {number: signal.signal(number, signal.SIG_DFL) for number in (signal.SIGPIPE, signal.SIGXFSZ)}
-    try:
-        os.execvpe(program[0], program, environment)
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
 
 
 def _answers(layers: list[str], on_cpu: bool) -> dict[str, Answer]:

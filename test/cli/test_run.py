@@ -80,6 +80,7 @@ assert pytorch3d.REAL and pytorch3d._C is compat.pytorch3d
     python(script, reported[2], tmp_path)
 
 
+@pytest.mark.linux
 def test_signals_reach_the_program_as_if_it_ran_alone():
     script = "grep SigIgn /proc/$$/status; exec sleep 60"
     with subprocess.Popen(
@@ -117,6 +118,7 @@ def test_a_torchrun_rank_and_its_spawned_worker_run_on_the_layers(site, tmp_path
     assert text == "0 [5.0, 2.0]\n"
 
 
+@pytest.mark.linux
 def test_an_inner_run_adds_to_the_outer_ones_layers(monkeypatch, reported, tmp_path):
     started = []
     monkeypatch.setattr(os, "environ", reported[2])

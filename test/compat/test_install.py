@@ -268,6 +268,7 @@ assert "torchsparse" not in sys.modules
     subprocess.run([sys.executable, "-c", script], check=True, cwd=Path(compat.__file__).parents[2])
 
 
+@pytest.mark.linux
 def test_one_layer_loads_no_other():
     """Each in a fork of one process, so that torch is imported only once."""
     script = f"""

@@ -96,7 +96,8 @@ def test_a_cpu_only_build_says_how_to_rebuild():
     """An extension with no kernels stands in, and the dispatcher is sent the CUDA key by hand."""
     script = """
 import sys, types, torch
-sys.modules["points_kernels._C"] = types.SimpleNamespace(build_info=lambda: {"cuda_architectures": []})
+BUILD = {"cpu_isa": "baseline", "cuda_architectures": []}
+sys.modules["points_kernels._C"] = types.SimpleNamespace(build_info=lambda: BUILD)
 import points_kernels
 cuda = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
 torch.ops.points_kernels.sort_sites.default.redispatch(cuda, torch.zeros(1, 4))

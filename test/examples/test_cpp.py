@@ -32,12 +32,14 @@ def output_of(*command):
     return subprocess.check_output(list(map(str, command)), text=True)
 
 
+@pytest.mark.linux
 def test_the_library_declares_every_op_as_python_does():
     declared = output_of(sys.executable, "-c", WITHOUT_THE_PACKAGE, KERNEL_LIBRARY).splitlines()
     ours = [str(each) for each in torch._C._jit_get_all_schemas() if each.name.startswith("points_kernels::")]
     assert sorted(declared) == sorted(ours)
 
 
+@pytest.mark.linux
 def test_the_library_needs_no_python():
     needed = output_of("nm", "--dynamic", "--undefined-only", "--format=just-symbols", KERNEL_LIBRARY).split()
     assert needed and [name for name in needed if name.startswith(("Py", "_Py"))] == []

@@ -328,6 +328,7 @@ def test_a_write_that_runs_out_of_room_leaves_the_earlier_file(tmp_path, suffix)
     assert (read_points(path).xyz.tolist(), os.listdir(tmp_path)) == (XYZ.tolist(), [path.name])
 
 
+@pytest.mark.linux
 def test_replacing_keeps_a_link_and_the_permissions(tmp_path):
     target, link = tmp_path / "target.npy", tmp_path / "link.npy"
     target.touch(0o600)
@@ -338,7 +339,7 @@ def test_replacing_keeps_a_link_and_the_permissions(tmp_path):
 
 
 def test_a_missing_folder_is_named(tmp_path):
-    with pytest.raises(FileNotFoundError, match=r"absent/scan\.ply") as caught:
+    with pytest.raises(FileNotFoundError, match=r"absent[/\\]+scan\.ply") as caught:
         write_points(tmp_path / "absent/scan.ply", XYZ)
     assert caught.value.errno == errno.ENOENT
 

@@ -3,6 +3,7 @@
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 
 # The checkout itself stays off the path, so that the tests can import a wheel or a sanitized package.
@@ -19,6 +20,8 @@ SANITIZERS = ["-O1", "-g1", "-fsanitize=address,undefined,float-cast-overflow", 
 
 def build_library(name, units, link_flags):
     """Links the sources in `units`, in that order. Each has further flags, which override the extension's."""
+    if sys.platform != "linux":
+        pytest.skip("needs Linux")
     folder = f"build/{name}-torch-{torch.__version__}"
     steps = [
         driver.compile_step([*COMPILER, *flags], source, f"{folder}/{source}.o")

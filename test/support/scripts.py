@@ -17,7 +17,9 @@ PRELOADED = ["torch", "torch._dynamo"]
 
 
 def fork_server():
-    """The context that forks from such a process."""
+    """The context that forks from such a process. Windows can only start a new one."""
+    if sys.platform == "win32":
+        return multiprocessing.get_context("spawn")
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(PRELOADED)  # on each call, since importing the benchmarks sets it too
     return context
