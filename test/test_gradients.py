@@ -5,6 +5,7 @@ import math
 import sys
 from collections import defaultdict
 from contextlib import contextmanager
+from functools import partial
 
 import pytest
 import torch
@@ -19,7 +20,12 @@ from points_kernels.compat.pointnet2_ops import pointnet2_utils
 from points_kernels.compat.torch_points_kernels import points_cpu
 from support.calls import TABLE
 
-UNDER_NO_GRAD = "conv with an epilogue", "batch norm in inference", "fused set abstraction in inference"
+UNDER_NO_GRAD = (
+    "conv with an epilogue",
+    "batch norm in inference",
+    "fused set abstraction in inference",
+    "tiled set abstraction in inference",
+)
 ROWS = [name for name in TABLE if name not in UNDER_NO_GRAD]
 STEP = 1e-7
 
@@ -94,7 +100,17 @@ def test_the_table_varies_every_float_argument_of_every_public_call():
     assert [argument for argument, was_varied in varied.items() if not was_varied] == []
     reached = {name for name, _ in varied}
     on_points = {name for name in pk.__all__ if name in calls.values()}
-    assert on_points - reached == {"curve_codes", "instance_iou"}  # which take integers
+    # The first three give nothing that varies smoothly, and attention has the next test.
+    assert on_points - reached == {"curve_codes", "instance_iou", "tiles", "varlen_attention"}
+
+
+def test_attention_has_its_gradients_and_refuses_forward_mode():
+    """torch's kernels have no more than that, so it has no row in the table."""
+    q, k, v = torch.randn(3, 7, 2, 4, dtype=torch.float64)
+    attend = partial(pk.varlen_attention, offsets=torch.tensor([0, 3, 3, 7]))
+    assert torch.autograd.gradcheck(attend, [t.clone().requires_grad_() for t in (q, k, v)])
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward AD"):
+        attend(forward_ad.make_dual(q, torch.ones_like(q)), k, v)
 
 
 def by_hand(x, y, idx):
