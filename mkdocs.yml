@@ -43,9 +43,9 @@ nav:
       - Overview: docs/migration/README.md
       - Without a GPU: docs/migration/without-a-gpu.md
       - Libraries:
-          - flash-attn: docs/migration/flash-attn.md
           - chamfer: docs/migration/chamfer.md
           - emd: docs/migration/emd.md
+          - flash-attn: docs/migration/flash-attn.md
           - KNN_CUDA: docs/migration/knn-cuda.md
           - KPConv: docs/migration/kpconv.md
           - MinkowskiEngine: docs/migration/minkowski-engine.md

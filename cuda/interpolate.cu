@@ -123,9 +123,10 @@ __global__ void spread_atomic_kernel(ThreadMap thread_map, Links<acc_t<T>> links
   });
 }
 
-// A block's sums meet in shared memory, and only then go to `totals`, which start at zero.
+// A block's sums meet in shared memory, and only then go to `totals`, which start at zero. Unless it is
+// told that two blocks a multiprocessor will do, ptxas spills to fit four.
 template <class T>
-__global__ void __launch_bounds__(kStagingThreads)
+__global__ void __launch_bounds__(kStagingThreads, 2)
     spread_staged_kernel(Staging staging, Links<acc_t<T>> links, Ptr<const T> values, Ptr<acc_t<T>> totals) {
   using Acc = acc_t<T>;
   PK_SHARED(sums, Acc[kStagedValues<Acc>]);

@@ -17,7 +17,7 @@ ROOT = Path(pk.__file__).parents[1]
 
 
 def environment_of(*options):
-    with patch.object(_run, "_become") as become, patch.dict(os.environ, PYTHONPATH=str(ROOT)):
+    with patch.object(_run, "become") as become, patch.dict(os.environ, PYTHONPATH=str(ROOT)):
         main(["run", *options, "--", "python"])
     return become.call_args.args[1]
 

@@ -33,7 +33,7 @@ def environment_of(monkeypatch):
     def environment_of(*options, has_gpu=False):
         started = []
         monkeypatch.setattr("torch.cuda.is_available", lambda: has_gpu)
-        monkeypatch.setattr(_run, "_become", lambda program, environment: started.append(environment))
+        monkeypatch.setattr(_run, "become", lambda program, environment: started.append(environment))
         main(["run", *options, "--", "python"])
         return started[0]
 
