@@ -31,7 +31,7 @@ def _surely_all_new(points: Tensor, picks: Tensor, taken: Tensor | None = None) 
         last, clouds = picked[:, -1:], len(rows)
     else:
         picked, counts = positions.take(rows, 0), taken.numpy()
-        last, clouds = picked[counts.cumsum() - 1].repeat(counts, 0), np.count_nonzero(counts)
+        last, clouds = picked[counts.cumsum() - 1].repeat(counts, 0), int(np.count_nonzero(counts))
     with np.errstate(all="ignore"):
         gaps = picked - last
         return bool(np.count_nonzero(np.einsum("...i,...i", gaps, gaps) == 0) == clouds)
