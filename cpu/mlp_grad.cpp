@@ -54,12 +54,7 @@ class MlpGradient {
 
  private:
   using Tile = RowTile<T, Product>;
-
-  // The two means of the formula, the second divided by variance + eps.
-  struct Means {
-    std::vector<Acc> offsets;
-    std::vector<Acc> slopes;
-  };
+  using Means = GradientMeans<Acc>;
 
   void read_products(int layer, RowSpan span, Tile& tile) const {
     products_.read(kept_.cpu_data(), layers_, input_, layer, span, tile);
@@ -119,17 +114,9 @@ class MlpGradient {
   }
 
   Means through_norm(int layer, const std::vector<Moments>& totals, Acc* norm_grads) const {
-    const int64_t channels = args_.layers[layer].out;
-    const double rows = args_.results * args_.slots;
-    Means means = {std::vector<Acc>(channels + kLanes<Acc>), std::vector<Acc>(channels + kLanes<Acc>)};
-    for (int64_t c = 0; c < channels; ++c) {
-      const double inverse_deviation = layers_.norms[layer].terms.inverse_deviation(c);
-      norm_grads[c] = totals[c].squares * inverse_deviation;
-      norm_grads[args_.all_channels + c] = totals[c].sum;
-      means.offsets[c] = totals[c].sum / rows;
-      means.slopes[c] = totals[c].squares / rows * inverse_deviation * inverse_deviation;
-    }
-    return means;
+    return Means::from_totals(layers_.norms[layer].terms, args_.layers[layer].out,
+                              args_.results * args_.slots, totals.data(), norm_grads,
+                              norm_grads + args_.all_channels);
   }
 
   // Fills `grads` with the gradient of the layer's product.
@@ -148,11 +135,8 @@ class MlpGradient {
     const Normaliser<Acc>& norm = layers_.norms[layer];
     const auto g = grads.values();
     const auto product = products.values();
-    const Acc* offsets = means.offsets.data();
-    const Acc* slopes = means.slopes.data();
     grads.fill(span.count, channels, [&](int at, int64_t c) {
-      const Vec<Acc> shared =
-          multiply_add(product(at, c) - norm.mean(c), load(slopes + c), load(offsets + c));
+      const Vec<Acc> shared = means.at(product(at, c) - norm.mean(c), c);
       return (g(at, c) - shared * copies[at]) * norm.scale(c);
     });
   }

@@ -1,10 +1,8 @@
 // Batch normalisation of rows, with the residual and the ReLU that follow it, and their gradients.
 //
-// A channel is summed in short blocks of rows, and the blocks in float64. Slabs of blocks depend on the sizes
-// alone and are added in order, so the threads do not affect the result.
+// A channel is summed in short blocks of rows, and the blocks in float64.
 #include "args/norm.h"
-#include "gemm/epilogue.h"
-#include "runtime/parallel.h"
+#include "gemm/norm_sums.h"
 
 PK_ISA_BEGIN
 namespace {
@@ -16,23 +14,13 @@ constexpr int64_t kSlabRows = 32 * kBlockRows;
 // sums of one vector of channels.
 template <class Acc, class AddBlock>
 std::vector<Moments> sum_rows(int64_t rows, int64_t channels, const AddBlock& add_block) {
-  const int64_t slabs = ceil_divide(rows, kSlabRows);
-  const int64_t pitch = round_up(channels, kLanes<Acc>);
-  std::vector<Moments> sums(slabs * pitch);
-  parallel_ranges(rows, kSlabRows, [&](int64_t first, int64_t last) {
-    Moments* own = sums.data() + first / kSlabRows * pitch;
+  return sum_slabs<Acc>(rows, kSlabRows, channels, [&](int64_t, int64_t first, int64_t last, Moments* sums) {
     for (int64_t block = first; block < last; block += kBlockRows) {
       for (int64_t c = 0; c < channels; c += kLanes<Acc>) {
-        add_block(block, min(last, block + kBlockRows), c, own + c);
+        add_block(block, min(last, block + kBlockRows), c, sums + c);
       }
     }
   });
-  for (int64_t slab = 1; slab < slabs; ++slab) {
-    for (int64_t c = 0; c < channels; ++c) {
-      sums[c].add(sums[slab * pitch + c]);
-    }
-  }
-  return sums;
 }
 
 // Calls `body(first row, end row)`, last slab first: after a pass over the rows, those are still in cache.
@@ -142,19 +130,11 @@ class NormGradient {
   explicit NormGradient(const NormGradArgs<T>& args)
       : args_(args), channels_(args.channels), epilogue_(args.epilogue, args.channels) {}
 
-  // With g the gradient behind the ReLU and d a row's deviation from the mean,
-  //   grad_x = scale * (g - mean(g) - d * mean(g * d) / (variance + eps)).
   void run() const {
     const auto totals = sum_rows<Acc>(args_.rows, channels_, [this](auto... block) { add_block(block...); });
-    std::vector<Acc> offsets(channels_ + kLanes<Acc>);
-    std::vector<Acc> slopes(channels_ + kLanes<Acc>);
-    for (int64_t c = 0; c < channels_; ++c) {
-      const double inverse_deviation = epilogue_.terms.inverse_deviation(c);
-      args_.grad_bias.cpu_data()[c] = totals[c].sum;
-      args_.grad_weight.cpu_data()[c] = totals[c].squares * inverse_deviation;
-      offsets[c] = totals[c].sum / args_.rows;
-      slopes[c] = totals[c].squares / args_.rows * inverse_deviation * inverse_deviation;
-    }
+    const auto means =
+        GradientMeans<Acc>::from_totals(epilogue_.terms, channels_, args_.rows, totals.data(),
+                                        args_.grad_weight.cpu_data(), args_.grad_bias.cpu_data());
     T* grad_x = writable(args_.grad_x);
     T* grad_residual = args_.result ? writable(args_.grad_residual) : nullptr;
     revisit_slabs(args_.rows, [&](int64_t first, int64_t last) {
@@ -162,8 +142,7 @@ class NormGradient {
         for (int64_t c = 0; c < channels_; c += kLanes<Acc>) {
           const int64_t at = row * channels_ + c;
           const auto [grad, deviation] = read(at, c);
-          const Vec<Acc> centred = grad - multiply_add(deviation, load(&slopes[c]), load(&offsets[c]));
-          store_narrow(grad_x + at, centred * epilogue_.scale(c), channels_ - c);
+          store_narrow(grad_x + at, (grad - means.at(deviation, c)) * epilogue_.scale(c), channels_ - c);
           if (grad_residual) {
             store_narrow(grad_residual + at, grad, channels_ - c);
           }

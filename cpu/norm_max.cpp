@@ -4,8 +4,7 @@
 // Only it is normalised. The first of equals wins, and a NaN beats everything.
 #include "args/norm_max.h"
 
-#include "gemm/epilogue.h"
-#include "runtime/parallel.h"
+#include "gemm/norm_sums.h"
 
 PK_ISA_BEGIN
 namespace {
@@ -52,21 +51,15 @@ std::tuple<Tensor, Tensor> normalise_max(Tensor x, OptionalTensor mean, Optional
   });
 }
 
-// As in norm.cpp, grad_x = scale * (g - mean(g) - d * mean(g * d) / (variance + eps)), but g is zero in every
-// row that lost.
+// The gradient of the norm's result, g, is zero in every row that lost.
 template <class T>
 void write_gradient(const NormaliseMaxGradArgs<T>& args) {
   using Acc = acc_t<T>;
   const int64_t channels = args.channels;
   const int64_t slots = args.slots;
   const Epilogue<T> epilogue(args.epilogue, channels);
-  const double rows = args.centres * slots;
-  std::vector<Acc> offsets(channels + kLanes<Acc>);
-  std::vector<Acc> slopes(channels + kLanes<Acc>);
-  for (int64_t c = 0; c < channels; ++c) {
-    offsets[c] = args.grad_bias.cpu_data()[c] / rows;
-    slopes[c] = args.grad_weight.cpu_data()[c] / rows * epilogue.terms.inverse_deviation(c);
-  }
+  const GradientMeans<Acc> means(epilogue.terms, channels, args.centres * slots, args.grad_weight.cpu_data(),
+                                 args.grad_bias.cpu_data());
   const T* x = args.x.cpu_data();
   T* grad_x = writable(args.grad_x);
   parallel_ranges(args.centres, grain_for(slots * channels), [&](int64_t begin, int64_t end) {
@@ -84,7 +77,7 @@ void write_gradient(const NormaliseMaxGradArgs<T>& args) {
           const auto wins = value == load_wide(winners + c, channels - c);
           const Vec<Acc> grad = load(&unclaimed[c]);
           store(&unclaimed[c], wins ? Vec<Acc>{} : grad);
-          const Vec<Acc> shared = multiply_add(value - epilogue.mean(c), load(&slopes[c]), load(&offsets[c]));
+          const Vec<Acc> shared = means.at(value - epilogue.mean(c), c);
           store_narrow(grad_x + row * channels + c, ((wins ? grad : Vec<Acc>{}) - shared) * epilogue.scale(c),
                        channels - c);
         }

@@ -163,7 +163,9 @@ void for_each_packet(const CloudSearch<T>& cloud, int64_t count, int64_t packets
       collector.reset();
       search(first, collector);
       collector.finish();
-      for (int lane = 0; lane < kLanes<T> && first + lane < end; ++lane) {
+      const int lanes = min<int64_t>(kLanes<T>, end - first);
+      PK_NO_UNROLL
+      for (int lane = 0; lane < lanes; ++lane) {
         Writer<T> row(cloud, centre_id(first + lane));
         collector.drain(lane, row);
         row.pad();
@@ -203,6 +205,7 @@ void search_wide_tree(const CloudSearch<T>& cloud) {
   const auto centre_id = [&](int64_t at) { return order.id(at); };
   const auto search = [&](int64_t first, Collector& collector) {
     typename WideTree<T>::Packet packet = {};
+    PK_NO_UNROLL
     for (int lane = 0; lane < kLanes<T>; ++lane) {
       const T* centre = order.point(min(first + lane, order.size() - 1));
       for (int64_t axis = 0; axis < cloud.dims; ++axis) {
@@ -227,6 +230,7 @@ void search_all_pairs(const CloudSearch<T>& cloud) {
   const auto centre_id = [&](int64_t at) { return centres[min<int64_t>(at, centres.size() - 1)]; };
   const auto search = [&](int64_t first, Collector& collector) {
     const Buffer<T> planes(dims * kLanes<T>);
+    PK_NO_UNROLL
     for (int lane = 0; lane < kLanes<T>; ++lane) {
       const T* centre = cloud.centre(centre_id(first + lane));
       for (int64_t axis = 0; axis < dims; ++axis) {

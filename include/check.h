@@ -5,6 +5,9 @@
 #include <sstream>
 #include <stdexcept>
 
+// For set-up code that many kernels share. Inlined into each of them, it would take much of the build's time.
+#define PK_OUT_OF_LINE [[gnu::noinline]]
+
 namespace pk {
 
 // Rows are numbered in 32 bits inside the kernels; element offsets are always 64-bit.

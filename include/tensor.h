@@ -42,7 +42,13 @@ template <class T>
 class View {
  public:
   View() = default;
-  explicit View(Tensor tensor) : tensor_(std::move(tensor)) {
+  View(const View&) = default;
+  View(View&&) = default;
+  View& operator=(const View&) = default;
+  View& operator=(View&&) = default;
+  PK_OUT_OF_LINE ~View() {}
+
+  PK_OUT_OF_LINE explicit View(Tensor tensor) : tensor_(std::move(tensor)) {
     if constexpr (std::is_const_v<T>) {
       address_ = static_cast<T*>(tensor_->const_data_ptr());
     } else {
@@ -60,8 +66,8 @@ class View {
 
   explicit operator bool() const { return tensor_.has_value(); }
   const Tensor& tensor() const { return *tensor_; }
-  int64_t size(int dim) const { return tensor_->size(dim); }
-  int64_t numel() const { return tensor_ ? tensor_->numel() : 0; }
+  PK_OUT_OF_LINE int64_t size(int dim) const { return tensor_->size(dim); }
+  PK_OUT_OF_LINE int64_t numel() const { return tensor_ ? tensor_->numel() : 0; }
   T* cpu_data() const { return address_; }  // CUDA code cannot call this, and converts the view to a Ptr
 
  private:
@@ -71,7 +77,7 @@ class View {
   T* address_ = nullptr;
 };
 
-inline std::string to_string(const Shape& shape) {
+PK_OUT_OF_LINE inline std::string to_string(const Shape& shape) {
   std::string text;
   for (int64_t size : shape) {
     text += (text.empty() ? "" : ", ") + (size == kAny ? "*" : std::to_string(size));
@@ -95,25 +101,12 @@ class Call {
   Call(const char* op, Tensor first) : op(op), first_(std::move(first)) {}
 
   template <class T>
-  View<const T> input(const char* name, const Tensor& tensor, const Shape& expected) const {
+  PK_OUT_OF_LINE View<const T> input(const char* name, const Tensor& tensor, const Shape& expected) const {
     if constexpr (!std::is_void_v<T>) {
       require(tensor.scalar_type() == kDtype<T>, op, name, " must have dtype ", kDtype<T>, ", got ",
               tensor.scalar_type());
     }
-    require(tensor.device() == first_.device(), op, name, " is not on the device of the other tensors");
-    const auto shape = tensor.sizes();
-    const auto fits = [](int64_t size, int64_t wanted) { return wanted == kAny || size == wanted; };
-    if (!std::equal(shape.begin(), shape.end(), expected.begin(), expected.end(), fits)) {
-      fail(op, name, " must have shape ", to_string(expected), ", got ", to_string(shape.vec()));
-    }
-    if (tensor.is_contiguous()) {
-      return View<const T>(tensor);
-    }
-    try {
-      return View<const T>(torch::stable::contiguous(tensor));
-    } catch (const std::runtime_error&) {
-      out_of_memory("a contiguous copy of " + std::string(name) + ", of shape " + to_string(shape.vec()));
-    }
+    return View<const T>(checked(name, tensor, expected));
   }
 
   template <class T>
@@ -133,11 +126,11 @@ class Call {
 
   // An uninitialised tensor.
   template <class T>
-  View<T> output(const Shape& shape) const {
+  PK_OUT_OF_LINE View<T> output(const Shape& shape) const {
     return View<T>(allocate(shape, kDtype<T>));
   }
 
-  Tensor allocate(const Shape& shape, ScalarType dtype) const {
+  PK_OUT_OF_LINE Tensor allocate(const Shape& shape, ScalarType dtype) const {
     try {
       return torch::stable::new_empty(first_, shape, dtype);
     } catch (const std::runtime_error&) {
@@ -154,6 +147,24 @@ class Call {
   const char* const op;
 
  private:
+  // Returns it contiguous.
+  PK_OUT_OF_LINE Tensor checked(const char* name, const Tensor& tensor, const Shape& expected) const {
+    require(tensor.device() == first_.device(), op, name, " is not on the device of the other tensors");
+    const auto shape = tensor.sizes();
+    const auto fits = [](int64_t size, int64_t wanted) { return wanted == kAny || size == wanted; };
+    if (!std::equal(shape.begin(), shape.end(), expected.begin(), expected.end(), fits)) {
+      fail(op, name, " must have shape ", to_string(expected), ", got ", to_string(shape.vec()));
+    }
+    if (tensor.is_contiguous()) {
+      return tensor;
+    }
+    try {
+      return torch::stable::contiguous(tensor);
+    } catch (const std::runtime_error&) {
+      out_of_memory("a contiguous copy of " + std::string(name) + ", of shape " + to_string(shape.vec()));
+    }
+  }
+
   Tensor first_;
 };
 

@@ -21,7 +21,7 @@ ChannelTerms<acc_t<T>> terms_of(const EpilogueArgs<T>& args) {
 template <class Acc>
 class Normaliser {
  public:
-  Normaliser(const ChannelTerms<Acc>& terms, int64_t channels)
+  PK_OUT_OF_LINE Normaliser(const ChannelTerms<Acc>& terms, int64_t channels)
       : terms(terms), pitch_(channels + kLanes<Acc>), affine_(3 * pitch_) {
     std::fill_n(affine_.get(), 3 * pitch_, Acc{0});
     for (int64_t c = 0; c < channels; ++c) {

@@ -44,28 +44,33 @@ class PackedWeights {
   // Fills one matrix. Each vector of weights passes through `adjust` on its way.
   template <class Stored, class Adjust>
   void pack(int64_t matrix, StoredMatrix<Stored> from, const Adjust& adjust) const {
-    for_each_block(vectors(), [&]<int Vectors>(int64_t vector) {
-      Operand* to = panel(matrix, vector * kLanes<Acc>);
-      for (int v = 0; v < Vectors; ++v) {
-        const auto put = [&](int64_t k, const Vec<Acc>* rows) {
-          Vec<Operand> packed = {};
-          for (int step = 0; step < kDepth; ++step) {
-            packed = Product::insert(packed, adjust(rows[step]), step);
-          }
-          store(to + k * Vectors * kLanes<Acc> + v * kLanes<Operand>, packed);
-        };
-        const int64_t column = (vector + v) * kLanes<Acc>;
-        if (from.column_pitch == 1) {
-          read_rows(from.data + column, from.row_pitch, columns_ - column, put);
-        } else {
-          read_columns(from.data + column * from.column_pitch, from.column_pitch, columns_ - column, put);
-        }
-      }
-    });
+    for_each_block(vectors(),
+                   [&]<int Vectors>(int64_t first) { pack_panel(matrix, first, Vectors, from, adjust); });
   }
 
  private:
   static constexpr int kDepth = Product::kDepth;
+
+  template <class Stored, class Adjust>
+  PK_OUT_OF_LINE void pack_panel(int64_t matrix, int64_t first_vector, int vectors, StoredMatrix<Stored> from,
+                                 const Adjust& adjust) const {
+    Operand* to = panel(matrix, first_vector * kLanes<Acc>);
+    for (int v = 0; v < vectors; ++v) {
+      const auto put = [&](int64_t k, const Vec<Acc>* rows) {
+        Vec<Operand> packed = {};
+        for (int step = 0; step < kDepth; ++step) {
+          packed = Product::insert(packed, adjust(rows[step]), step);
+        }
+        store(to + k * vectors * kLanes<Acc> + v * kLanes<Operand>, packed);
+      };
+      const int64_t column = (first_vector + v) * kLanes<Acc>;
+      if (from.column_pitch == 1) {
+        read_rows(from.data + column, from.row_pitch, columns_ - column, put);
+      } else {
+        read_columns(from.data + column * from.column_pitch, from.column_pitch, columns_ - column, put);
+      }
+    }
+  }
 
   // Calls `put(k, kDepth rows from k on)` down one vector of columns, of which `count` exist.
   template <class Stored, class Put>
@@ -84,13 +89,17 @@ class PackedWeights {
   template <class Stored, class Put>
   PK_INLINE void read_columns(const Stored* first, int64_t pitch, int64_t count, const Put& put) const {
     const int64_t k_size = k_size_;
+    const int lanes = min<int64_t>(kLanes<Acc>, count);
     for (int64_t corner = 0; corner < k_size; corner += kLanes<Acc>) {
       Vec<Acc> square[kLanes<Acc>] = {};
-      for (int lane = 0; lane < min<int64_t>(kLanes<Acc>, count); ++lane) {
+      PK_NO_UNROLL
+      for (int lane = 0; lane < lanes; ++lane) {
         square[lane] = load_wide(first + lane * pitch + corner, k_size - corner);
       }
       transpose(square);
-      for (int k = 0; k < min<int64_t>(kLanes<Acc>, k_size - corner); k += kDepth) {
+      const int rows = min<int64_t>(kLanes<Acc>, k_size - corner);
+      PK_NO_UNROLL
+      for (int k = 0; k < rows; k += kDepth) {
         put(corner + k, square + k);
       }
     }

@@ -1,7 +1,7 @@
 // An MLP's layers, ready to be applied to tiles. A layer's *product* is the input of its norm.
 #pragma once
 
-#include "../gemm/epilogue.h"
+#include "../gemm/norm_sums.h"
 #include "input_rows.h"
 #include "tile.h"
 
@@ -14,7 +14,7 @@ class MlpLayers {
   using Tile = RowTile<T, Product>;
 
   // It packs the first `count` weights.
-  MlpLayers(const MlpArgs<T>& args, int count)
+  PK_OUT_OF_LINE MlpLayers(const MlpArgs<T>& args, int count)
       : args_(args), widest_(args.layers[0].in), zeros_(args.layers[0].out, T(0)) {
     for (const LayerArgs<T>& layer : args.layers) {
       norms.emplace_back(terms_of(layer.norm), layer.out);
@@ -101,8 +101,7 @@ class KeptProducts {
   int64_t left_out_;
 };
 
-// Training sums over the rows in slabs. Those depend on the sizes alone, and are added in order, so the
-// threads do not affect a result.
+// The slabs in which training sums over the rows. They depend on the sizes alone, and not on the threads.
 class Slabs {
  public:
   Slabs(int64_t rows, int64_t least)
@@ -110,20 +109,9 @@ class Slabs {
 
   int64_t count() const { return ceil_divide(rows_, size_); }
 
-  // Calls `body(slab, first row, end row, sums)`, and totals the `sums`, of which there is one a channel.
-  template <class Acc, class Body>
-  std::vector<Moments> sum(int64_t channels, const Body& body) const {
-    const int64_t pitch = round_up(channels, kLanes<Acc>);
-    std::vector<Moments> sums(count() * pitch);
-    parallel_ranges(rows_, size_, [&](int64_t begin, int64_t end) {
-      body(begin / size_, begin, end, sums.data() + begin / size_ * pitch);
-    });
-    for (int64_t slab = 1; slab < count(); ++slab) {
-      for (int64_t c = 0; c < channels; ++c) {
-        sums[c].add(sums[slab * pitch + c]);
-      }
-    }
-    return sums;
+  template <class Acc, class AddSlab>
+  std::vector<Moments> sum(int64_t channels, const AddSlab& add_slab) const {
+    return sum_slabs<Acc>(rows_, size_, channels, add_slab);
   }
 
  private:

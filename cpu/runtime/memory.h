@@ -6,6 +6,7 @@
 #include <memory>
 #include <new>
 
+#include "check.h"
 #include "os.h"
 
 namespace pk {
@@ -24,7 +25,7 @@ template <class T>
 
 // The memory of a result that the kernel is about to fill.
 template <class View>
-auto* writable(const View& view) {
+PK_OUT_OF_LINE auto* writable(const View& view) {
   prefer_huge_pages(view.cpu_data(), view.numel() * view.tensor().element_size());
   return view.cpu_data();
 }
@@ -34,7 +35,7 @@ template <class T>
 class Buffer {
  public:
   Buffer() = default;
-  explicit Buffer(int64_t count) {
+  PK_OUT_OF_LINE explicit Buffer(int64_t count) {
     // Aligned by hand: glibc's aligned allocation splinters the heap, so freed blocks are seldom reused.
     block_.reset(std::malloc(count * sizeof(T) + kCacheLine));
     if (!block_) {

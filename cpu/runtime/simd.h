@@ -18,6 +18,7 @@
 
 #define PK_INLINE [[gnu::always_inline]] inline
 #define PK_UNROLL _Pragma("GCC unroll 16")
+#define PK_NO_UNROLL _Pragma("GCC unroll 1")  // for a short loop whose body is long
 
 PK_ISA_BEGIN
 

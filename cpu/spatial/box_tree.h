@@ -58,7 +58,7 @@ class BoxTree {
   };
 
   // Packs `children` into nodes, and returns the nodes' own bounds.
-  std::vector<Bounds> add_level(const std::vector<Bounds>& children) {
+  PK_OUT_OF_LINE std::vector<Bounds> add_level(const std::vector<Bounds>& children) {
     std::vector<Node>& nodes = levels_.emplace_back(ceil_divide(children.size(), kFanOut));
     std::vector<Bounds> parents(nodes.size());
     for (size_t at = 0; at < nodes.size() * kFanOut; ++at) {

@@ -12,7 +12,7 @@
 PK_ISA_BEGIN
 
 template <class T>
-std::vector<int32_t> finite_rows(const T* points, int64_t rows, int64_t dims) {
+PK_OUT_OF_LINE std::vector<int32_t> finite_rows(const T* points, int64_t rows, int64_t dims) {
   std::vector<int32_t> finite;
   finite.reserve(rows);
   for (int32_t row = 0; row < rows; ++row) {
@@ -27,7 +27,7 @@ std::vector<int32_t> finite_rows(const T* points, int64_t rows, int64_t dims) {
 template <class T>
 class KdOrder {
  public:
-  KdOrder(const T* points, int64_t rows, int64_t dims, int64_t run)
+  PK_OUT_OF_LINE KdOrder(const T* points, int64_t rows, int64_t dims, int64_t run)
       : points_(points), dims_(dims), run_(run) {
     for (const int32_t row : finite_rows(points, rows, dims)) {
       entries_.emplace_back(0, row);
