@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from ._names import AXES
+from ._names import AXES, number_repeats
 from ._scan import Columns, Fields, fits, torch_holds
 
 COLOURS = ("red", "green", "blue")
@@ -12,6 +12,8 @@ NORMALS = ("nx", "ny", "nz")
 PCL_NORMALS = ("normal_x", "normal_y", "normal_z")
 COLOUR_SPELLINGS = [COLOURS, ("r", "g", "b"), ("diffuse_red", "diffuse_green", "diffuse_blue")]
 NORMAL_SPELLINGS = [NORMALS, PCL_NORMALS, ("normalx", "normaly", "normalz")]
+PCL_DTYPES = dict.fromkeys(["intensity", "curvature", *PCL_NORMALS], "float32") | {"label": "uint32"}
+FLOAT_ROUNDING = 1e-6  # a few steps of float32, by which 1 / 255 differs among programs
 # What follows x, y and z, in the text formats whose extension says so.
 TEXT_FIELDS = {".pts": ("intensity", *COLOURS), ".xyzi": ("intensity",), ".xyzn": NORMALS, ".xyzrgb": COLOURS}
 
@@ -32,7 +34,18 @@ def with_colours(fields: Fields, white: int, settled: Collection[str] = ()) -> F
     channels = [renamed[name] for name in COLOURS if name in renamed and name not in settled]
     if len(channels) < len(COLOURS) or (source := white_of(channels)) is None:
         return fields
-    return renamed | {name: rescaled(renamed[name], source, white) for name in COLOURS}
+    converted = {name: rescaled(renamed[name], source, white) for name in COLOURS}
+    factors = (257, 256) if (source, white) == (65535, 255) else (source / white,)
+    for factor in map(float, factors):
+        if all(np.allclose(converted[name] * factor, renamed[name], FLOAT_ROUNDING, 0) for name in COLOURS):
+            return renamed | converted
+    return with_rounded(renamed, converted)
+
+
+def with_rounded(fields: Fields, rounded: Fields) -> Fields:
+    """`fields`, with the `rounded` ones for viewers. Their exact values go last, under names of their own."""
+    names = number_repeats([*fields, *(f"exact_{name}" for name in rounded)])[len(fields) :]
+    return fields | rounded | {exact: fields[name] for exact, name in zip(names, rounded, strict=True)}
 
 
 def white_of(channels: list[np.ndarray]) -> int | None:
@@ -48,6 +61,8 @@ def white_of(channels: list[np.ndarray]) -> int | None:
 
 
 def rescaled(values: np.ndarray, source: int, white: int) -> np.ndarray:
+    if source == white == 1:
+        return values
     if (source, white) == (65535, 255):  # undoes a factor of 256 and one of 257, which are both in use
         return (values.astype(np.uint16) >> 8).astype(np.uint8)
     scaled = values.astype(np.float32) * white / source
@@ -72,6 +87,15 @@ def suits(name: str, values: np.ndarray, dtype: str) -> bool:
     is_colour = any(name.lower() in spelling for spelling in COLOUR_SPELLINGS)
     is_as_read = values.dtype.name in (dtype, torch_holds(np.dtype(dtype)))
     return fits(values, dtype) and (is_as_read or not is_colour)
+
+
+def in_pcl_dtypes(fields: Fields, settled: Collection[str]) -> Fields:
+    """PCL fills a member of its point types only from a field of the same dtype."""
+    wanted = {name: dtype for name, dtype in PCL_DTYPES.items() if name in fields and name not in settled}
+    cast = {name: fields[name].astype(dtype) for name, dtype in wanted.items()}
+    unchanged = {name: cast[name] for name, dtype in wanted.items() if fits(fields[name], dtype)}
+    rounded = {name: cast[name] for name in PCL_NORMALS if name in cast and name not in unchanged}
+    return with_rounded(fields | unchanged, rounded)
 
 
 def in_text_order(fields: Fields, suffix: str) -> Fields:

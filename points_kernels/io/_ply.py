@@ -8,7 +8,7 @@ import numpy as np
 
 from ._ply_header import Element, Header, Property, parse_header
 from ._rows import parse_declared_rows
-from ._scan import Columns, PlyHeader, Scan, check_count, stored_types, to_scan
+from ._scan import Columns, PlyHeader, PlyMesh, Scan, check_count, checksum, stored_types, to_scan
 
 
 def read_ply(path: Path, wanted: Sequence[str] | None) -> Scan:
@@ -19,30 +19,35 @@ def read_ply(path: Path, wanted: Sequence[str] | None) -> Scan:
         raise ValueError("the file holds no points: it has no 'vertex' element")
     if vertex.rows == 0:
         raise ValueError("the file holds no points")
-    if header.encoding == "ascii":
-        columns = read_ascii(content[header.size :], header, vertex)
-    else:
-        columns = read_elements(memoryview(content)[header.size :], header, vertex)
+    read_elements = read_ascii if header.encoding == "ascii" else read_packed
+    columns, other_rows = read_elements(memoryview(content)[header.size :], header, vertex)
+    scan, mesh = to_scan(columns, wanted), None
+    if other_rows:
+        lines = [line for element in header.elements if element is not vertex for line in element.lines]
+        mesh = PlyMesh(header.encoding, "\n".join(lines), other_rows, checksum(scan.xyz.numpy()))
     comments, obj_info = map(tuple, header.remarks.values())
-    return to_scan(columns, wanted, PlyHeader(stored_types(columns), comments, obj_info))
+    return scan._replace(header=PlyHeader(stored_types(columns), comments, obj_info, mesh))
 
 
-def read_elements(body: memoryview, header: Header, vertex: Element) -> Columns:
-    columns = []
-    for element in header.elements:  # the others too, to notice a file that was cut
+def read_packed(body: memoryview, header: Header, vertex: Element) -> tuple[Columns, bytes]:
+    """The vertices' columns, and the rows of the other elements."""
+    columns, other_rows = [], []
+    for element in header.elements:
         arrays, size = read_binary(body, element, header.encoding)
-        body = body[size:]
         if element is vertex:
             columns = [(field.name, values) for field, values in zip(scalars(vertex), arrays, strict=True)]
-    return columns
+        else:
+            other_rows.append(body[:size])
+        body = body[size:]
+    return columns, b"".join(other_rows)
 
 
 def scalars(element: Element) -> list[Property]:
     return [field for field in element.properties if field.length_dtype is None]
 
 
-def read_ascii(body: bytes, header: Header, vertex: Element) -> Columns:
-    lines = [line for line in body.decode("latin-1").splitlines() if line.strip()]
+def read_ascii(body: memoryview, header: Header, vertex: Element) -> tuple[Columns, bytes]:
+    lines = [line for line in str(body, "latin-1").splitlines() if line.strip()]
     check_count(vertex.rows, len(lines))
     counts = [element.rows if element.properties else 0 for element in header.elements]
     if len(lines) < sum(counts):
@@ -50,12 +55,13 @@ def read_ascii(body: bytes, header: Header, vertex: Element) -> Columns:
     if len(lines) > sum(counts):
         raise ValueError(f"the header declares {sum(counts):,} rows, but {len(lines):,} lines follow it")
     start = sum(counts[: header.elements.index(vertex)])
+    other_rows = "".join(f"{line}\n" for line in lines[:start] + lines[start + vertex.rows :])
     lines, first_line = lines[start : start + vertex.rows], header.line_count + start + 1
     fields = scalars(vertex)
     if len(fields) < len(vertex.properties):
         lines = [without_lists(line, vertex, number) for number, line in enumerate(lines, first_line)]
     names, dtypes = [field.name for field in fields], [field.dtype for field in fields]
-    return parse_declared_rows(lines, names, dtypes, first_line)
+    return parse_declared_rows(lines, names, dtypes, first_line), other_rows.encode("latin-1")
 
 
 def without_lists(line: str, element: Element, number: int) -> str:

@@ -23,6 +23,7 @@ class Element(NamedTuple):
     name: str
     rows: int
     properties: list[Property]
+    lines: list[str]  # of the header
 
 
 class Header(NamedTuple):
@@ -56,12 +57,14 @@ def parse_header(content: bytes) -> Header:
             case ["format", name, _] if name in BYTE_ORDERS and not elements:
                 encoding = name
             case ["element", name, count] if count.isdecimal() and encoding:
-                elements.append(Element(name, int(count), []))
+                elements.append(Element(name, int(count), [], [line]))
             case ["property", "list", length, kind, name] if elements and encoding:
                 dtypes = dtype_of(kind, encoding), dtype_of(length, encoding)
                 elements[-1].properties.append(Property(name, *dtypes))
+                elements[-1].lines.append(line)
             case ["property", kind, *words] if words and elements and encoding:
                 elements[-1].properties.append(Property(" ".join(words), dtype_of(kind, encoding), None))
+                elements[-1].lines.append(line)
             case _:
                 raise ValueError(f"the header line {line[:80]!r} is unknown, or out of place")
     if encoding is None:

@@ -1,7 +1,8 @@
 """The result type, and the dtype rules that all formats share."""
 
+import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import EllipsisType
 from typing import Any, NamedTuple
 
@@ -20,10 +21,21 @@ WIDER_DTYPES = {"uint16": "int32", "uint32": "int64", "uint64": "int64"}
 
 
 @dataclass(frozen=True)
+class PlyMesh:
+    """The elements beside the vertices, such as faces, as the file stores them."""
+
+    encoding: str
+    declarations: str  # their lines of the header
+    rows: bytes = field(repr=False)
+    points_checksum: int
+
+
+@dataclass(frozen=True)
 class PlyHeader:
     types: dict[str, str]  # each property's name and dtype, as stored
     comments: tuple[str, ...]
     obj_info: tuple[str, ...]
+    mesh: PlyMesh | None = None
 
 
 @dataclass(frozen=True)
@@ -91,6 +103,10 @@ def to_scan(columns: Columns, wanted: Sequence[str] | None, header: Header | Non
     present = {name: columns[i][1] for i, name in enumerate(field_names(names)) if i not in axes}
     fields = {name: to_tensor(name, present[name]) for name in choose_fields(list(present), wanted)}
     return Scan(torch.from_numpy(xyz), fields, header)
+
+
+def checksum(xyz: np.ndarray) -> int:
+    return zlib.crc32(np.ascontiguousarray(xyz, "<f8").data)
 
 
 def stored_types(columns: Columns) -> dict[str, str]:

@@ -45,7 +45,8 @@ def write_points(
 
     `read_points` gives the same values back, with two exceptions. LAS and LAZ round coordinates, to the scale
     of `like` or to 0.001 or finer. Colours and normals get the names and ranges that the format's viewers
-    expect. If writing fails or is interrupted, an existing file is left as it was.
+    expect; where that rounds them, the exact values are written too, as `exact_red` and so on. If writing
+    fails or is interrupted, an existing file is left as it was.
 
     Args:
         path: The file to write, in a folder that exists. A file of that name is replaced.
@@ -53,7 +54,8 @@ def write_points(
         fields: Further values for each point, such as its intensity, by name. Each is `[N]`, or `[N,K]` if
             the format has vectors. None may be named x, y or z.
         like: A `Scan` whose header to keep, if it was read from the same format. For LAS and LAZ that is the
-            coordinate system, scale, offset, point format and all other records. Its points are not used.
+            coordinate system, scale, offset, point format and all other records. A PLY keeps its faces too,
+            if `xyz` is the scan's own.
         parallel: Whether to compress LAZ on several threads, as for `read_points`. The file is the same.
 
     Raises:

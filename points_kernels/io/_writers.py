@@ -1,21 +1,30 @@
 """Writing PLY, PCD and text: the names and types that each can hold."""
 
+import io
 import re
 from typing import BinaryIO
 
 import numpy as np
 
-from ._conventions import COLOURS, NORMALS, PCL_NORMALS, as_stored, in_text_order, respelt, with_colours
+from ._conventions import (
+    COLOURS,
+    NORMALS,
+    PCL_NORMALS,
+    as_stored,
+    in_pcl_dtypes,
+    in_text_order,
+    respelt,
+    with_colours,
+)
 from ._names import AXES, LEFT_OUT
 from ._pcd import COLOUR_SHIFTS, NO_POSE, is_packed_colour
+from ._ply_header import BYTE_ORDERS
 from ._rows import MAP_SCALE, beyond_float32, fits_float32
-from ._scan import Columns, Fields, Header, PcdHeader, PlyHeader, fits, to_columns, to_records
+from ._scan import Columns, Fields, Header, PcdHeader, PlyHeader, checksum, to_columns, to_records
 
 PLY_NAME = re.compile(r"[!-~]+")
 PCD_NAME = re.compile(r"[\w.-]+", re.ASCII)
 TEXT_WORD = r"\w[\w.:/-]*"  # no separator, quote, bracket or comment mark, and no formula's first character
-# PCL fills a member of its point types only from a field of the same dtype.
-PCL_DTYPES = dict.fromkeys(["intensity", "curvature", *PCL_NORMALS], "float32") | {"label": "uint32"}
 DELIMITERS = {".csv": ",", ".tsv": "\t"}
 TEXT_BATCH_ROWS = 1 << 16
 SMALLEST_SHORT = 1e-12  # below this, the reader cannot check nine digits exactly
@@ -34,7 +43,15 @@ def write_ply(file: BinaryIO, xyz: np.ndarray, fields: Fields, like: Header | No
     vertices = to_records([(name, as_ply_type(name, values)) for name, values in columns])
     ply = plyfile.PlyData([plyfile.PlyElement.describe(vertices, "vertex")], byte_order="<")
     ply.comments, ply.obj_info = list(map(escaped, header.comments)), list(map(escaped, header.obj_info))
-    ply.write(file)
+    mesh = header.mesh
+    if mesh is None or mesh.points_checksum != checksum(xyz):  # a face names its corners by their rows
+        ply.write(file)
+        return
+    ply.text, ply.byte_order = mesh.encoding == "ascii", BYTE_ORDERS[mesh.encoding]
+    ply.write(points := io.BytesIO())
+    end = b"\nend_header\n"
+    file.write(points.getvalue().replace(end, b"\n" + escaped(mesh.declarations).encode() + end, 1))
+    file.write(mesh.rows)
 
 
 def escaped(text: str) -> str:
@@ -68,10 +85,7 @@ def write_pcd(file: BinaryIO, xyz: np.ndarray, fields: Fields, like: Header | No
     header = like if isinstance(like, PcdHeader) else PcdHeader({}, len(xyz), 1, NO_POSE)
     fields, settled = as_stored(fields, header.types)
     fields = with_colours(respelt(fields, PCL_NORMALS, settled), 255, settled)
-    for name in PCL_DTYPES.keys() & fields.keys() - settled:
-        if name in PCL_NORMALS or fits(fields[name], PCL_DTYPES[name]):
-            fields[name] = fields[name].astype(PCL_DTYPES[name])
-    columns = to_columns(xyz, fields)
+    columns = to_columns(xyz, in_pcl_dtypes(fields, settled))
     for name, values in columns:
         if not PCD_NAME.fullmatch(name) or name == LEFT_OUT:
             raise ValueError(f"field {name!r}: a name in PCD is ASCII letters, digits and _ . -, and not '_'")
@@ -139,6 +153,11 @@ def write_text(file: BinaryIO, xyz: np.ndarray, fields: Fields, like: Header | N
 def as_pts(fields: Fields) -> Fields:
     """PTS has no header, and so no place for other fields."""
     has_colour = all(name in fields and fields[name].dtype == np.uint8 for name in COLOURS)
+    if has_colour and "exact_red" in fields:
+        raise ValueError(
+            ".pts holds 8 bits of a colour, but red, green and blue have more; "
+            "round them to uint8, or use .ply, .txt or .csv"
+        )
     for name in fields:
         if name != "intensity" and not (has_colour and name in COLOURS):
             raise ValueError(

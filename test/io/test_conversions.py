@@ -63,6 +63,45 @@ def test_colours_from_las_that_are_8_bits_or_shifted(tmp_path, values):
     np.testing.assert_array_equal(stacked(vertices(tmp_path / "b.ply"), COLOURS), RGB)
 
 
+FINE_COLOURS = [RGB * 256 + RGB[::-1], (RGB + 0.3) / 256, ((RGB + 0.3) / 256).astype("f4")]
+
+
+@pytest.mark.parametrize("suffix", [".ply", ".pcd", ".las", ".xyzrgb"])
+@pytest.mark.parametrize("values", FINE_COLOURS)
+def test_no_bit_of_a_fine_colour_is_lost(tmp_path, suffix, values):
+    write_points(tmp_path / f"a{suffix}", XYZ, named(COLOURS, values))
+    fields = read_points(tmp_path / f"a{suffix}").fields
+    shown = stacked(fields, COLOURS) / {".las": 257, ".xyzrgb": 1 / 255}.get(suffix, 1)
+    np.testing.assert_allclose(shown, RGB, atol=1)
+    kept = stacked(fields, [f"exact_{name}" for name in COLOURS] if "exact_red" in fields else COLOURS)
+    if suffix == ".xyzrgb" and values.max() > 1:
+        kept = np.rint(kept * 65535)
+    np.testing.assert_array_equal(kept, values)
+
+
+@pytest.mark.parametrize("values", FINE_COLOURS)
+def test_pts_refuses_colours_that_it_would_round(tmp_path, values):
+    with pytest.raises(ValueError, match=r"a\.pts: \.pts holds 8 bits of a colour"):
+        write_points(tmp_path / "a.pts", XYZ, named(COLOURS, values))
+
+
+@pytest.mark.parametrize("values", [RGB / 255, RGB.astype("f4") * np.float32(1 / 255), RGB * 256, RGB * 257])
+def test_colours_of_8_bits_in_any_range_are_written_once(tmp_path, values):
+    write_points(tmp_path / "a.ply", XYZ, named(COLOURS, values))
+    assert vertices(tmp_path / "a.ply").dtype.names == (*"xyz", *COLOURS)
+
+
+def test_exact_values_take_no_other_field_s_place(tmp_path):
+    normals = np.array([[0, 0.6, 0.8], [1, 0, 0], [0, -1, 0]])
+    write_points(tmp_path / "a.pcd", XYZ, named(["nx", "ny", "nz"], normals) | {"exact_normal_y": RGB[0]})
+    points = pcd_points(tmp_path / "a.pcd")
+    np.testing.assert_array_equal(points["normal_y"], NORMALS[:, 1], strict=True)
+    np.testing.assert_array_equal(points["exact_normal_y"], RGB[0])
+    np.testing.assert_array_equal(
+        stacked(points, ["normal_x", "exact_normal_y_2", "exact_normal_z"]), normals
+    )
+
+
 @pytest.mark.parametrize("values", [NORMALS, RGB / 7, RGB * 1000, RGB * np.nan])
 def test_numbers_that_are_no_colours_stay(tmp_path, values):
     write_points(tmp_path / "a.ply", XYZ, named("rgb", values))
@@ -139,6 +178,26 @@ def test_like_keeps_a_ply_header(tmp_path):
     assert (tmp_path / "b.ply").read_bytes() == (tmp_path / "a.ply").read_bytes()
     write_points(tmp_path / "b.ply", XYZ, {"scalar_ring": np.array([-1, 0, 1])}, like=scan)
     assert vertices(tmp_path / "b.ply")["scalar_ring"].tolist() == [-1, 0, 1]
+
+
+@pytest.mark.parametrize("style", [{"text": True}, {"byte_order": "<"}, {"byte_order": ">"}])
+@pytest.mark.parametrize("faces_first", [False, True])
+def test_like_keeps_faces_only_for_the_points_that_they_join(tmp_path, style, faces_first):
+    corners = [[0, 1, 2], [2, 1, 0, 1]]
+    faces = np.array([(np.array(row, "i4"), 7) for row in corners], [("vertex_indices", "O"), ("part", "u1")])
+    rows = np.array([tuple(point) for point in XYZ], [(name, "f4") for name in "xyz"])
+    elements = [plyfile.PlyElement.describe(rows, "vertex"), plyfile.PlyElement.describe(faces, "face")]
+    plyfile.PlyData(elements[::-1] if faces_first else elements, **style).write(tmp_path / "a.ply")
+    scan = read_points(tmp_path / "a.ply")
+
+    write_points(tmp_path / "b.ply", scan.xyz.double(), {"label": RGB[0]}, like=scan)
+    mesh = plyfile.PlyData.read(tmp_path / "b.ply", mmap=False)
+    assert [(row.tolist(), part) for row, part in mesh["face"].data] == [(row, 7) for row in corners]
+    np.testing.assert_array_equal(stacked(mesh["vertex"], [*"xyz", "label"]), np.c_[XYZ, RGB[0]])
+
+    for other in scan.xyz.flip(0), scan.xyz[:2]:
+        write_points(tmp_path / "b.ply", other, like=scan._replace(xyz=other))
+        assert "face" not in plyfile.PlyData.read(tmp_path / "b.ply", mmap=False)
 
 
 @pytest.mark.parametrize(("stored", "white"), [("u1", 255), ("u2", 65535), ("f4", 1)])
