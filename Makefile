@@ -127,6 +127,7 @@ clean:
 	rm -rf build points_kernels/*.so points_kernels/lib/*.so
 
 $(INSTALLED): requirements-dev.txt requirements-test.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "error: set PYTHON to a Python of 3.11 or later")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile -r requirements-dev.txt
 	touch $@

@@ -35,12 +35,16 @@ OLDEST_TORCH = (2, 10)
 # Widest first, each with a macro that the compiler defines for a processor that has it.
 X86_ISAS = {"avx512": "__AVX512BW__", "avx2": "__AVX2__", "baseline": "__x86_64__"}
 
+# Clusters often export these. They would reach the code that has to run on any processor.
+WIDENING_FLAG = re.compile(r"-m(arch=|cpu=|amx|avx|bmi|f16c|fma|gfni|lzcnt|movbe|popcnt|ss+e)")
+
 # Code that is seldom run compiles sooner with these.
 GLUE_OPTIMISATION, FALLBACK_OPTIMISATION = "-O1", "-Og"
 
 # PTX for compute_90 lets every later GPU run the code; PTX for a newer one would not serve sm_100.
 ALL_ARCHITECTURES = "7.5 8.0 8.6 8.9 9.0+PTX 10.0 12.0"
 OLDEST_ARCHITECTURE = 75
+OLDEST_NVCC = 12  # for C++20
 
 
 def python_paths() -> dict[str, str]:
@@ -85,7 +89,8 @@ def is_set(variable: str) -> bool:
 
 
 def words_of(*variables: str) -> list[str]:
-    return [word for variable in variables for word in shlex.split(os.environ.get(variable, ""))]
+    words = [word for variable in variables for word in shlex.split(os.environ.get(variable, ""))]
+    return [word for word in words if not WIDENING_FLAG.match(word)]
 
 
 def find_compiler() -> list[str]:
@@ -102,8 +107,10 @@ def choose_isa(compiler: list[str]) -> str:
         sys.exit(f"POINTS_KERNELS_BUILD_ISA must be all, baseline, avx2 or avx512; got {wanted}")
     if not PLATFORM.endswith(("x86_64", "amd64")):
         return "baseline"
-    if wanted:
-        return wanted
+    return wanted or widest_isa(compiler)
+
+
+def widest_isa(compiler: list[str]) -> str:
     macros = subprocess.check_output(
         [*compiler, "-march=native", "-dM", "-E", "-xc++", os.devnull], text=True
     )
@@ -186,12 +193,19 @@ class Cuda:
 
     def __init__(self, nvcc: str) -> None:
         self.nvcc = nvcc
+        release = self._ask("--version").partition("release ")[2].partition(",")[0]
+        if float(release) < OLDEST_NVCC:
+            sys.exit(
+                f"error: {nvcc} is release {release}, but the build needs {OLDEST_NVCC} or later."
+                " Name a newer toolkit in CUDA_HOME, or set FORCE_ONLY_CPU=1"
+            )
         self.architectures = choose_architectures(self._ask("--list-gpu-code").split())
 
     def steps(self, torch: Path) -> list[driver.Step]:
         flags = [*driver.NVCC_FLAGS, *driver.PREPROCESSOR_FLAGS, f"-isystem={torch / 'include'}"]
         flags += [f"-gencode=arch=compute_{name.split('_')[1]},code={name}" for name in self.architectures]
-        flags += ["-ccbin", os.environ["CXX"]] if "CXX" in os.environ else []
+        programs = [word for word in words_of("CXX") if shutil.which(word)]  # a launcher may come first
+        flags += ["-ccbin", programs[-1]] if programs else []
         return compile_steps([self.nvcc, *flags], driver.cuda_files(), "cuda")
 
     def link_flags(self) -> list[str]:

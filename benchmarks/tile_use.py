@@ -28,7 +28,7 @@ def main() -> None:
 
     on_gpu = torch.cuda.is_available()
     scenes = Scenes(Path(sys.argv[1]) if sys.argv[1:] else None, torch.device("cuda" if on_gpu else "cpu"))
-    columns = ["Voxels", "Pairs per voxel", "No skipping", "Key order", "Mask order", "Mask order, tall"]
+    columns = ["Voxels", "Pairs per voxel", "No skipping", "By coordinate", "By plan", "By plan, tall"]
     print(scenes.describe(), f"\n\n| Scene | {' | '.join(columns)} |\n|---{'|---:' * len(columns)}|")
     for scene, coords in scenes.voxels.items():
         with nullcontext() if on_gpu else emulated():

@@ -11,25 +11,31 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 ROOT = Path(__file__).resolve().parents[1]
+LEFT_OUT = {"points_kernels", "points_kernels.egg-info", "build", "dist"}
+
+
+def copy_checkout(folder):
+    """Without the package, which neither a test nor a program that it starts can then import by mistake."""
+    for path in ROOT.iterdir():
+        if path.name not in LEFT_OUT and (path.name == ".github" or not path.name.startswith(".")):
+            (shutil.copytree if path.is_dir() else shutil.copy)(path, folder / path.name)
 
 
 def main(folder):
+    copy_checkout(folder)
     subprocess.run(
         [sys.executable, "-m", "points_kernels", "demo", "--out", "demo.png"], cwd=folder, check=True
     )
-
-    # With -P and this path the checkout's own package is out of reach. Some tests need the benchmarks too.
-    shutil.copytree(ROOT / "benchmarks", folder / "benchmarks")
-    pytest = [sys.executable, "-P", "-m", "pytest", "-q", "-o", f"pythonpath=test '{folder.as_posix()}'"]
     environment = os.environ | {
         "PYTEST_ADDOPTS": f"-m 'not full and not slow' {os.environ.get('PYTEST_ADDOPTS', '')}",
         "OMP_WAIT_POLICY": "passive",
-        "PYTHONUTF8": "1",  # some tests read the manual
     }
     arguments = sys.argv[1:] or ["-n", "2", "--dist", "worksteal", "test"]
-    return subprocess.run([*pytest, *arguments], cwd=ROOT, env=environment).returncode
+    return subprocess.run(
+        [sys.executable, "-m", "pytest", "-q", *arguments], cwd=folder, env=environment
+    ).returncode
 
 
 if __name__ == "__main__":
-    with TemporaryDirectory() as temporary:
+    with TemporaryDirectory(ignore_cleanup_errors=True) as temporary:
         sys.exit(main(Path(temporary)))

@@ -10,7 +10,8 @@ from support.native_build import ROOT
 from support.scripts import run_script
 
 PAGES = {
-    str(path.relative_to(ROOT)): path.read_text() for path in (*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"))
+    str(path.relative_to(ROOT)): path.read_text("utf-8")
+    for path in (*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"))
 }
 
 
@@ -31,7 +32,7 @@ def write_scans(folder):
 def test_code_runs(page, tmp_path):
     if "tile.laz" in python_in(page):
         write_scans(tmp_path)
-    (tmp_path / "page.py").write_text(python_in(page))
+    (tmp_path / "page.py").write_text(python_in(page), "utf-8")
     result = run_script(tmp_path / "page.py", cwd=tmp_path)
     assert result.returncode == 0, result.stderr
 

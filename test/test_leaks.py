@@ -7,6 +7,7 @@ import torch
 
 from emulator import emulated
 from support.recording import calls_of, our_ops
+from support.systems import ON_LINUX
 
 OPS = our_ops(torch._C._dispatch_get_registrations_for_dispatch_key("CPU"))
 CALLS = 16
@@ -19,6 +20,8 @@ class Mallinfo(ctypes.Structure):
     _fields_ = tuple((name, ctypes.c_int) for name in FIELDS.split())
 
 
+if not ON_LINUX:
+    pytest.skip("needs Linux", allow_module_level=True)
 libc = ctypes.CDLL(None)
 libc.mallinfo.restype = Mallinfo
 

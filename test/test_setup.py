@@ -66,7 +66,7 @@ def test_a_misspelt_instruction_set_stops_the_build(monkeypatch):
 ISA_PROBE = """
 #include <iostream>
 #include "isa.h"
-int main() { std::cout << pk::active_isa_name() << " " << pk::best_isa_name(); }
+int main() { std::cout << pk::active_isa_name() << " " << pk::runs_fallback_kernels(); }
 """
 
 
@@ -84,10 +84,41 @@ def test_a_build_chooses_only_kernels_that_it_has_and_the_processor_runs(isa, tm
         [*compiler, *chooser.inputs, tmp_path / "probe.cpp", "-o", tmp_path / "probe"], cwd=ROOT, check=True
     )
     sets = ["baseline", "avx2", "avx512"]
+    widest = sets.index(load_setup().widest_isa(["g++"]))
     for cap in sets:
         output = subprocess.check_output(tmp_path / "probe", env={"POINTS_KERNELS_CPU_ISA": cap}, text=True)
-        active, best = output.split()
-        assert active == [each for each in sets[: sets.index(best) + 1] if each in built][-1]
+        usable = [each for each in sets[: min(widest, sets.index(cap)) + 1] if each in built]
+        assert output.split() == [usable[-1], str(int(isa not in ("all", usable[-1])))]
+
+
+def test_no_flag_of_the_users_widens_the_portable_code(monkeypatch):
+    monkeypatch.setenv("FORCE_ONLY_CPU", "1")
+    monkeypatch.setenv("FORCE_CUDA", "0")
+    monkeypatch.setenv("CXX", "g++ -march=native")
+    monkeypatch.setenv("CFLAGS", "-mavx2 -mfma -msse4.2 -mcpu=native")
+    monkeypatch.setenv("CXXFLAGS", "-march=skylake-avx512 -mtune=generic -mbmi2")
+    steps = load_setup().build_steps(Path("torch"))
+    assert {word for step in steps for word in step.command if word.startswith("-m")} == {"-mtune=generic"}
+
+
+def fake_nvcc(folder, release):
+    script = f'#!/bin/sh\n[ "$1" = --version ] && echo "release {release}, V{release}.89" || echo sm_90\n'
+    (folder / "nvcc").write_text(script)
+    (folder / "nvcc").chmod(0o755)
+    return str(folder / "nvcc")
+
+
+def test_an_nvcc_without_cxx20_is_named(tmp_path):
+    with pytest.raises(SystemExit, match=r"nvcc is release 11\.8.*FORCE_ONLY_CPU=1"):
+        load_setup().Cuda(fake_nvcc(tmp_path, "11.8"))
+
+
+@pytest.mark.parametrize(("cxx", "flags"), [("env g++ -g", ["-ccbin", "g++"]), ("", [])])
+def test_nvcc_gets_the_compiler_without_its_launcher(tmp_path, monkeypatch, cxx, flags):
+    monkeypatch.setenv("CXX", cxx)
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "9.0")
+    command = load_setup().Cuda(fake_nvcc(tmp_path, "12.0")).steps(Path("torch"))[0].command
+    assert command[command.index("-gencode=arch=compute_90,code=sm_90") + 1 : command.index("-MD")] == flags
 
 
 @pytest.mark.parametrize(("version", "is_used"), [("2.10.0+cpu", True), ("3.0.0a0", True), ("2.9.1", False)])

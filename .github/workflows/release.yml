@@ -26,6 +26,10 @@ jobs:
             echo "::error::The tag is $GITHUB_REF_NAME, but __version__ gives $(ls dist)"
             exit 1
           fi
+          if grep -n 'PyPI yet' README.md docs/install.md; then
+            echo "::error::The manual still says that nothing has been published"
+            exit 1
+          fi
       - uses: actions/upload-artifact@v7
         with:
           name: dist-source

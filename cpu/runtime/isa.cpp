@@ -76,8 +76,6 @@ Isa best_isa() {
   return isa;
 }
 
-std::string name_of(Isa isa) { return std::string(kNames[static_cast<int>(isa)]); }
-
 }  // namespace
 
 Isa active_isa() {
@@ -95,9 +93,15 @@ bool has_bf16_dot_products() {
 
 std::string active_isa_name() {
   require(cap() <= Isa::avx512, kVariable, "expected baseline, avx2 or avx512, got ", std::getenv(kVariable));
-  return name_of(active_isa());
+  return std::string(kNames[static_cast<int>(active_isa())]);
 }
 
-std::string best_isa_name() { return name_of(best_isa()); }
+bool runs_fallback_kernels() {
+#ifdef PK_ONLY_ISA
+  return active_isa() != Isa::PK_ONLY_ISA;
+#else
+  return false;
+#endif
+}
 
 }  // namespace pk

@@ -56,7 +56,7 @@ bool has_bf16_dot_products();
 // Throws if POINTS_KERNELS_CPU_ISA names no set. The Python module calls it from outside the library.
 [[gnu::visibility("default")]] std::string active_isa_name();
 
-// The set that would be active if the build had them all.
-[[gnu::visibility("default")]] std::string best_isa_name();
+// Whether the build is for a wider set than the active one, which it then holds only unoptimised.
+[[gnu::visibility("default")]] bool runs_fallback_kernels();
 
 }  // namespace pk

@@ -13,12 +13,11 @@ const char* cuda_architectures();  // setup.py writes this
 
 PYBIND11_MODULE(_C, module) {
   const std::string isa = pk::active_isa_name();  // a misspelt cap fails the import
-  if (const std::string best = pk::best_isa_name(); best != isa && isa == "baseline") {
+  if (pk::runs_fallback_kernels()) {
     py::module_::import("warnings")
         .attr("warn")(
             "points-kernels was built for another processor, so it runs its slow portable kernels on this "
-            "one, which has " +
-            best + ". Install it again here, or with POINTS_KERNELS_BUILD_ISA=all");
+            "one. Install it again here, or with POINTS_KERNELS_BUILD_ISA=all");
   }
   module.def("build_info", [isa] {
     py::dict info;

@@ -13,7 +13,7 @@ PCL_NORMALS = ("normal_x", "normal_y", "normal_z")
 COLOUR_SPELLINGS = [COLOURS, ("r", "g", "b"), ("diffuse_red", "diffuse_green", "diffuse_blue")]
 NORMAL_SPELLINGS = [NORMALS, PCL_NORMALS, ("normalx", "normaly", "normalz")]
 PCL_DTYPES = dict.fromkeys(["intensity", "curvature", *PCL_NORMALS], "float32") | {"label": "uint32"}
-FLOAT_ROUNDING = 1e-6  # a few steps of float32, by which 1 / 255 differs among programs
+PRINTED_ROUNDING = 1e-6  # of white, by which 1 / 255 differs in float32 or with six decimals
 # What follows x, y and z, in the text formats whose extension says so.
 TEXT_FIELDS = {".pts": ("intensity", *COLOURS), ".xyzi": ("intensity",), ".xyzn": NORMALS, ".xyzrgb": COLOURS}
 
@@ -36,8 +36,9 @@ def with_colours(fields: Fields, white: int, settled: Collection[str] = ()) -> F
         return fields
     converted = {name: rescaled(renamed[name], source, white) for name in COLOURS}
     factors = (257, 256) if (source, white) == (65535, 255) else (source / white,)
-    for factor in map(float, factors):
-        if all(np.allclose(converted[name] * factor, renamed[name], FLOAT_ROUNDING, 0) for name in COLOURS):
+    for factor in factors:
+        errors = (np.abs(converted[name] * float(factor) - renamed[name]).max() for name in COLOURS)
+        if max(errors) <= PRINTED_ROUNDING * source:
             return renamed | converted
     return with_rounded(renamed, converted)
 
@@ -94,8 +95,12 @@ def in_pcl_dtypes(fields: Fields, settled: Collection[str]) -> Fields:
     wanted = {name: dtype for name, dtype in PCL_DTYPES.items() if name in fields and name not in settled}
     cast = {name: fields[name].astype(dtype) for name, dtype in wanted.items()}
     unchanged = {name: cast[name] for name, dtype in wanted.items() if fits(fields[name], dtype)}
-    rounded = {name: cast[name] for name in PCL_NORMALS if name in cast and name not in unchanged}
-    return with_rounded(fields | unchanged, rounded)
+    normals = {name: cast[name] for name in PCL_NORMALS if name in cast}
+    return (
+        fields | unchanged
+        if normals.keys() <= unchanged.keys()
+        else with_rounded(fields | unchanged, normals)
+    )
 
 
 def in_text_order(fields: Fields, suffix: str) -> Fields:

@@ -23,8 +23,10 @@ def read_ply(path: Path, wanted: Sequence[str] | None) -> Scan:
     columns, other_rows = read_elements(memoryview(content)[header.size :], header, vertex)
     scan, mesh = to_scan(columns, wanted), None
     if other_rows:
-        lines = [line for element in header.elements if element is not vertex for line in element.lines]
-        mesh = PlyMesh(header.encoding, "\n".join(lines), other_rows, checksum(scan.xyz.numpy()))
+        lines = [
+            f"{line}\n" for element in header.elements if element is not vertex for line in element.lines
+        ]
+        mesh = PlyMesh(header.encoding, "".join(lines), other_rows, checksum(scan.xyz.numpy()))
     comments, obj_info = map(tuple, header.remarks.values())
     return scan._replace(header=PlyHeader(stored_types(columns), comments, obj_info, mesh))
 

@@ -1,6 +1,5 @@
 """Writing PLY, PCD and text: the names and types that each can hold."""
 
-import io
 import re
 from typing import BinaryIO
 
@@ -20,12 +19,13 @@ from ._names import AXES, LEFT_OUT
 from ._pcd import COLOUR_SHIFTS, NO_POSE, is_packed_colour
 from ._ply_header import BYTE_ORDERS
 from ._rows import MAP_SCALE, beyond_float32, fits_float32
-from ._scan import Columns, Fields, Header, PcdHeader, PlyHeader, checksum, to_columns, to_records
+from ._scan import Columns, Fields, Header, PcdHeader, PlyHeader, PlyMesh, checksum, to_columns, to_records
 
 PLY_NAME = re.compile(r"[!-~]+")
 PCD_NAME = re.compile(r"[\w.-]+", re.ASCII)
 TEXT_WORD = r"\w[\w.:/-]*"  # no separator, quote, bracket or comment mark, and no formula's first character
 DELIMITERS = {".csv": ",", ".tsv": "\t"}
+NO_MESH = PlyMesh("binary_little_endian", "", b"", 0)
 TEXT_BATCH_ROWS = 1 << 16
 SMALLEST_SHORT = 1e-12  # below this, the reader cannot check nine digits exactly
 
@@ -40,17 +40,17 @@ def write_ply(file: BinaryIO, xyz: np.ndarray, fields: Fields, like: Header | No
         if not PLY_NAME.fullmatch(name):
             raise ValueError(f"field {name!r}: a name in PLY is ASCII without spaces")
         check_single(name, values, "PLY")
-    vertices = to_records([(name, as_ply_type(name, values)) for name, values in columns])
-    ply = plyfile.PlyData([plyfile.PlyElement.describe(vertices, "vertex")], byte_order="<")
+    columns = [(name, as_ply_type(name, values)) for name, values in columns]
+    # A face names its corners by their rows.
+    mesh = header.mesh if header.mesh and header.mesh.points_checksum == checksum(xyz) else NO_MESH
+    vertices, order = to_records(columns), BYTE_ORDERS[mesh.encoding]
+    ply = plyfile.PlyData([plyfile.PlyElement.describe(vertices, "vertex")], mesh.encoding == "ascii", order)
     ply.comments, ply.obj_info = list(map(escaped, header.comments)), list(map(escaped, header.obj_info))
-    mesh = header.mesh
-    if mesh is None or mesh.points_checksum != checksum(xyz):  # a face names its corners by their rows
-        ply.write(file)
-        return
-    ply.text, ply.byte_order = mesh.encoding == "ascii", BYTE_ORDERS[mesh.encoding]
-    ply.write(points := io.BytesIO())
-    end = b"\nend_header\n"
-    file.write(points.getvalue().replace(end, b"\n" + escaped(mesh.declarations).encode() + end, 1))
+    file.write(f"{ply.header.removesuffix('end_header')}{escaped(mesh.declarations)}end_header\n".encode())
+    if ply.text:
+        write_rows(file, xyz, columns, " ")
+    else:
+        file.write(vertices.astype(vertices.dtype.newbyteorder(order), copy=False).data)
     file.write(mesh.rows)
 
 
@@ -126,8 +126,8 @@ def pack_colour(columns: Columns) -> Columns:
 
 
 def write_text(file: BinaryIO, xyz: np.ndarray, fields: Fields, like: Header | None, suffix: str) -> None:
-    delimiter, fields = DELIMITERS.get(suffix, " "), in_text_order(fields, suffix)
-    columns = to_columns(xyz, as_pts(fields) if suffix == ".pts" else fields)
+    delimiter, ordered = DELIMITERS.get(suffix, " "), in_text_order(fields, suffix)
+    columns = to_columns(xyz, as_pts(ordered, len(ordered) > len(fields)) if suffix == ".pts" else ordered)
     name_form = TEXT_WORD if delimiter == " " else rf"{TEXT_WORD}( {TEXT_WORD})*"
     for name, values in columns:
         if not re.fullmatch(name_form, name):
@@ -137,26 +137,29 @@ def write_text(file: BinaryIO, xyz: np.ndarray, fields: Fields, like: Header | N
             )
         check_single(name, values, "text")
 
-    count = len(xyz)
     if suffix == ".pts":
-        file.write(b"%d\n" % count)
+        file.write(b"%d\n" % len(xyz))
     elif fields or suffix in DELIMITERS:  # many readers of bare points expect no header
         file.write(f"{delimiter.join(name for name, _ in columns)}\n".encode())
+    write_rows(file, xyz, columns, delimiter)
+
+
+def write_rows(file: BinaryIO, xyz: np.ndarray, columns: Columns, delimiter: str) -> None:
     # The reader chooses one dtype for x, y and z, so they share a style.
     styles = [text_style(xyz.ravel())] * len(AXES)
     row_style = delimiter.join(styles + [text_style(values) for _, values in columns[len(AXES) :]]) + "\n"
-    for start in range(0, count, TEXT_BATCH_ROWS):
+    for start in range(0, len(xyz), TEXT_BATCH_ROWS):
         batch = [values[start : start + TEXT_BATCH_ROWS].tolist() for _, values in columns]
         file.write("".join(row_style % row for row in zip(*batch, strict=True)).encode())
 
 
-def as_pts(fields: Fields) -> Fields:
+def as_pts(fields: Fields, was_rounded: bool) -> Fields:
     """PTS has no header, and so no place for other fields."""
     has_colour = all(name in fields and fields[name].dtype == np.uint8 for name in COLOURS)
-    if has_colour and "exact_red" in fields:
+    if was_rounded:
         raise ValueError(
             ".pts holds 8 bits of a colour, but red, green and blue have more; "
-            "round them to uint8, or use .ply, .txt or .csv"
+            "scale them to 0-255 and round them to uint8, or use .ply, .txt or .csv"
         )
     for name in fields:
         if name != "intensity" and not (has_colour and name in COLOURS):

@@ -205,7 +205,7 @@ def test_imports(layer):
 
 
 def test_the_docs_list_the_layers_of_the_registry():
-    page = (Path(__file__).parents[2] / "docs" / "migration" / "README.md").read_text()
+    page = (Path(__file__).parents[2] / "docs" / "migration" / "README.md").read_text("utf-8")
     with_a_page = ",".join(re.findall(r"^\|.*\| `(\S+)` \| \[.*\]\(.*\.md.*\|$", page, re.MULTILINE))
     assert set(with_a_page.split(",")) == {*LAYERS, *ON_REQUEST}
     assert set(re.findall(r'`"(\S+)"`', compat.install.__doc__)) == {*LAYERS, *ON_REQUEST}

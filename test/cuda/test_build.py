@@ -108,4 +108,5 @@ torch.ops.points_kernels.sort_sites.default.redispatch(cuda, torch.zeros(1, 4))
         capture_output=True,
         text=True,
     )
-    assert re.search("RuntimeError: .*built for the CPU only.* FORCE_CUDA=1 pip install", result.stderr)
+    remedy = "FORCE_CUDA=1 pip install" if sys.platform == "linux" else "need Linux"
+    assert re.search(f"RuntimeError: .*built for the CPU only.* {remedy}", result.stderr)

@@ -85,7 +85,7 @@ def test_pts_refuses_colours_that_it_would_round(tmp_path, values):
         write_points(tmp_path / "a.pts", XYZ, named(COLOURS, values))
 
 
-@pytest.mark.parametrize("values", [RGB / 255, RGB.astype("f4") * np.float32(1 / 255), RGB * 256, RGB * 257])
+@pytest.mark.parametrize("values", [(RGB / 255).round(6), RGB.astype("f4") * np.float32(1 / 255), RGB * 256])
 def test_colours_of_8_bits_in_any_range_are_written_once(tmp_path, values):
     write_points(tmp_path / "a.ply", XYZ, named(COLOURS, values))
     assert vertices(tmp_path / "a.ply").dtype.names == (*"xyz", *COLOURS)
@@ -98,7 +98,7 @@ def test_exact_values_take_no_other_field_s_place(tmp_path):
     np.testing.assert_array_equal(points["normal_y"], NORMALS[:, 1], strict=True)
     np.testing.assert_array_equal(points["exact_normal_y"], RGB[0])
     np.testing.assert_array_equal(
-        stacked(points, ["normal_x", "exact_normal_y_2", "exact_normal_z"]), normals
+        stacked(points, ["exact_normal_x", "exact_normal_y_2", "exact_normal_z"]), normals
     )
 
 
