@@ -8,9 +8,10 @@ import pytest
 from points_kernels.cli._main import COMMANDS
 from support.native_build import ROOT
 from support.scripts import run_script
+from support.systems import ON_LINUX
 
 PAGES = {
-    str(path.relative_to(ROOT)): path.read_text("utf-8")
+    path.relative_to(ROOT).as_posix(): path.read_text("utf-8")
     for path in (*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"))
 }
 
@@ -30,6 +31,8 @@ def write_scans(folder):
 
 @pytest.mark.parametrize("page", sorted(filter(python_in, PAGES)))
 def test_code_runs(page, tmp_path):
+    if "from emulator import" in python_in(page) and not ON_LINUX:
+        pytest.skip("the emulator needs Linux")
     if "tile.laz" in python_in(page):
         write_scans(tmp_path)
     (tmp_path / "page.py").write_text(python_in(page), "utf-8")

@@ -17,6 +17,13 @@ if sys.platform == "linux":
 else:
     HOW_TO_GET_CUDA = "Its CUDA kernels need Linux, which on Windows means WSL"
 
+
+def is_map_past_the_end(error: Exception) -> bool:
+    """Whether `mmap` was asked for more than its file holds. Windows reports that as a lack of memory."""
+    not_enough_memory = 8
+    return "mmap length" in str(error) or getattr(error, "winerror", None) == not_enough_memory
+
+
 if sys.platform == "win32":
 
     def call_in_forked_child(handler: Callable[[], None]) -> None:

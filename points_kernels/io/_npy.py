@@ -5,6 +5,7 @@ from typing import BinaryIO
 
 import numpy as np
 
+from .._core.system import is_map_past_the_end
 from ._names import AXES
 from ._scan import Columns, Fields, Header, to_columns, to_records
 
@@ -15,9 +16,11 @@ LONGEST_HEADER = 10_000  # numpy's own limit, beyond which `np.load` refuses a f
 def read_npy(path: Path) -> Columns:
     try:  # mapping checks the declared shape against the file's size, and never unpickles
         array = np.lib.format.open_memmap(path, mode="r", max_header_size=100 * LONGEST_HEADER)
-    except ValueError as error:
-        if "mmap length" in str(error):
+    except (ValueError, OSError) as error:
+        if is_map_past_the_end(error):
             raise ValueError("truncated: the header declares more points than the file holds") from error
+        if isinstance(error, OSError):
+            raise
         raise ValueError(f"not a NumPy array of numbers ({error})") from error
     if array.dtype.names and array.ndim == 1:
         return [(name, array[name]) for name in array.dtype.names if array[name].dtype.kind in "biuf"]

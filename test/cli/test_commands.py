@@ -1,4 +1,5 @@
 import importlib.util
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -80,7 +81,7 @@ def test_georeferenced_points_keep_their_precision():
         (["demo", "hill.xyz", "--device", "tpu"], "unknown device 'tpu'"),
         (["demo", "hill.xyz", "--device", "cuda:99"], "cuda:99 is not available"),
         (["demo", "hill.xyz", "--out", "hill.jpg"], "--out"),
-        (["demo", "hill.xyz", "--out", "absent/hill.png"], "absent/hill.png|`plot` extra"),
+        (["demo", "hill.xyz", "--out", "absent/hill.png"], f"absent{os.sep}hill.png|`plot` extra"),
         (["demo", "hill.xyz", "--columns", "x,y"], "must name x, y and z"),
         (["demo", "hill.xyz", "--columns", "x,y,z,gain"], "4 names, but line 1 has 3 values"),
         (["demo", "--columns", "x,y,z"], "--columns describes a SCAN"),

@@ -1,7 +1,6 @@
 """What each rank of `test_distributed.py` runs. New processes can import this, but not a test file."""
 
 import os
-import socket
 from datetime import timedelta
 
 import torch
@@ -15,6 +14,7 @@ from points_kernels.nn import SyncBatchNorm, convert_sync_batchnorm
 from points_kernels.sparse import SparseTensor, collate
 from support.clouds import voxel_coords
 from support.routes import ROUTES
+from support.systems import GLOO_SETTINGS
 
 
 def sparse_unet(*sizes):
@@ -146,7 +146,7 @@ def transformed(rank=None):
 
 def run_rank(rank, folder):
     torch.set_num_threads(1)
-    os.environ["GLOO_SOCKET_IFNAME"] = socket.if_indextoname(1)  # loopback
+    os.environ.update(GLOO_SETTINGS)
     store = distributed.FileStore(str(folder / "store"), 2)
     distributed.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=timedelta(minutes=5))
     results = {name: train(name, rank) for name in CASES}

@@ -27,7 +27,8 @@ def fork_server():
 
 def _become(argv, folder, logs):
     for descriptor, log in enumerate(logs, start=1):
-        os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT), descriptor)
+        with open(log, "wb") as file:
+            os.dup2(file.fileno(), descriptor)
     os.chdir(folder)
     sys.argv = argv
     sys.path.insert(0, str(Path(argv[0]).parent))

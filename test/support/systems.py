@@ -6,6 +6,7 @@ excused. A test that needs Linux less plainly, as through a shell command, is ma
 
 import os
 import re
+import socket
 import sys
 import traceback
 from pathlib import Path
@@ -15,6 +16,8 @@ import pytest
 import points_kernels
 
 ON_LINUX = sys.platform == "linux"
+# Keeps ranks on the loopback interface. gloo knows that by another name on Windows, and finds its own there.
+GLOO_SETTINGS = {} if sys.platform == "win32" else {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
 PACKAGE = Path(points_kernels.__file__).parent
 
 LACKS = re.compile(

@@ -1,12 +1,12 @@
 """Runs a script under torchrun."""
 
 import os
-import socket
 import subprocess
 import sys
 from pathlib import Path
 
 import points_kernels
+from support.systems import GLOO_SETTINGS
 
 
 def on_two_ranks(*command):
@@ -14,7 +14,7 @@ def on_two_ranks(*command):
     settings = {
         "PYTHONPATH": str(Path(points_kernels.__file__).parents[1]),
         "OMP_NUM_THREADS": "1",
-        "GLOO_SOCKET_IFNAME": socket.if_indextoname(1),  # loopback
+        **GLOO_SETTINGS,
     }
     command = [*torchrun, "--nproc-per-node", "2", *command]
     return subprocess.run(command, env=os.environ | settings, capture_output=True, text=True, timeout=600)
