@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import points_kernels
 from emulator import all_kernels, short_names
@@ -90,6 +91,38 @@ def test_host_code_cannot_read_device_memory(tmp_path):
     assert result.returncode != 0 and re.search(
         "calling a __device__ function.* from a __host__", result.stderr
     )
+
+
+# A driver for CUDA 11, and the little of torch's CUDA build that a launch asks for.
+OLD_DRIVER = """
+int cuDriverGetVersion(int* version) { *version = 11000; return 0; }
+int aoti_torch_create_device_guard(int device, void** guard) { *guard = 0; return 0; }
+int aoti_torch_delete_device_guard(void* guard) { return 0; }
+int aoti_torch_get_current_cuda_stream(int device, void** stream) { *stream = 0; return 0; }
+"""
+
+
+@pytest.mark.full
+@pytest.mark.skipif(bool(torch.version.cuda), reason="torch would ask the driver first")
+def test_with_an_old_driver_the_cpu_works_and_a_cuda_call_says_what_to_do(tmp_path):
+    architectures()
+    driver = tmp_path / "libcuda.so.1"
+    compile_it = ["g++", "-xc", "-", "-shared", "-fPIC", f"-Wl,-soname,{driver.name}", "-o", driver]
+    subprocess.run(compile_it, input=OLD_DRIVER, text=True, check=True)
+    script = """
+import torch, points_kernels
+codes, cells = torch.ops.points_kernels.curve_codes.default, torch.ones(1, 3, dtype=torch.int64)
+print(codes(cells, False, 1).item())
+codes.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA), cells, False, 1)
+"""
+    result = subprocess.run(
+        [sys.executable, "-c", script],
+        env=os.environ | {"LD_PRELOAD": str(driver)},
+        capture_output=True,
+        text=True,
+    )
+    assert result.stdout == "7\n", result.stderr
+    assert re.search("RuntimeError: .*version is insufficient.*Update the driver", result.stderr)
 
 
 def test_a_cpu_only_build_says_how_to_rebuild():
