@@ -1,7 +1,7 @@
 """A PLY header as writers really leave it. plyfile's parser refuses several sound kinds."""
 
 import re
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -9,7 +9,11 @@ from ._decode import decode_header
 
 START = re.compile(rb"(?:\xef\xbb\xbf)?ply[ \t]*(\r\n|\r|\n)", re.IGNORECASE)
 REMARK = re.compile(r"\s*(comment|obj_info)\s?(.*)")
-BYTE_ORDERS = {"ascii": "=", "binary_little_endian": "<", "binary_big_endian": ">"}
+BYTE_ORDERS: dict[str, Literal["=", "<", ">"]] = {
+    "ascii": "=",
+    "binary_little_endian": "<",
+    "binary_big_endian": ">",
+}
 WIDE_INTEGERS = {"int64": "i8", "uint64": "u8"}  # not in the standard, but written for labels and times
 
 
