@@ -92,15 +92,14 @@ def suits(name: str, values: np.ndarray, dtype: str) -> bool:
 
 def in_pcl_dtypes(fields: Fields, settled: Collection[str]) -> Fields:
     """PCL fills a member of its point types only from a field of the same dtype."""
-    wanted = {name: dtype for name, dtype in PCL_DTYPES.items() if name in fields and name not in settled}
-    cast = {name: fields[name].astype(dtype) for name, dtype in wanted.items()}
-    unchanged = {name: cast[name] for name, dtype in wanted.items() if fits(fields[name], dtype)}
-    normals = {name: cast[name] for name in PCL_NORMALS if name in cast}
-    return (
-        fields | unchanged
-        if normals.keys() <= unchanged.keys()
-        else with_rounded(fields | unchanged, normals)
-    )
+    names = [name for name in PCL_DTYPES if name in fields and name not in settled]
+    fields = fields | {
+        name: fields[name].astype(PCL_DTYPES[name]) for name in names if fits(fields[name], PCL_DTYPES[name])
+    }
+    normals = [name for name in names if name in PCL_NORMALS]
+    if all(fields[name].dtype == np.float32 for name in normals):
+        return fields
+    return with_rounded(fields, {name: fields[name].astype(np.float32) for name in normals})
 
 
 def in_text_order(fields: Fields, suffix: str) -> Fields:

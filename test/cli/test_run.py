@@ -146,8 +146,5 @@ def test_mistakes_get_one_line(capsys, arguments, cause):
     assert main(["run", *arguments]) == 2
     [line] = capsys.readouterr().err.splitlines()
     assert line.startswith("error: ") and cause in line
-
-
-def test_a_program_that_cannot_start_leaves_the_signals_as_they_were():
-    assert main(["run", "--", "./absent"]) == 2
-    assert signal.getsignal(signal.SIGPIPE) == signal.SIG_IGN
+    if sys.platform != "win32":  # which has no SIGPIPE
+        assert signal.getsignal(signal.SIGPIPE) == signal.SIG_IGN

@@ -236,7 +236,7 @@ def test_bad_arguments_are_named(label, checkpoint, tmp_path):
     source = write_las(tmp_path / "in" / "a.laz")
     for arguments, message in [
         ((tmp_path / "absent.pt", source, tmp_path / "b.laz"), "No such file.*absent.pt"),
-        ((checkpoint, tmp_path / "absent.laz", source), r"(Errno|WinError) 2\].*absent.laz"),
+        ((checkpoint, tmp_path / "absent.laz", source), r"(No such file|WinError 2\]).*absent.laz"),
         ((source, source, tmp_path / "b.laz"), "is not a checkpoint"),
         ((checkpoint, source, source), "would be written over"),
         ((checkpoint, source.parent, source.parent), "would be written over"),
